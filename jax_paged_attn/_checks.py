@@ -1,0 +1,106 @@
+"""Argument checks whose errors name the argument."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MAX = 2**31 - 1
+_FLOATS = tuple(jnp.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether the values can be looked at, as they can outside `jit`."""
+    abstract = jax.core.Tracer, jax.ShapeDtypeStruct
+    return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(trees))
+
+
+def instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """A static integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python int, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    """A static number. Concrete scalar arrays count."""
+    if not is_concrete(value):
+        raise TypeError(f"{name} must be a static number, but it is traced")
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iufV":
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def float_dtype(name: str, dtype: Any) -> jnp.dtype:
+    try:
+        parsed = jnp.dtype(dtype)
+    except TypeError:
+        parsed = None
+    if parsed is None or parsed not in _FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {parsed or dtype}")
+    return parsed
+
+
+def float_array(name: str, x: Any, **axes: int | None) -> None:
+    """Checks an array's dtype and its named axes. An axis given as None may have any size."""
+    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+        raise TypeError(f"{name} must be an array, got {type(x).__name__}")
+    float_dtype(name, jax.dtypes.canonicalize_dtype(x.dtype))
+    if len(x.shape) != len(axes) or any(
+        want not in (None, got) for want, got in zip(axes.values(), x.shape, strict=True)
+    ):
+        wanted = ", ".join(axis if n is None else f"{axis}={n}" for axis, n in axes.items())
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(x.shape)}")
+
+
+def int_array(name: str, x: Any, ndim: int) -> Any:
+    """As int32: a NumPy array if it is concrete. Larger values saturate, and so stay invalid."""
+    concrete = is_concrete(x)
+    try:
+        array = np.asarray(x) if concrete else jnp.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of integers") from error
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} axes, got shape {list(array.shape)}")
+    if array.size and array.dtype != np.int32:
+        limits = jnp.iinfo(array.dtype)
+        array = array.clip(max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX))
+    return array.astype(np.int32)
+
+
+def bool_array(name: str, x: Any, ndim: int) -> Any:
+    """Integers count as true where they are not 0, as in a tokenizer's attention mask."""
+    array = np.asarray(x) if is_concrete(x) else jnp.asarray(x)
+    if array.dtype.kind not in "biu":
+        raise TypeError(f"{name} must hold booleans, got {array.dtype}")
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} axes, got shape {list(array.shape)}")
+    return array.astype(bool)
+
+
+def first_repeat(values: np.ndarray) -> tuple[int, int] | None:
+    """Two indices that hold the same value, ignoring negative values."""
+    order = np.argsort(values, kind="stable")
+    ordered = values[order]
+    repeats = np.flatnonzero((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0))
+    return (int(order[repeats[0]]), int(order[repeats[0] + 1])) if len(repeats) else None

@@ -1,0 +1,65 @@
+"""Checks of a cache, a batch and a layer against each other."""
+
+from typing import Any
+
+import numpy as np
+
+from jax_paged_attn import _checks
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
+
+
+def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
+    """What can be checked under `jit` too. Returns `layer` as an int32 scalar, or None."""
+    _checks.instance("cache", cache, KVCache)
+    _checks.instance("batch", batch, Batch)
+    if batch.page_table is None:
+        raise ValueError("batch has no page table: give it one with batch.with_page_table")
+    if batch.page_size != cache.page_size:
+        raise ValueError(f"batch has page_size {batch.page_size}, but cache has {cache.page_size}")
+    if cache.num_layers is None:
+        if layer is not None:
+            raise ValueError("layer is only for a cache made with num_layers; this one holds one")
+        return None
+    if layer is None:
+        raise ValueError(f"layer is required, since the cache holds {cache.num_layers} layers")
+    layer = _checks.int_array("layer", layer, 0)
+    if _checks.is_concrete(layer) and not 0 <= layer < cache.num_layers:
+        raise ValueError(f"layer is {layer}, but the cache has layers 0 to {cache.num_layers - 1}")
+    return layer
+
+
+def check_reads(cache: KVCache, batch: Batch, seq: int | None = None) -> None:
+    """The pages of one sequence, or of all that have queries, lie in the pool."""
+    if not _checks.is_concrete(batch):
+        return
+    table, kv_lens = np.asarray(batch.page_table), np.asarray(batch.kv_lens)
+    active = np.diff(np.asarray(batch.cu_q_lens)) > 0
+    readers = active if seq is None else np.arange(batch.max_seqs) == seq
+    used = np.arange(table.shape[1]) * cache.page_size < np.where(readers, kv_lens, 0)[:, None]
+    for row, column in np.argwhere(used & ((table < 0) | (table >= cache.num_pages)))[:1]:
+        raise ValueError(
+            f"page_table row {row} needs entry {column} for kv_len {kv_lens[row]}, but it is "
+            f"{table[row, column]} and the cache has pages 0 to {cache.num_pages - 1}"
+        )
+
+
+def check_writes(cache: KVCache, batch: Batch) -> None:
+    """Every slot lies in the pool, and is written once."""
+    if not _checks.is_concrete(batch):
+        return
+    slots, seq_ids = np.asarray(batch.slots), np.asarray(batch.seq_ids)
+    for row in np.flatnonzero(slots >= cache.num_pages * cache.page_size)[:1]:
+        page = "an id beyond int32 slots"
+        if slots[row] < _checks.INT32_MAX:
+            page = f"page {slots[row] // cache.page_size}"
+        raise ValueError(
+            f"page_table (or slots) sends row {row}, of sequence {seq_ids[row]}, to {page}, "
+            f"but the cache has pages 0 to {cache.num_pages - 1}"
+        )
+    if rows := _checks.first_repeat(slots):
+        page, offset = divmod(slots[rows[0]], cache.page_size)
+        raise ValueError(
+            f"page_table (or slots) writes slot {offset} of page {page} twice: from rows {rows[0]} "
+            f"and {rows[1]}, of sequences {seq_ids[rows[0]]} and {seq_ids[rows[1]]}"
+        )

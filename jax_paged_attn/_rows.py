@@ -1,0 +1,153 @@
+"""The arithmetic and the checks behind `Batch`'s constructors.
+
+Concrete values go through NumPy, where they are checked and nothing compiles. Traced values go
+through the same lines in `jax.numpy`, where they are clamped instead.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_paged_attn import _checks
+
+MAX_KV_LEN = 2**30  # Leaves room in int32 for a position plus a block.
+
+
+def namespace(*trees: Any) -> Any:
+    return np if _checks.is_concrete(*trees) else jnp
+
+
+def lengths(name: str, values: Any) -> Any:
+    array = _checks.int_array(name, values, 1)
+    if _checks.is_concrete(array):
+        for i in np.flatnonzero((array < 0) | (array > MAX_KV_LEN))[:1]:
+            raise ValueError(f"{name}[{i}] is {array[i]}, but must be from 0 to {MAX_KV_LEN}")
+    return array
+
+
+def offsets(counts: Any) -> Any:
+    xp = namespace(counts)
+    return xp.pad(xp.cumsum(counts), (1, 0))
+
+
+def check_seqs(seqs: int, **arrays: Any) -> None:
+    for name, array in arrays.items():
+        if len(array) != seqs:
+            raise ValueError(f"{name} has {len(array)} entries, but there are {seqs} sequences")
+
+
+def padded_size(name: str, given: int | None, needed: int, what: str) -> int:
+    """`given`, or else the next power of two."""
+    if given is None:
+        return 1 << max(needed - 1, 0).bit_length()
+    if _checks.integer(name, given) < needed:
+        raise ValueError(f"{name} is {given}, but the batch has {needed} {what}")
+    return int(given)
+
+
+def sequences(cu_q_lens: Any, kv_lens: Any, tokens: int, *, decode_only: bool) -> tuple[Any, Any]:
+    """Offsets that rise from 0 to at most `tokens`, and lengths that are not negative."""
+    cu, kv = _checks.int_array("cu_q_lens", cu_q_lens, 1), lengths("kv_lens", kv_lens)
+    if len(cu) < 2:
+        raise ValueError("cu_q_lens must cover at least one sequence, even if an idle one")
+    check_seqs(len(cu) - 1, kv_lens=kv)
+    if not _checks.is_concrete(kv):
+        kv = jnp.clip(kv, 0, MAX_KV_LEN)
+    if not _checks.is_concrete(cu):
+        return lax.cummax(jnp.clip(cu.at[0].set(0), 0, tokens)), kv
+    q = np.diff(cu.astype(np.int64))
+    if cu[0] != 0 or (q < 0).any():
+        raise ValueError(f"cu_q_lens must start at 0 and never fall, got {cu}")
+    if cu[-1] > tokens:
+        raise ValueError(f"max_tokens is {tokens}, but the batch has {cu[-1]} query tokens")
+    if decode_only and q.max() > 1:
+        raise ValueError(f"mode='decode' allows one query each, but q_lens[{q.argmax()}] is {q.max()}")
+    return cu, kv
+
+
+def rectangular_table(
+    page_table: Any, kv: np.ndarray, page_size: int, max_pages: int | None = None, exact: bool = False
+) -> np.ndarray:
+    """Rows of any length, padded with -1: to `max_pages`, a power of two, or the longest."""
+    if not _checks.is_concrete(page_table):
+        raise TypeError("page_table must be concrete here; under jit use Batch.from_arrays")
+    if isinstance(page_table, list | tuple):
+        rows = [_checks.int_array(f"page_table row {i}", x, 1) for i, x in enumerate(page_table)]
+    else:
+        rows = list(_checks.int_array("page_table", page_table, 2))
+    check_seqs(len(kv), page_table=rows)
+    widths = np.array([len(row) for row in rows], int)
+    _check_enough_pages(widths, kv, page_size)
+    longest = int(widths.max(initial=1))
+    width = longest if exact else padded_size("max_pages", max_pages, longest, "pages in a row")
+    padded = np.full((len(rows), width), -1, np.int32)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def table(page_table: Any, kv: Any, page_size: int) -> Any:
+    pages = _checks.int_array("page_table", page_table, 2)
+    check_seqs(len(kv), page_table=pages)
+    if not 0 < pages.shape[1] * page_size <= MAX_KV_LEN:
+        raise ValueError(
+            f"page_table rows span {pages.shape[1] * page_size} tokens, "
+            f"but must span from 1 to {MAX_KV_LEN}"
+        )
+    if _checks.is_concrete(kv):
+        _check_enough_pages(np.full(len(kv), pages.shape[1]), kv, page_size)
+    return pages
+
+
+def _check_enough_pages(widths: np.ndarray, kv: np.ndarray, page_size: int) -> None:
+    needed = -(-kv // page_size)
+    for i in np.flatnonzero(widths < needed)[:1]:
+        raise ValueError(
+            f"page_table row {i} lists {widths[i]} pages, "
+            f"but kv_len {kv[i]} needs {needed[i]} at page_size {page_size}"
+        )
+
+
+class Rows(NamedTuple):
+    """Each token row's place in its sequence."""
+
+    real: Any
+    seq_ids: Any
+    positions: Any
+
+    @classmethod
+    def of(cls, cu: Any, kv: Any, tokens: int) -> "Rows":
+        xp = namespace(cu, kv)
+        row, ends = xp.arange(tokens, dtype=np.int32), xp.asarray(cu[1:])
+        real = row < ends[-1]
+        how = {} if xp is np else {"method": "compare_all"}
+        seq = xp.where(real, xp.searchsorted(ends, row, side="right", **how), 0).astype(np.int32)
+        return cls(real, seq, xp.where(real, row + (kv - ends)[seq], 0))
+
+    def slots(self, pages: Any, page_size: int) -> Any:
+        xp = namespace(self, pages)
+        column, offset = xp.divmod(self.positions, page_size)
+        # Queries before position 0, as in cross-attention, have no key to write.
+        listed = self.real & (column >= 0) & (column < pages.shape[1])
+        page = xp.asarray(pages)[self.seq_ids, xp.clip(column, 0, pages.shape[1] - 1)]
+        if xp is np:
+            for i in np.flatnonzero(listed & (page < 0))[:1]:
+                raise ValueError(
+                    f"page_table row {self.seq_ids[i]} has no page for position "
+                    f"{self.positions[i]}: entry {column[i]} is {page[i]}"
+                )
+        # A wild page id must not wrap around to a real slot. This one is past every pool.
+        too_large = page >= _checks.INT32_MAX // page_size
+        slot = xp.where(too_large, _checks.INT32_MAX, page * page_size + offset)
+        return xp.where(listed & (page >= 0), slot, -1).astype(np.int32)
+
+    def given(self, name: str, values: Any, padding: int) -> Any:
+        """The caller's value for each row. They may leave out the padding rows."""
+        array, tokens = _checks.int_array(name, values, 1), len(self.real)
+        fewest = int(self.real.sum()) if _checks.is_concrete(self.real) else tokens
+        if len(array) not in (fewest, tokens):
+            raise ValueError(f"{name} has {len(array)} entries, but the batch has {fewest} rows")
+        xp = namespace(self, array)
+        return xp.where(self.real, xp.pad(array, (0, tokens - len(array))), padding)

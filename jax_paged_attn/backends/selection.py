@@ -1,0 +1,62 @@
+"""Which backend serves a call."""
+
+import warnings
+from typing import Any
+
+import jax
+
+from jax_paged_attn import _checks
+from jax_paged_attn.backends.base import Backend, Call, describe_call
+from jax_paged_attn.backends.mosaic_gpu import MosaicGPU
+from jax_paged_attn.backends.mosaic_tpu import MosaicTPU
+from jax_paged_attn.backends.reference import Reference
+from jax_paged_attn.backends.xla import XLA
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
+
+Implementation = Backend | str | None
+
+BY_NAME: dict[str, Backend] = {b.name: b for b in (MosaicTPU(), MosaicGPU(), XLA(), Reference())}
+KERNELS_FOR = {"tpu": BY_NAME["mosaic_tpu"], "gpu": BY_NAME["mosaic_gpu"]}
+_warned: set[str] = set()
+
+
+def named_backend(implementation: Implementation) -> Backend | None:
+    """The backend that was asked for, if any."""
+    if implementation is None or isinstance(implementation, Backend):
+        return implementation
+    if not isinstance(implementation, str):
+        raise TypeError(
+            f"implementation must be None, a name or a Backend instance, got {implementation!r}"
+        )
+    _checks.one_of("implementation", implementation, tuple(BY_NAME))
+    return BY_NAME[implementation]
+
+
+def select(implementation: Implementation, call: Call) -> Backend:
+    """The backend asked for, which never falls back, or else the fastest that supports the call."""
+    if (asked := named_backend(implementation)) is not None:
+        if reason := asked.unsupported(call):
+            raise NotImplementedError(f"{asked.name} cannot serve this call: {reason}")
+        return asked
+    if (kernels := KERNELS_FOR.get(call.target.platform)) is not None:
+        if (reason := kernels.unsupported(call)) is None:
+            return kernels
+        message = f"paged_attention falls back from {kernels.name} to the slower xla: {reason}"
+        if message not in _warned:
+            _warned.add(message)
+            warnings.warn(message, stacklevel=3)
+    return BY_NAME["xla"]
+
+
+def explain(q: jax.Array, cache: KVCache, batch: Batch, **options: Any) -> dict[str, str | None]:
+    """Each backend's reason for refusing this `paged_attention` call, or None where it accepts.
+
+    The fastest comes first, so `implementation=None` takes the first that accepts. Nothing runs,
+    and the arrays may be `jax.ShapeDtypeStruct`s. An `implementation` among the options answers
+    for its name.
+    """
+    asked = named_backend(options.pop("implementation", None))
+    call = describe_call(q, cache, batch, **options)
+    backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}
+    return {name: backend.unsupported(call) for name, backend in backends.items()}

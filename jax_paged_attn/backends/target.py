@@ -1,0 +1,37 @@
+"""The device that a call is being traced for, which may be an absent one."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.extend.backend import get_default_device
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    platform: str  # "cpu", "gpu" or "tpu".
+    device_kind: str
+    compute_capability: str | None = None  # Of a GPU, where it is known.
+    partitioned: bool = False  # Whether XLA would have to split the call over several devices.
+
+
+def find_target(*operands: Any) -> Target:
+    """The context mesh's device, else the operands', else the default device."""
+    leaves = jax.tree.leaves(operands)
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
+    mesh = next((mesh for mesh in meshes if mesh.abstract_device is not None), None)
+    real = [device for x in leaves if _is_committed(x) for device in x.devices()]
+    real.append(get_default_device())
+    device = real[0] if mesh is None else mesh.abstract_device
+    # An abstract GPU has no compute capability, so it borrows that of a real one of its kind.
+    twin = next((d for d in real if d.device_kind == device.device_kind), None)
+    return Target(
+        device.platform,
+        device.device_kind,
+        getattr(twin, "compute_capability", None),
+        mesh is not None and any(n > 1 for a, n in mesh.shape.items() if a not in mesh.manual_axes),
+    )
+
+
+def _is_committed(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed

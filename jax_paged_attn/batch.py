@@ -1,0 +1,272 @@
+"""`Batch`: which rows of a step belong to which sequence, and where their pages are."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int, Shaped
+
+from jax_paged_attn import _checks, _rows
+
+Mode = Literal["mixed", "decode", "extend"]
+Ints = ArrayLike | Sequence[int]
+Table = ArrayLike | Sequence[Sequence[int]]
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Batch:
+    """One step's sequences, with their queries packed along one axis.
+
+    Lengths are data and shapes are static, so all batches of the same padded sizes and `mode`
+    share an executable. Make one with `create`, `from_arrays`, `from_padded` or `unpaged`.
+    """
+
+    cu_q_lens: Int[Array, " seqs+1"]
+    kv_lens: Int[Array, " seqs"]  # This step's tokens included.
+    page_table: Int[Array, "seqs max_pages"] | None
+    positions: Int[Array, " tokens"]  # What RoPE sees; 0 in padding rows.
+    slots: Int[Array, " tokens"] | None  # page * page_size + offset; negative for no write.
+    seq_ids: Int[Array, " tokens"]  # 0 in padding rows.
+    _valid: Bool[Array, "seqs S"] | None  # From `from_padded`.
+    page_size: int | None = _static()
+    mode: Mode = _static()
+    _custom_positions: bool = _static()
+
+    @classmethod
+    def create(
+        cls,
+        q_lens: Ints,
+        kv_lens: Ints,
+        page_table: Table,
+        *,
+        page_size: int,
+        max_tokens: int | None = None,
+        max_seqs: int | None = None,
+        max_pages: int | None = None,
+        mode: Mode = "mixed",
+        positions: Ints | None = None,
+    ) -> "Batch":
+        """Checks and pads a batch on the host. Rows of `page_table` may differ in length.
+
+        By default `max_tokens` fits exactly, and the other sizes round up to a power of two.
+        `mode` is `"mixed"` (split between decode and prefill on the device), `"extend"` (all to
+        prefill) or `"decode"` (a promise that no `q_len` is above 1). `positions` overrides what
+        RoPE sees; slots and causality still follow the order of the rows.
+        """
+        if not _checks.is_concrete(q_lens, kv_lens, positions):
+            raise TypeError("Batch.create needs concrete lengths; under jit use Batch.from_arrays")
+        q, kv = _rows.lengths("q_lens", q_lens), _rows.lengths("kv_lens", kv_lens)
+        _rows.check_seqs(len(q), kv_lens=kv)
+        page_size = _checks.integer("page_size", page_size)
+        table = _rows.rectangular_table(page_table, kv, page_size, max_pages)
+        seqs = _rows.padded_size("max_seqs", max_seqs, len(q), "sequences")
+        q, kv = (np.pad(x, (0, seqs - len(x))) for x in (q, kv))
+        return cls.from_arrays(
+            _rows.offsets(q),
+            kv,
+            np.pad(table, ((0, seqs - len(table)), (0, 0)), constant_values=-1),
+            page_size=page_size,
+            max_tokens=int(q.sum()) if max_tokens is None else max_tokens,
+            mode=mode,
+            positions=positions,
+        )
+
+    @classmethod
+    def from_arrays(
+        cls,
+        cu_q_lens: Ints,
+        kv_lens: Ints,
+        page_table: Table,
+        *,
+        page_size: int,
+        max_tokens: int,
+        mode: Mode = "mixed",
+        positions: Ints | None = None,
+        slots: Ints | None = None,
+    ) -> "Batch":
+        """Takes arrays that are already padded. Traceable; under `jit` it checks shapes only.
+
+        `slots` overrides where each row is written: `page * page_size + offset`, or negative for
+        nowhere.
+        """
+        page_size = _checks.integer("page_size", page_size)
+        return cls._build(
+            cu_q_lens, kv_lens, page_table, page_size, max_tokens, mode, positions, slots
+        )
+
+    @classmethod
+    def unpaged(
+        cls, q_lens: Ints, kv_lens: Ints | None = None, max_tokens: int | None = None
+    ) -> "Batch":
+        """Packed sequences without pages. `kv_lens` defaults to `q_lens`."""
+        q = _rows.lengths("q_lens", q_lens)
+        if max_tokens is None:
+            if not _checks.is_concrete(q):
+                raise TypeError("max_tokens is required when q_lens is traced")
+            max_tokens = int(q.sum())
+        return cls._build(_rows.offsets(q), q if kv_lens is None else kv_lens, None, None, max_tokens)
+
+    @classmethod
+    def from_padded(
+        cls,
+        valid: ArrayLike,
+        kv_lens: Ints | None = None,
+        page_table: Table | None = None,
+        page_size: int | None = None,
+    ) -> "Batch":
+        """The true entries of `valid [B, S]`, padded on either side, as `B * S` rows.
+
+        Move data in and out with `pack` and `unpack`. `kv_lens` defaults to each row's count.
+        """
+        mask = _checks.bool_array("valid", valid, 2)
+        q = mask.sum(axis=1, dtype=np.int32)
+        return cls._build(
+            _rows.offsets(q),
+            q if kv_lens is None else kv_lens,
+            page_table,
+            page_size,
+            mask.size,
+            "decode" if mask.shape[1] == 1 else "mixed",
+            valid=mask,
+        )
+
+    @classmethod
+    def _build(
+        cls,
+        cu_q_lens: Any,
+        kv_lens: Any,
+        page_table: Any,
+        page_size: int | None,
+        max_tokens: int,
+        mode: Mode = "mixed",
+        positions: Any = None,
+        slots: Any = None,
+        valid: Any = None,
+    ) -> "Batch":
+        _checks.one_of("mode", mode, ("mixed", "decode", "extend"))
+        if (page_table is None) != (page_size is None):
+            raise ValueError("page_table and page_size go together: give both or neither")
+        tokens = _checks.integer("max_tokens", max_tokens, minimum=0)
+        cu, kv = _rows.sequences(cu_q_lens, kv_lens, tokens, decode_only=mode == "decode")
+        rows = _rows.Rows.of(cu, kv, tokens)
+        table = None
+        if page_size is not None:
+            page_size = _checks.integer("page_size", page_size)
+            table = _rows.table(page_table, kv, page_size)
+            slots = rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
+        seen = rows.positions if positions is None else rows.given("positions", positions, 0)
+        arrays = jax.device_put((cu, kv, table, seen, slots, rows.seq_ids, valid))
+        return cls(*arrays, page_size, mode, positions is not None)  # type: ignore[call-arg]
+
+    @property
+    def max_tokens(self) -> int:
+        return self.seq_ids.shape[-1]
+
+    @property
+    def max_seqs(self) -> int:
+        return self.kv_lens.shape[-1]
+
+    @property
+    def q_lens(self) -> Int[Array, " seqs"]:
+        return jnp.diff(self.cu_q_lens)
+
+    @property
+    def token_mask(self) -> Bool[Array, " tokens"]:
+        """True for real rows. They come before all padding rows."""
+        return jnp.arange(self.max_tokens) < self.cu_q_lens[-1]
+
+    @property
+    def last_tokens(self) -> Int[Array, " seqs"]:
+        """The row of each sequence's last query; 0 if it has none."""
+        return jnp.where(self.q_lens > 0, self.cu_q_lens[1:] - 1, 0)
+
+    def advance(self, active: ArrayLike | Sequence[bool] | None = None) -> "Batch":
+        """The next decode step, with the same structure, so that `scan` can carry it.
+
+        Active sequences get one more token, and the rest go idle. By default they are those with
+        a query in this step. The page table must already list the pages that they grow into.
+        """
+        if self._custom_positions:
+            raise ValueError("advance cannot continue from positions=; make a new Batch")
+        xp = _rows.namespace(self, active)
+        if active is None:
+            step = xp.diff(xp.asarray(self.cu_q_lens)) > 0
+        else:
+            step = _checks.bool_array("active", active, 1)
+            if len(step) > self.max_seqs:
+                raise ValueError(f"active has {len(step)} entries for {self.max_seqs} sequences")
+            step = xp.pad(step, (0, self.max_seqs - len(step)))
+        valid = None
+        if self._valid is not None:
+            valid = step[:, None] & (np.arange(self._valid.shape[1]) == 0)
+        return self._build(
+            _rows.offsets(step),
+            xp.asarray(self.kv_lens) + step,
+            self.page_table,
+            self.page_size,
+            self.max_tokens,
+            self.mode,
+            valid=valid,
+        )
+
+    def with_page_table(self, table: Table, page_size: int | None = None) -> "Batch":
+        """The same step in other pages, for layers with a pool of their own."""
+        page_size = self.page_size if page_size is None else page_size
+        if _checks.is_concrete(table, self) and page_size is not None:
+            kv = np.asarray(self.kv_lens)
+            used = max(len(table), len(np.trim_zeros(kv, "b")))  # type: ignore[arg-type]
+            rows = _rows.rectangular_table(table, kv[:used], page_size, exact=True)
+            table = np.pad(rows, ((0, len(kv) - len(rows)), (0, 0)), constant_values=-1)
+        return self._build(
+            self.cu_q_lens,
+            self.kv_lens,
+            table,
+            page_size,
+            self.max_tokens,
+            self.mode,
+            self.positions if self._custom_positions else None,
+            valid=self._valid,
+        )
+
+    def pack(self, x: Shaped[Array, "B S *rest"]) -> Shaped[Array, "tokens *rest"]:
+        """From `from_padded`'s layout to rows. Padding rows are 0."""
+        valid = self._padded_layout("pack")
+        if x.shape[:2] != valid.shape:
+            raise ValueError(f"x must start with axes {list(valid.shape)}, got {list(x.shape)}")
+        (source,) = jnp.nonzero(valid.ravel(), size=valid.size, fill_value=valid.size)
+        flat = jnp.reshape(x, (valid.size, *x.shape[2:]))
+        return flat.at[source].get(mode="fill", fill_value=0)
+
+    def unpack(self, y: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "B S *rest"]:
+        """The inverse of `pack`. Entries that were not valid are 0."""
+        valid = self._padded_layout("unpack")
+        if y.shape[:1] != (valid.size,):
+            raise ValueError(f"y must have {valid.size} rows, got shape {list(y.shape)}")
+        row = jnp.where(valid, jnp.cumsum(valid).reshape(valid.shape) - 1, valid.size)
+        return jnp.asarray(y).at[row].get(mode="fill", fill_value=0)
+
+    def _padded_layout(self, method: str) -> jax.Array:
+        if self._valid is None:
+            raise ValueError(f"{method} needs a batch made by Batch.from_padded")
+        return self._valid
+
+    def __repr__(self) -> str:
+        if not hasattr(self.kv_lens, "shape"):  # A tree of shardings, say.
+            return f"Batch({self.kv_lens!r}, ...)"
+        lengths = ""
+        if _checks.is_concrete(self):
+            q, kv = np.diff(np.asarray(self.cu_q_lens)), np.asarray(self.kv_lens)
+            lengths = f"q_lens={q}, kv_lens={kv}, "
+        return (
+            f"Batch({lengths}max_tokens={self.max_tokens}, max_seqs={self.max_seqs}, "
+            f"page_size={self.page_size}, mode={self.mode!r})"
+        )

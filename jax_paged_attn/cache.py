@@ -1,0 +1,187 @@
+"""`KVCache`: an immutable pool of pages."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+from jax_paged_attn import _checks, _compat
+from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
+
+Layout = Literal["HND", "NHD"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class KVCache:
+    """Keys and values in pages, for one layer or, with `num_layers`, for all.
+
+    It is a pytree and a value: operations return a new cache, in place when the old one is donated
+    to `jit`. Make one with `create` or `from_pages`; the storage is private.
+    """
+
+    # Each is [layers * pages, page_size, width]. Layers are folded into the page axis, so that
+    # choosing one offsets page ids and never slices the pool.
+    _k: jax.Array
+    _v: jax.Array
+    _format: PageFormat = dataclasses.field(metadata={"static": True})
+    num_layers: int | None = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        num_pages: int,
+        page_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        v_head_dim: int | None = None,
+        dtype: DTypeLike = jnp.bfloat16,
+        num_layers: int | None = None,
+    ) -> "KVCache":
+        """A cache of zeros. With `num_layers`, each layer has `num_pages` pages."""
+        form = PageFormat(
+            _checks.integer("page_size", page_size),
+            _checks.integer("num_kv_heads", num_kv_heads),
+            _checks.integer("head_dim", head_dim),
+            _checks.integer("v_head_dim", head_dim if v_head_dim is None else v_head_dim),
+            _checks.float_dtype("dtype", dtype),
+        )
+        layers = None if num_layers is None else _checks.integer("num_layers", num_layers)
+        pages = _checks.integer("num_pages", num_pages) * (layers or 1)
+        _check_slots(pages, form.page_size)
+        stored = _compat.storage_dtype(form.dtype)
+        k, v = (jnp.zeros((pages, page_size, w), stored) for w in (form.k_width, form.v_width))
+        return cls(k, v, form, layers)
+
+    @classmethod
+    def from_pages(cls, k_pages: Any, v_pages: Any, layout: Layout = "HND") -> "KVCache":
+        """A copy of pages in another engine's layout.
+
+        `"HND"` is `[pages, kv_heads, page_size, dim]` and `"NHD"` is
+        `[pages, page_size, kv_heads, dim]`. A further leading axis gives a stacked cache.
+        """
+        _checks.one_of("layout", layout, ("HND", "NHD"))
+        stacked = getattr(k_pages, "ndim", None) == 5
+        middle = ("kv_heads", "page_size") if layout == "HND" else ("page_size", "kv_heads")
+        axes = (*(["layers"] if stacked else []), "pages", *middle)
+        _checks.float_array("k_pages", k_pages, **dict.fromkeys(axes), head_dim=None)
+        sizes = dict(zip(axes, k_pages.shape, strict=False))
+        _checks.float_array("v_pages", v_pages, **sizes, v_head_dim=None)
+        if k_pages.dtype != v_pages.dtype:
+            raise TypeError(f"v_pages is {v_pages.dtype}, but k_pages is {k_pages.dtype}")
+        if 0 in (*k_pages.shape, *v_pages.shape):
+            raise ValueError(f"k_pages {k_pages.shape} or v_pages {v_pages.shape} is empty")
+        pages = math.prod(k_pages.shape[:-3])
+        _check_slots(pages, sizes["page_size"])
+
+        k, v = jnp.array(k_pages), jnp.array(v_pages)
+        form = PageFormat(sizes["page_size"], sizes["kv_heads"], k.shape[-1], v.shape[-1], k.dtype)
+        if layout == "HND":
+            k, v = k.swapaxes(-2, -3), v.swapaxes(-2, -3)
+        k, v = (_to_rows(x, form.dtype).reshape(pages, form.page_size, -1) for x in (k, v))
+        return cls(k, v, form, sizes.get("layers"))
+
+    def to_pages(self, layout: Layout = "HND") -> tuple[jax.Array, jax.Array]:
+        """The inverse of `from_pages`."""
+        _checks.one_of("layout", layout, ("HND", "NHD"))
+        k, v = self._to_heads(self._k, self._v)
+        if self.num_layers is not None:
+            k, v = (x.reshape(self.num_layers, -1, *x.shape[1:]) for x in (k, v))
+        return (k.swapaxes(-2, -3), v.swapaxes(-2, -3)) if layout == "HND" else (k, v)
+
+    @property
+    def num_pages(self) -> int:
+        """Per layer."""
+        return self._k.shape[-3] // (self.num_layers or 1)
+
+    @property
+    def page_size(self) -> int:
+        return self._format.page_size
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self._format.kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self._format.head_dim
+
+    @property
+    def v_head_dim(self) -> int:
+        return self._format.v_head_dim
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self._format.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """Of K and V together, padding included."""
+        return sum(math.prod(x.shape) for x in (self._k, self._v)) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        if not hasattr(self._k, "shape"):  # A tree of shardings, say.
+            return f"KVCache({self._k!r}, {self._v!r})"
+        layers = "" if self.num_layers is None else f"num_layers={self.num_layers}, "
+        return (
+            f"KVCache({layers}num_pages={self.num_pages}, page_size={self.page_size}, "
+            f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}, "
+            f"v_head_dim={self.v_head_dim}, dtype={self.dtype}, {self.nbytes / 2**20:.3g} MiB)"
+        )
+
+    # The rest is for this package's operations. It never touches memory outside the pool.
+
+    def _read_ids(self, pages: jax.Array, layer: ArrayLike | None) -> jax.Array:
+        """Where a layer's pages lie in the pool, with bad ids clamped."""
+        pages = jnp.clip(pages, 0, self.num_pages - 1)
+        if self.num_layers is None or layer is None:
+            return pages
+        return pages + jnp.clip(layer, 0, self.num_layers - 1) * self.num_pages
+
+    def _write_ids(self, pages: jax.Array, layer: ArrayLike | None) -> jax.Array:
+        """The same for a scatter that drops: bad ids point just past the pool."""
+        valid = (pages >= 0) & (pages < self.num_pages)
+        if self.num_layers is not None and layer is not None:
+            valid = valid & jnp.greater_equal(layer, 0) & jnp.less(layer, self.num_layers)
+        return jnp.where(valid, self._read_ids(pages, layer), len(self._k))
+
+    def _gather(self, pages: jax.Array, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
+        """The pages end to end, as `[keys, kv_heads, dim]`."""
+        ids = self._read_ids(pages, layer)
+        return self._to_heads(*(x[ids].reshape(-1, x.shape[-1]) for x in (self._k, self._v)))
+
+    def _scatter(
+        self, k: jax.Array, v: jax.Array, slots: jax.Array, layer: ArrayLike | None
+    ) -> "KVCache":
+        at = self._write_ids(slots // self.page_size, layer), slots % self.page_size
+        return dataclasses.replace(
+            self,
+            _k=self._k.at[at].set(_to_rows(k, self.dtype), mode="drop"),
+            _v=self._v.at[at].set(_to_rows(v, self.dtype), mode="drop"),
+        )
+
+    def _to_heads(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._format.heads(k, self.head_dim), self._format.heads(v, self.v_head_dim)
+
+
+def _to_rows(x: Float[Array, "*B Hkv D"], dtype: jnp.dtype) -> jax.Array:
+    """Values as a pool stores them: rounded, saturated, and with the heads side by side."""
+    if x.dtype != dtype and dtype != jnp.float32:
+        largest = float(jnp.finfo(dtype).max)
+        x = jnp.clip(x.astype(jnp.float32), -largest, largest)
+    rows = x.astype(dtype).reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+    return pad_to_multiple(lax.bitcast_convert_type(rows, _compat.storage_dtype(dtype)), LANES, -1)
+
+
+def _check_slots(pages: int, page_size: int) -> None:
+    if pages * page_size >= _checks.INT32_MAX:
+        raise ValueError(
+            f"num_pages * page_size is {pages * page_size} over all layers, "
+            f"but a cache holds fewer than {_checks.INT32_MAX} tokens"
+        )

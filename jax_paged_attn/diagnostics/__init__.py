@@ -1,0 +1,1 @@
+"""Checks of this device, and compilation for absent ones."""

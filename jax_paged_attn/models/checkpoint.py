@@ -1,0 +1,129 @@
+"""Loading Hugging Face checkpoints into a `Decoder`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_paged_attn import _checks
+from jax_paged_attn.backends.pallas import PallasBackend
+from jax_paged_attn.backends.selection import Implementation, named_backend
+from jax_paged_attn.backends.target import find_target
+from jax_paged_attn.models import hub
+from jax_paged_attn.models.config import check_family, from_hugging_face
+from jax_paged_attn.models.decoder import Decoder
+
+_INDEX = "model.safetensors.index.json"
+
+# The checkpoint's modules behind each of the decoder's. Several are joined along their outputs.
+_TOP_LEVEL = {"embed": "model.embed_tokens", "norm": "model.norm", "unembed": "lm_head"}
+_IN_LAYER = {
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "q_norm": ["self_attn.q_norm"],
+    "k_norm": ["self_attn.k_norm"],
+    "out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+
+
+def from_pretrained(
+    name_or_folder: hub.ModelName,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> Decoder:
+    """Loads a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint in safetensors.
+
+    Args:
+        name_or_folder: A name on the Hugging Face Hub, or a folder.
+        dtype: Of weights, computation and caches. By default bfloat16; but float32 on a CPU, where
+            it is faster, unless `implementation` names Pallas kernels.
+        implementation: As in `paged_attention`.
+
+    Raises:
+        NotImplementedError: The checkpoint asks for something that the decoder lacks.
+    """
+    backend = named_backend(implementation)
+    if dtype is None:
+        plain_cpu = find_target().platform == "cpu" and not isinstance(backend, PallasBackend)
+        dtype = jnp.float32 if plain_cpu else jnp.bfloat16
+    dtype = _checks.float_dtype("dtype", dtype)
+    config = from_hugging_face(_read_config(name_or_folder))  # Before the large download.
+    tensors = _open_tensors(hub.fetch(name_or_folder, _INDEX, "model*.safetensors"))
+
+    model = nnx.eval_shape(
+        lambda: Decoder(config, dtype=dtype, implementation=backend, rngs=nnx.Rngs(0))
+    )
+    graph, state = nnx.split(model)
+    params = [(path, param, _tensor_names(path)) for path, param in nnx.to_flat_state(state)]
+    _check_names({name for *_, names in params for name in names}, tensors, config.tie_embeddings)
+    for path, param, names in params:
+        value = _join(names, tensors, param.shape, transposed=path[-1] == "kernel")
+        param.set_value(jax.device_put(value).astype(dtype))
+    return nnx.merge(graph, state)
+
+
+def _read_config(name_or_folder: hub.ModelName) -> dict[str, Any]:
+    folder = hub.fetch(name_or_folder, "config.json")
+    check_family(hub.read_json(folder / "config.json"))  # Before transformers looks for its class.
+    auto = hub.require("transformers").AutoConfig
+    return auto.from_pretrained(folder, trust_remote_code=False).to_dict()
+
+
+def _open_tensors(folder: Path) -> dict[str, Any]:
+    """The open file behind each tensor name."""
+    names = {"model.safetensors"}
+    if (folder / _INDEX).exists():
+        names = set(hub.read_json(folder / _INDEX)["weight_map"].values())
+    safetensors, files = hub.require("safetensors"), []
+    for name in sorted(names):
+        try:
+            files.append(safetensors.safe_open(folder / name, framework="numpy"))
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{folder / name} is damaged: {error}") from error
+    return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _tensor_names(path: Sequence[Any]) -> list[str]:
+    suffix = "bias" if path[-1] == "bias" else "weight"
+    if path[0] == "layers":
+        return [f"model.layers.{path[1]}.{module}.{suffix}" for module in _IN_LAYER[path[-2]]]
+    return [f"{_TOP_LEVEL[path[0]]}.{suffix}"]
+
+
+def _check_names(wanted: set[str], tensors: dict[str, Any], tied: bool) -> None:
+    if missing := sorted(wanted - tensors.keys()):
+        raise ValueError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
+    # Older checkpoints store RoPE's frequencies, and some a second copy of a tied embedding.
+    extra = {name for name in tensors.keys() - wanted if not name.endswith("rotary_emb.inv_freq")}
+    if tied and "lm_head.weight" in extra:
+        head, embed = (tensors[n].get_tensor(n) for n in ("lm_head.weight", "model.embed_tokens.weight"))
+        if not np.array_equal(head, embed):
+            raise ValueError("tie_word_embeddings is set, but lm_head.weight differs from the embedding")
+        extra.remove("lm_head.weight")
+    if extra:
+        raise NotImplementedError(
+            f"the checkpoint has {len(extra)} tensors that its config has no use for, "
+            f"such as {min(extra)}"
+        )
+
+
+def _join(
+    names: list[str], tensors: dict[str, Any], shape: tuple[int, ...], *, transposed: bool
+) -> np.ndarray:
+    parts = [tensors[name].get_tensor(name) for name in names]
+    for name, part in zip(names, parts, strict=True):
+        _checks.float_dtype(name, part.dtype)
+    stored = shape[::-1] if transposed else shape
+    if sum(map(len, parts)) != stored[0] or any(part.shape[1:] != stored[1:] for part in parts):
+        found = " + ".join(f"{n} {list(part.shape)}" for n, part in zip(names, parts, strict=True))
+        raise ValueError(f"the config implies shape {list(stored)}, but the checkpoint has {found}")
+    joined = np.concatenate(parts)
+    return joined.T if transposed else joined

@@ -1,0 +1,114 @@
+"""Writing, reading and copying the contents of a cache."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jax_paged_attn import _checks
+from jax_paged_attn._operands import check_operands, check_reads, check_writes
+from jax_paged_attn.backends.selection import Implementation, named_backend
+from jax_paged_attn.batch import Batch, Ints
+from jax_paged_attn.cache import KVCache
+
+_scatter = jax.jit(KVCache._scatter)
+
+
+def write_kv(
+    cache: KVCache,
+    k: Float[Array, "T Hkv D"],
+    v: Float[Array, "T Hkv Dv"],
+    batch: Batch,
+    layer: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> KVCache:
+    """A cache with each real row of `k` and `v` in its slot, rounded and saturated to its dtype.
+
+    Under `jit` with the cache donated, the write is in place. There, a row whose page id is out
+    of range is dropped. Every `implementation` writes by the same XLA scatter.
+    """
+    layer = check_operands(cache, batch, layer)
+    rows = {"tokens": batch.max_tokens, "num_kv_heads": cache.num_kv_heads}
+    _checks.float_array("k", k, **rows, head_dim=cache.head_dim)
+    _checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
+    named_backend(implementation)
+    check_writes(cache, batch)
+    return _scatter(cache, k, v, batch.slots, layer)
+
+
+def read_kv(
+    cache: KVCache, batch: Batch, seq: ArrayLike, layer: ArrayLike | None = None
+) -> tuple[Float[Array, "kv_len Hkv D"], Float[Array, "kv_len Hkv Dv"]]:
+    """One sequence's K and V, contiguous.
+
+    Where `batch` or `seq` is traced, the length cannot be a shape: the result then has
+    `max_pages * page_size` rows, with zeros from `kv_len` on.
+    """
+    layer = check_operands(cache, batch, layer)
+    index = _checks.int_array("seq", seq, 0)
+    if _checks.is_concrete(index) and not 0 <= index < batch.max_seqs:
+        raise ValueError(f"seq is {index}, but the batch has sequences 0 to {batch.max_seqs - 1}")
+    assert batch.page_table is not None
+    k, v = cache._gather(batch.page_table[index], layer)
+    if _checks.is_concrete(batch, index):
+        check_reads(cache, batch, int(index))
+        kv_len = np.asarray(batch.kv_lens)[index]
+        return k[:kv_len], v[:kv_len]
+    live = (jnp.arange(len(k)) < batch.kv_lens[index])[:, None, None]
+    return jnp.where(live, k, 0), jnp.where(live, v, 0)
+
+
+def copy_pages(cache: KVCache, src: Ints, dst: Ints, source: KVCache | None = None) -> KVCache:
+    """A cache whose page `dst[i]` is page `src[i]` of `source`, in every layer.
+
+    `source` defaults to `cache`, and outside `jit` may live on another device. All reads precede
+    all writes. A pair with a negative id is padding; so, under `jit`, is one that is out of range.
+    """
+    _checks.instance("cache", cache, KVCache)
+    source = cache if source is None else source
+    _checks.instance("source", source, KVCache)
+    if (source._format, source.num_layers) != (cache._format, cache.num_layers):
+        raise ValueError(f"source may differ from cache only in num_pages: {source} and {cache}")
+    src, dst = _checks.int_array("src", src, 1), _checks.int_array("dst", dst, 1)
+    if len(src) != len(dst):
+        raise ValueError(f"src has {len(src)} pages, but dst has {len(dst)}")
+    if _checks.is_concrete(src, dst):
+        _check_copies(src, source.num_pages, dst, cache.num_pages)
+
+    pages = _take_pages(source, src)
+    if _checks.is_concrete(pages, cache) and pages[0].sharding != cache._k.sharding:
+        pages = jax.device_put(pages, cache._k.sharding)
+    return _put_pages(cache, pages, jnp.where((src >= 0) & (src < source.num_pages), dst, -1))
+
+
+def _check_copies(src: Any, source_pages: int, dst: Any, cache_pages: int) -> None:
+    real = (src >= 0) & (dst >= 0)
+    for name, ids, pages in ("src", src, source_pages), ("dst", dst, cache_pages):
+        for i in np.flatnonzero(real & (ids >= pages))[:1]:
+            raise ValueError(f"{name}[{i}] is {ids[i]}, but its cache has pages 0 to {pages - 1}")
+    if pair := _checks.first_repeat(np.where(real, dst, -1)):
+        raise ValueError(f"dst writes page {dst[pair[0]]} twice: at {pair[0]} and {pair[1]}")
+
+
+def _every_layer(cache: KVCache) -> jax.Array | None:
+    return None if cache.num_layers is None else jnp.arange(cache.num_layers)[:, None]
+
+
+@jax.jit
+def _take_pages(source: KVCache, src: jax.Array) -> tuple[jax.Array, jax.Array]:
+    ids = source._read_ids(src, _every_layer(source))
+    return source._k[ids], source._v[ids]
+
+
+@jax.jit
+def _put_pages(cache: KVCache, pages: tuple[jax.Array, jax.Array], dst: jax.Array) -> KVCache:
+    ids = cache._write_ids(dst, _every_layer(cache))
+    k, v = (
+        pool.at[ids].set(new, mode="drop")
+        for pool, new in zip((cache._k, cache._v), pages, strict=True)
+    )
+    return dataclasses.replace(cache, _k=k, _v=v)

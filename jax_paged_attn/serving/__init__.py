@@ -1,0 +1,1 @@
+"""Generation: the jitted step, the scheduler and the engine that drives them."""

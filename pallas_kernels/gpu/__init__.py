@@ -1,0 +1,1 @@
+"""Paged decode and prefill for Hopper GPUs, in Mosaic GPU."""

@@ -1,0 +1,91 @@
+"""Online softmax, and the merge of partial results."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# The running maximum starts finite, so that a row with no visible key never forms inf - inf.
+LOWEST = -1e38
+
+
+class RowStats:
+    """How a statistic of each row is held: here, as one value per row."""
+
+    def max(self, x: jax.Array) -> jax.Array:
+        return x.max(axis=-1)
+
+    def partial_sum(self, x: jax.Array) -> jax.Array:
+        """Sums as far as is cheap. `total` completes it, once per tile."""
+        return x.sum(axis=-1)
+
+    def total(self, partial: jax.Array) -> jax.Array:
+        return partial
+
+    def spread(self, stat: jax.Array, like: jax.Array) -> jax.Array:
+        """Repeats each row's value across the columns of `like`."""
+        return lax.broadcast_in_dim(stat, like.shape, tuple(range(stat.ndim)))
+
+
+PER_ROW = RowStats()
+
+
+class Softmax(NamedTuple):
+    """Attention over the keys seen so far, all in float32. It starts as `(LOWEST, 0, 0)`."""
+
+    max: jax.Array
+    sum: jax.Array
+    acc: jax.Array
+
+    def update(
+        self,
+        logits: jax.Array,
+        add_values: Callable[[jax.Array, jax.Array], jax.Array],
+        stats: RowStats = PER_ROW,
+    ) -> "Softmax":
+        """Takes in a block of base-2 logits. `add_values(acc, p)` returns `acc + p @ v`."""
+        top = jnp.maximum(self.max, stats.max(logits))
+        decay = jnp.exp2(self.max - top)
+        p = jnp.exp2(logits - stats.spread(top, logits))
+        total = decay * self.sum + stats.partial_sum(p)
+        return Softmax(top, total, add_values(self.acc * stats.spread(decay, self.acc), p))
+
+    def output(self, stats: RowStats = PER_ROW) -> jax.Array:
+        """The weighted mean of the values, or 0 for a row that saw no key."""
+        # A row that saw a key has a total of at least 1, from its largest logit.
+        return self.acc * stats.spread(1 / jnp.maximum(stats.total(self.sum), 0.5), self.acc)
+
+    def lse(self, stats: RowStats = PER_ROW) -> jax.Array:
+        """The natural logarithm of the normaliser, or -inf for a row that saw no key."""
+        return self.max * math.log(2) + jnp.log(stats.total(self.sum))
+
+
+class Attended(NamedTuple):
+    """A kernel's result. `lse` lacks the last axis of `out`, and is None unless asked for."""
+
+    out: jax.Array
+    lse: jax.Array | None
+
+    def keep(self, rows: jax.Array) -> "Attended":
+        """Gives every other row, whatever it holds, the result of seeing no key."""
+        lse = None if self.lse is None else jnp.where(rows[:, None], self.lse, -jnp.inf)
+        return Attended(jnp.where(rows[:, None, None], self.out, 0), lse)
+
+
+def merge(
+    out_a: jax.Array, lse_a: jax.Array, out_b: jax.Array, lse_b: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Combines attention over two disjoint sets of keys, in float32."""
+    top = jnp.maximum(jnp.maximum(lse_a, lse_b), LOWEST)
+
+    def weighted(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weight = jnp.exp(lse - top)
+        # An empty side may hold anything, NaN included.
+        return jnp.where(jnp.isneginf(lse)[..., None], 0, out) * weight[..., None], weight
+
+    (a, weight_a), (b, weight_b) = weighted(out_a, lse_a), weighted(out_b, lse_b)
+    total = weight_a + weight_b
+    return (a + b) / jnp.maximum(total, 0.5)[..., None], top + jnp.log(total)

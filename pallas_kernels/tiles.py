@@ -1,0 +1,138 @@
+"""A ragged batch cut into work items, on the device."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from pallas_kernels.variant import Variant
+
+
+class Sequences(NamedTuple):
+    """The sequences that one kernel serves. The others have `q_len` 0."""
+
+    first_row: Int[Array, " seqs"]
+    q_len: Int[Array, " seqs"]
+    kv_len: Int[Array, " seqs"]
+
+    def where(self, chosen: Bool[Array, " seqs"]) -> "Sequences":
+        return self._replace(q_len=jnp.where(chosen, self.q_len, 0))
+
+
+class Tile(NamedTuple):
+    """A window of consecutive query rows, and the keys that it attends to.
+
+    A tile belongs to one sequence. Its window may overhang that sequence at either end; results
+    for the rows outside `[row_start, row_stop)` are meaningless and must not be kept.
+    """
+
+    seq: jax.Array
+    window: jax.Array  # The window's first row.
+    row_start: jax.Array
+    row_stop: jax.Array
+    position: jax.Array  # Of the window's first row.
+    kv_len: jax.Array
+    key_start: jax.Array  # These four are the tile's `KeyRange`.
+    key_stop: jax.Array
+    clear_start: jax.Array
+    clear_stop: jax.Array
+
+    def blocks(self, block_kv: int) -> tuple[jax.Array, jax.Array]:
+        """The half-open range of KV blocks that hold a visible key."""
+        size = jnp.int32(block_kv)
+        return lax.div(self.key_start, size), lax.div(self.key_stop + (size - 1), size)
+
+    def needs_mask(self, start: jax.Array, block_kv: int) -> jax.Array:
+        """Whether some query misses some key of the block at position `start`."""
+        return (start < self.clear_start) | (start + block_kv > self.clear_stop)
+
+    def has_stale_keys(self, start: jax.Array, block_kv: int) -> jax.Array:
+        """Whether the block at position `start` has slots that are not the tile's to read."""
+        return (start < self.key_start) | (start + block_kv > self.key_stop)
+
+    def zero_stale(self, v: jax.Array, kv_pos: jax.Array) -> jax.Array:
+        """Zeroes such slots of V. A zero weight does not stop NaN: 0 * NaN = NaN."""
+        live = (kv_pos >= self.key_start) & (kv_pos < self.key_stop)
+        return jnp.where(live, v, jnp.zeros((), v.dtype))
+
+    def owns(self, row: jax.Array) -> jax.Array:
+        return (row >= self.row_start) & (row < self.row_stop)
+
+
+_FIELDS = len(Tile._fields)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Tiles in row order, padded with empty ones to a static length.
+
+    They share one flat array so that a kernel takes them as one operand. There it is a ref.
+    """
+
+    packed: Int[Array, " capacity*fields+1"]  # The last entry is the number of real tiles.
+
+    @property
+    def capacity(self) -> int:
+        return self.packed.shape[0] // _FIELDS
+
+    @property
+    def count(self) -> jax.Array:
+        return self.packed[self.capacity * _FIELDS]
+
+    def __getitem__(self, index: jax.Array | int) -> Tile:
+        return Tile(*(self.packed[index * _FIELDS + field] for field in range(_FIELDS)))
+
+    def all(self) -> Tile:
+        """Every tile at once: each field has shape `[capacity]`."""
+        return Tile(*self.packed[:-1].reshape(-1, _FIELDS).T)
+
+
+def segment_of(ends: jax.Array, index: jax.Array) -> jax.Array:
+    """Which of the segments that end at `ends` holds each index. Past the end, the last one."""
+    segment = jnp.searchsorted(ends, index, side="right", method="compare_all")
+    return jnp.minimum(segment, len(ends) - 1).astype(jnp.int32)
+
+
+@jax.named_scope("plan_tiles")
+def plan_tiles(
+    seqs: Sequences, variant: Variant, *, tokens: int, block_q: int, align: int = 1
+) -> Tiles:
+    """Covers the queries with windows of `block_q` rows that start on multiples of `align`.
+
+    Aligned windows let a kernel copy Q from where it lies, whatever row a sequence starts on.
+    """
+    first_window = seqs.first_row // align * align
+    stop_row = seqs.first_row + seqs.q_len
+    counts = jnp.where(seqs.q_len > 0, -((first_window - stop_row) // block_q), 0)
+    ends = jnp.cumsum(counts, dtype=jnp.int32)
+
+    index = jnp.arange(_capacity(len(counts), tokens, block_q, align), dtype=jnp.int32)
+    seq = segment_of(ends, index)
+    window = first_window[seq] + (index - (ends - counts)[seq]) * block_q
+    row_start = jnp.maximum(window, seqs.first_row[seq])
+    row_stop = jnp.minimum(window + block_q, stop_row[seq])
+    kv_len = seqs.kv_len[seq]
+    shift = kv_len - stop_row[seq]  # From a row to its position.
+    keys = variant.key_range(row_start + shift, row_stop - 1 + shift, kv_len)
+
+    tiles = Tile(seq, window, row_start, row_stop, window + shift, kv_len, *keys)
+    packed = jnp.where((index < ends[-1])[:, None], jnp.stack(tiles, axis=1), 0)
+    return Tiles(jnp.append(packed.ravel(), jnp.minimum(ends[-1], len(index))))
+
+
+def plan_decode(seqs: Sequences, variant: Variant, *, tokens: int) -> Tiles:
+    """One tile for the last query of each sequence that has any."""
+    q_len = jnp.minimum(seqs.q_len, 1)
+    last = Sequences(seqs.first_row + seqs.q_len - q_len, q_len, seqs.kv_len)
+    return plan_tiles(last, variant, tokens=min(tokens, len(q_len)), block_q=1)
+
+
+def _capacity(seqs: int, tokens: int, block_q: int, align: int) -> int:
+    """The most tiles that any batch of these sizes needs."""
+    if align == block_q:  # Windows lie on one grid, and each new sequence adds at most one.
+        return min(tokens, -(-tokens // block_q) + seqs - 1)
+    return min(tokens, (tokens + seqs * (align + block_q - 2)) // block_q)

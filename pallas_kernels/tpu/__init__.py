@@ -1,0 +1,1 @@
+"""Paged decode and prefill for TPU, in Pallas."""
