@@ -63,12 +63,18 @@ def sequences(cu_q_lens: Any, kv_lens: Any, tokens: int, *, decode_only: bool) -
     if cu[-1] > tokens:
         raise ValueError(f"max_tokens is {tokens}, but the batch has {cu[-1]} query tokens")
     if decode_only and q.max() > 1:
-        raise ValueError(f"mode='decode' allows one query each, but q_lens[{q.argmax()}] is {q.max()}")
+        raise ValueError(
+            f"mode='decode' allows one query each, but q_lens[{q.argmax()}] is {q.max()}"
+        )
     return cu, kv
 
 
 def rectangular_table(
-    page_table: Any, kv: np.ndarray, page_size: int, max_pages: int | None = None, exact: bool = False
+    page_table: Any,
+    kv: np.ndarray,
+    page_size: int,
+    max_pages: int | None = None,
+    exact: bool = False,
 ) -> np.ndarray:
     """Rows of any length, padded with -1: to `max_pages`, a power of two, or the longest."""
     if not _checks.is_concrete(page_table):

@@ -17,10 +17,6 @@ Ints = ArrayLike | Sequence[int]
 Table = ArrayLike | Sequence[Sequence[int]]
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Batch:
@@ -37,9 +33,9 @@ class Batch:
     slots: Int[Array, " tokens"] | None  # page * page_size + offset; negative for no write.
     seq_ids: Int[Array, " tokens"]  # 0 in padding rows.
     _valid: Bool[Array, "seqs S"] | None  # From `from_padded`.
-    page_size: int | None = _static()
-    mode: Mode = _static()
-    _custom_positions: bool = _static()
+    page_size: int | None = dataclasses.field(metadata={"static": True})
+    mode: Mode = dataclasses.field(metadata={"static": True})
+    _custom_positions: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def create(
@@ -113,7 +109,9 @@ class Batch:
             if not _checks.is_concrete(q):
                 raise TypeError("max_tokens is required when q_lens is traced")
             max_tokens = int(q.sum())
-        return cls._build(_rows.offsets(q), q if kv_lens is None else kv_lens, None, None, max_tokens)
+        return cls._build(
+            _rows.offsets(q), q if kv_lens is None else kv_lens, None, None, max_tokens
+        )
 
     @classmethod
     def from_padded(
@@ -162,7 +160,9 @@ class Batch:
         if page_size is not None:
             page_size = _checks.integer("page_size", page_size)
             table = _rows.table(page_table, kv, page_size)
-            slots = rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
+            slots = (
+                rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
+            )
         seen = rows.positions if positions is None else rows.given("positions", positions, 0)
         arrays = jax.device_put((cu, kv, table, seen, slots, rows.seq_ids, valid))
         return cls(*arrays, page_size, mode, positions is not None)  # type: ignore[call-arg]
@@ -237,7 +237,7 @@ class Batch:
             valid=self._valid,
         )
 
-    def pack(self, x: Shaped[Array, "B S *rest"]) -> Shaped[Array, "tokens *rest"]:
+    def pack(self, x: Shaped[Array, "B S ..."]) -> Shaped[Array, "tokens ..."]:
         """From `from_padded`'s layout to rows. Padding rows are 0."""
         valid = self._padded_layout("pack")
         if x.shape[:2] != valid.shape:
@@ -246,7 +246,7 @@ class Batch:
         flat = jnp.reshape(x, (valid.size, *x.shape[2:]))
         return flat.at[source].get(mode="fill", fill_value=0)
 
-    def unpack(self, y: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "B S *rest"]:
+    def unpack(self, y: Shaped[Array, "tokens ..."]) -> Shaped[Array, "B S ..."]:
         """The inverse of `pack`. Entries that were not valid are 0."""
         valid = self._padded_layout("unpack")
         if y.shape[:1] != (valid.size,):

@@ -1,24 +1,12 @@
 """Differences between jax versions, and the private jax names that the kernels need."""
 
+import os
+
 import jax
 
 GPU_MIN_JAX = (0, 11, 2)
 HAS_GPU_KERNELS = jax.__version_info__ >= GPU_MIN_JAX
 INTERPRETS_WGMMA_FROM_REGISTERS = jax.__version_info__ >= (0, 12)
-
-
-def tpu_interpreter_found_race() -> bool:
-    """Whether the last interpreted TPU kernel raced. Before jax 0.12 a race only sets this flag."""
-    from jax._src.pallas.mosaic.interpret import interpret_pallas_call
-
-    return interpret_pallas_call.races is not None and interpret_pallas_call.races.races_found
-
-
-def gpu_interpreter_found_race() -> bool:
-    """The same for the last interpreted GPU kernel."""
-    from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
-
-    return interpret_pallas_call.get_races().races_found
 
 
 def tpu_memory(device_kind: str) -> tuple[int, int] | None:
@@ -30,3 +18,15 @@ def tpu_memory(device_kind: str) -> tuple[int, int] | None:
     if not info or info.generation < 4:
         return None
     return info.vmem_capacity_bytes, info.smem_capacity_bytes
+
+
+def can_interpret_warpgroups(count: int) -> bool:
+    """Whether XLA's CPU thread pool is large enough to interpret `count` warpgroups together.
+
+    A warpgroup that waits on a barrier blocks one of the pool's threads, and so does the launch.
+    With none left to do the arithmetic, the interpreter deadlocks. `PJRT_NPROC`, read when jax
+    starts, sets the pool's size.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1
+    return int(threads) >= count + 2

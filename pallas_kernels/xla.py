@@ -127,4 +127,6 @@ def _empty(q: jax.Array, pages: Pages) -> Attended:
 
 
 def _put_rows(result: Attended, rows: Attended, start: jax.Array) -> Attended:
-    return jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), result, rows)
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), result, rows
+    )

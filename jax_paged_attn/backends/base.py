@@ -18,10 +18,6 @@ from jax_paged_attn.cache import KVCache
 Result = tuple[Float[Array, "T Hq Dv"], Float[Array, "T Hq"] | None]
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
@@ -31,11 +27,11 @@ class Call:
     cache: KVCache
     batch: Batch
     layer: Int[Array, ""] | None
-    scale: float = _static()
-    is_causal: bool = _static()
-    precision: lax.Precision = _static()
-    return_lse: bool = _static()
-    target: Target = _static()
+    scale: float = dataclasses.field(metadata={"static": True})
+    is_causal: bool = dataclasses.field(metadata={"static": True})
+    precision: lax.Precision = dataclasses.field(metadata={"static": True})
+    return_lse: bool = dataclasses.field(metadata={"static": True})
+    target: Target = dataclasses.field(metadata={"static": True})
 
     @property
     def page_table(self) -> Int[Array, "seqs max_pages"]:
@@ -72,7 +68,9 @@ def describe_call(
         q = jnp.asarray(q)
     scale = cache.head_dim**-0.5 if scale is None else _checks.positive_number("scale", scale)
     precision = _precision(precision, jnp.promote_types(q.dtype, cache.dtype))
-    return Call(q, cache, batch, layer, scale, is_causal, precision, return_lse, find_target(q, cache))
+    return Call(
+        q, cache, batch, layer, scale, is_causal, precision, return_lse, find_target(q, cache)
+    )
 
 
 def _precision(asked: Any, dtype: jnp.dtype) -> lax.Precision:

@@ -7,7 +7,6 @@ import jax
 
 from jax_paged_attn.backends.base import Call
 from jax_paged_attn.backends.pallas import PallasBackend
-from jax_paged_attn.backends.tiled import max_kv_len
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import MAX_TILES, ROWS, Config, default_block_kv, stages_that_fit
 from pallas_kernels.pages import Pages
@@ -18,7 +17,11 @@ from pallas_kernels.variant import Variant
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MosaicGPU(PallasBackend):
-    """Pallas kernels for Hopper GPUs (H100, H200). `block_q` and `block_kv` are 64 or 128."""
+    """Pallas kernels for Hopper GPUs (H100, H200).
+
+    `block_q` and `block_kv` are 64 or 128. `block_q` defaults to 128, but to 64 for a batch of at
+    most 64 rows, and in the interpreter where XLA has fewer than 5 CPU threads.
+    """
 
     name: ClassVar[str] = "mosaic_gpu"
     _dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16")
@@ -44,7 +47,9 @@ class MosaicGPU(PallasBackend):
         if reason := super().unsupported(call):
             return reason
         if call.q.dtype != call.cache.dtype:
-            return f"q is {call.q.dtype}, and the kernels need it to match the {call.cache.dtype} cache"
+            return f"q is {call.q.dtype} and the cache {call.cache.dtype}, but they must match"
+        if self.block_q == 2 * ROWS and not self._can_pair:
+            return "interpreting block_q=128 needs 5 CPU threads: start Python with PJRT_NPROC=8"
         if 2 * call.batch.max_seqs + len(call.q) // ROWS > MAX_TILES:
             return f"the batch may need more than the {MAX_TILES} tiles that a launch holds"
         if (config := self._config(call, decode=call.batch.mode == "decode")).stages < 1:
@@ -53,10 +58,16 @@ class MosaicGPU(PallasBackend):
 
     def _config(self, call: Call, *, decode: bool) -> Config:
         form = call.cache._format
-        block_q = ROWS if decode else self.block_q or (2 * ROWS if len(call.q) > ROWS else ROWS)
-        block_kv = self.block_kv or default_block_kv(form, max_kv_len(call))
-        stages = stages_that_fit(form, block_q // ROWS, block_kv)
-        return Config(block_q // ROWS, block_kv, stages, call.return_lse, self.interpret)
+        block_q = self.block_q or (2 * ROWS if len(call.q) > ROWS and self._can_pair else ROWS)
+        consumers = 1 if decode else block_q // ROWS
+        block_kv = self.block_kv or default_block_kv(form, consumers)
+        stages = stages_that_fit(form, consumers, block_kv)
+        return Config(consumers, block_kv, stages, call.return_lse, self.interpret)
+
+    @property
+    def _can_pair(self) -> bool:
+        """Whether two consumers and their producer can run."""
+        return not self.interpret or compat.can_interpret_warpgroups(3)
 
     # Mosaic GPU is imported on first use: it is slow to import, and older jax lacks parts of it.
 

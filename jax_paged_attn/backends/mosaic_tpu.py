@@ -34,13 +34,19 @@ class MosaicTPU(PallasBackend):
         super().__post_init__()
         for name, multiple in ("block_q", ROW_TILE), ("block_kv", LANES):
             if (getattr(self, name) or 0) % multiple:
-                raise ValueError(f"{name} must be a multiple of {multiple}, got {getattr(self, name)}")
+                raise ValueError(
+                    f"{name} must be a multiple of {multiple}, got {getattr(self, name)}"
+                )
 
     def unsupported(self, call: Call) -> str | None:
         if not self.interpret and call.target.platform != "tpu":
-            return f"the target is {call.target.device_kind}, not a TPU; interpret=True runs anywhere"
+            return (
+                f"the target is {call.target.device_kind}, not a TPU; interpret=True runs anywhere"
+            )
         if (chip := self._chip(call)) is None:
-            return f"the kernels need a TPU from v4 on that jax knows, not {call.target.device_kind}"
+            return (
+                f"the kernels need a TPU from v4 on that jax knows, not {call.target.device_kind}"
+            )
         if reason := super().unsupported(call):
             return reason
         tiles = call.batch.max_seqs + len(call.q) // ROW_TILE

@@ -21,7 +21,9 @@ class Reference(Backend):
         group = q.shape[1] // call.cache.num_kv_heads
         row = jnp.arange(len(q))
 
-        def attend(seq: jax.Array, done: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def attend(
+            seq: jax.Array, done: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
             k, v = (jnp.repeat(x.astype(jnp.float32), group, axis=1) for x in call.gather(seq))
             first, stop = batch.cu_q_lens[seq], batch.cu_q_lens[seq + 1]
             kv_len = batch.kv_lens[seq]

@@ -45,7 +45,9 @@ class TiledBackend(Backend):
     def decode(self, call: Call) -> Result:
         shape = call.q.shape[:2]
         out = jnp.zeros((*shape, call.cache.v_head_dim), call.q.dtype)
-        return self._decode_into(Attended(out, jnp.zeros(shape, jnp.float32)), call, _sequences(call))
+        return self._decode_into(
+            Attended(out, jnp.zeros(shape, jnp.float32)), call, _sequences(call)
+        )
 
     def mixed(self, call: Call) -> Result:
         if len(call.q) == 1:
@@ -80,4 +82,6 @@ def _pages(call: Call) -> Pages:
 def _sequences(call: Call) -> Sequences:
     batch = call.batch
     # Under jit a length can outrun its row of the table, and must not reach into the next.
-    return Sequences(batch.cu_q_lens[:-1], batch.q_lens, jnp.minimum(batch.kv_lens, max_kv_len(call)))
+    return Sequences(
+        batch.cu_q_lens[:-1], batch.q_lens, jnp.minimum(batch.kv_lens, max_kv_len(call))
+    )

@@ -41,7 +41,9 @@ class Scenario:
     v: list[np.ndarray]
 
     @classmethod
-    def random(cls, shapes: Shapes, lengths: Sequence[tuple[int, int]], seed: int = 0) -> "Scenario":
+    def random(
+        cls, shapes: Shapes, lengths: Sequence[tuple[int, int]], seed: int = 0
+    ) -> "Scenario":
         """`lengths` has a `(q_len, kv_len)` for each sequence."""
         rng = np.random.default_rng(seed)
 
@@ -59,7 +61,9 @@ class Scenario:
         """`(q, cache, batch)` in shuffled pages, with junk wherever nothing may be read."""
         s, rng = self.shapes, np.random.default_rng(seed)
         pool = s.pool_tokens // s.page_size, s.page_size, s.kv_heads
-        k_pages, v_pages = (np.full((*pool, dim), poison) for dim in (s.head_dim, s.v_head_dim))
+        k_pages, v_pages = (
+            np.full((*pool, dim), poison, float) for dim in (s.head_dim, s.v_head_dim)
+        )
         table = rng.choice(_JUNK_PAGE_IDS, (len(self.k), -(-s.max_kv_len // s.page_size)))
         free = rng.permutation(pool[0]).tolist()
         for pages, k, v in zip(table, self.k, self.v, strict=True):
@@ -79,6 +83,14 @@ class Scenario:
         )
         cache = KVCache.from_pages(k_pages.astype(s.dtype), v_pages.astype(s.dtype), "NHD")
         return jnp.asarray(self.rows(self.q, poison).astype(s.dtype)), cache, batch
+
+    def new_kv(self, poison: float = np.nan) -> tuple[np.ndarray, np.ndarray]:
+        """The K and V of this step's own tokens, as `write_kv` takes them."""
+        k, v = (
+            self.rows([x[len(x) - len(q) :] for x, q in zip(whole, self.q, strict=True)], poison)
+            for whole in (self.k, self.v)
+        )
+        return k.astype(self.shapes.dtype), v.astype(self.shapes.dtype)
 
     def rows(self, parts: Sequence[np.ndarray], padding: float) -> np.ndarray:
         """Each sequence's rows, packed and padded to `max_tokens`."""

@@ -104,9 +104,13 @@ def _check_names(wanted: set[str], tensors: dict[str, Any], tied: bool) -> None:
     # Older checkpoints store RoPE's frequencies, and some a second copy of a tied embedding.
     extra = {name for name in tensors.keys() - wanted if not name.endswith("rotary_emb.inv_freq")}
     if tied and "lm_head.weight" in extra:
-        head, embed = (tensors[n].get_tensor(n) for n in ("lm_head.weight", "model.embed_tokens.weight"))
+        head, embed = (
+            tensors[n].get_tensor(n) for n in ("lm_head.weight", "model.embed_tokens.weight")
+        )
         if not np.array_equal(head, embed):
-            raise ValueError("tie_word_embeddings is set, but lm_head.weight differs from the embedding")
+            raise ValueError(
+                "tie_word_embeddings is set, but lm_head.weight differs from the embedding"
+            )
         extra.remove("lm_head.weight")
     if extra:
         raise NotImplementedError(

@@ -24,7 +24,11 @@ def _norm(config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNor
 
 class _Block(nnx.Module):
     def __init__(
-        self, config: DecoderConfig, dtype: DTypeLike, implementation: Implementation, rngs: nnx.Rngs
+        self,
+        config: DecoderConfig,
+        dtype: DTypeLike,
+        implementation: Implementation,
+        rngs: nnx.Rngs,
     ) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
         self.attention_norm = _norm(config, dtype, rngs)

@@ -85,7 +85,11 @@ class PagedAttention(nnx.Module):
 
         def norm() -> nnx.RMSNorm:
             return nnx.RMSNorm(
-                self.head_dim, epsilon=norm_epsilon, dtype=self.dtype, param_dtype=param_dtype, rngs=rngs
+                self.head_dim,
+                epsilon=norm_epsilon,
+                dtype=self.dtype,
+                param_dtype=param_dtype,
+                rngs=rngs,
             )
 
         kv_width = self.num_kv_heads * (self.head_dim + self.v_head_dim)
@@ -146,7 +150,9 @@ class PagedAttention(nnx.Module):
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope_frequencies is not None:
-            q, k = (apply_rope(y, batch.positions, frequencies=self.rope_frequencies) for y in (q, k))
+            q, k = (
+                apply_rope(y, batch.positions, frequencies=self.rope_frequencies) for y in (q, k)
+            )
         return q, k, v.reshape(len(x), self.num_kv_heads, self.v_head_dim)
 
 
@@ -176,7 +182,9 @@ def _frequencies(
     if given is None and base is None:
         return None
     if head_dim % 2:
-        raise ValueError(f"RoPE needs an even head_dim, got {head_dim}; rope_base=None turns it off")
+        raise ValueError(
+            f"RoPE needs an even head_dim, got {head_dim}; rope_base=None turns it off"
+        )
     if given is None:
         given = rope_frequencies(head_dim, _checks.positive_number("rope_base", base))
     speeds = np.asarray(given, np.float32)

@@ -49,6 +49,8 @@ def apply_rope(
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     x = jnp.asarray(x)
     turning = x[..., :dim].astype(jnp.float32)
-    a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, axis=-1)
+    a, b = (
+        (turning[..., ::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, axis=-1)
+    )
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
     return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), x[..., dim:]], axis=-1)

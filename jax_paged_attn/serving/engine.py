@@ -57,7 +57,9 @@ class Engine:
         if page_size is None:
             page_size = _PAGE_SIZES.get(find_target().platform, 16)
         self.page_size = _checks.integer("page_size", page_size)
-        limit = None if max_model_len is None else _checks.integer("max_model_len", max_model_len, 2)
+        limit = (
+            None if max_model_len is None else _checks.integer("max_model_len", max_model_len, 2)
+        )
         if num_pages is None:
             num_pages = -(-max(limit or 0, _DEFAULT_POOL_TOKENS) // self.page_size)
         self.num_pages = _checks.integer("num_pages", num_pages)
@@ -123,7 +125,9 @@ class Engine:
         try:
             for request in requests:
                 self._scheduler.add(request)
-            with tqdm(total=most, unit="token", leave=False, disable=None if progress else True) as bar:
+            with tqdm(
+                total=most, unit="token", leave=False, disable=None if progress else True
+            ) as bar:
                 while self.num_unfinished:
                     bar.update(len(self._step()))
         finally:
@@ -159,11 +163,14 @@ class Engine:
         if not len(ids):
             raise ValueError(f"{name} is empty, but a prompt needs at least one token")
         for token in ids[(ids < 0) | (ids >= self._vocab_size)][:1]:
-            raise ValueError(f"{name} has token {token}, outside the vocabulary of {self._vocab_size}")
+            raise ValueError(
+                f"{name} has token {token}, outside the vocabulary of {self._vocab_size}"
+            )
         if len(ids) >= self.max_model_len:
             raise ValueError(
                 f"{name} has {len(ids)} tokens, which leaves no room for a new one within "
-                f"max_model_len {self.max_model_len} (the pool holds {self.num_pages * self.page_size})"
+                f"max_model_len {self.max_model_len} "
+                f"(the pool holds {self.num_pages * self.page_size})"
             )
         return Request(
             id=next(self._ids),

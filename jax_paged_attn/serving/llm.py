@@ -13,7 +13,14 @@ from jax_paged_attn.models import from_pretrained, hub
 from jax_paged_attn.serving.engine import Engine, Params
 from jax_paged_attn.serving.request import RequestOutput
 
-_TOKENIZER_FILES = ("*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja")
+_TOKENIZER_FILES = (
+    "*config.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "vocab.json",
+    "merges.txt",
+    "*.jinja",
+)
 
 
 class LLM:
@@ -35,8 +42,12 @@ class LLM:
         self.model = from_pretrained(name_or_folder, dtype, implementation)
         folder = hub.fetch(name_or_folder, *_TOKENIZER_FILES)
         # Without these transformers may build an empty tokenizer, and say nothing.
-        if not any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise FileNotFoundError(f"{name_or_folder} has no tokenizer.json; Engine takes token ids")
+        if not any(
+            (folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        ):
+            raise FileNotFoundError(
+                f"{name_or_folder} has no tokenizer.json; Engine takes token ids"
+            )
         auto = hub.require("transformers").AutoTokenizer
         self.tokenizer = auto.from_pretrained(folder, trust_remote_code=False)
         engine_options.setdefault("eos_token_ids", _eos_token_ids(folder, self.tokenizer))
@@ -49,7 +60,7 @@ class LLM:
         *,
         progress: bool = False,
     ) -> list[RequestOutput]:
-        """Continues each prompt, a string or a list of token ids, as it stands: with no template."""
+        """Continues each prompt, a string or a list of token ids. No chat template is applied."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         ids = [self.tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
         outputs = self.engine.generate(ids, params, progress=progress)

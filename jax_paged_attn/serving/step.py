@@ -20,7 +20,9 @@ def make_step(model: Any) -> Any:
     _checks.instance("model", model, nnx.Module)
     for method in "init_caches", "__call__", "logits":
         if not callable(getattr(model, method, None)):
-            raise TypeError(f"model must have a {method} method, and {type(model).__name__} has none")
+            raise TypeError(
+                f"model must have a {method} method, and {type(model).__name__} has none"
+            )
     graph = nnx.graphdef(model)
 
     @functools.partial(jax.jit, donate_argnames="caches")

@@ -1,4 +1,8 @@
-"""The kernel that decode and prefill share: a producer of KV blocks and its consumers."""
+"""The kernel that decode and prefill share.
+
+A lone consumer warpgroup fetches its own KV blocks, and leaves room for a second thread block on
+the multiprocessor. Two consumers share their blocks, and a third warpgroup fetches for them.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.config import ROWS, Config
+from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
 from pallas_kernels.gpu.protocol import PageRing, RingScratch, RowScratch, iota, tensor_cores
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import LOWEST, Attended, Softmax
@@ -58,21 +62,10 @@ def launch(
         ring_scratch: RingScratch, own: RowScratch,
     ) -> None:  # fmt: skip
         index, part, role = (lax.axis_index(axis) for axis in ("tile", "part", "warpgroup"))
-        tile = Tiles(packed)[index]
-        kv_head = lax.div(part, jnp.int32(parts_per_kv_head))
-        in_gmem = dataclasses.replace(pages, k=k, v=v, table=table)
-        ring = PageRing(in_gmem, tile, kv_head, ring_scratch, config)
 
-        def produce() -> None:
-            if config.consumers > 1:
-                plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            pl.loop(*ring.blocks)(ring.fill)
-
-        def consume() -> None:
-            if config.consumers > 1:
-                plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            rows = rows_of(index, tile, part, role)
-            window = pl.ds(pl.multiple_of(rows.q_row, 8), q_rows)
+        def consume(ring: PageRing) -> None:
+            rows = rows_of(index, ring.tile, part, role)
+            window = pl.ds(pl.multiple_of(rows.q_row, ROW_TILE), q_rows)
             queries = own.load_q(role, q_ref.at[window, _columns(rows, form.head_dim)])
             state = _attend(queries, rows, ring, role, variant)
             target = out.at[:, _columns(rows, form.v_head_dim)]
@@ -80,9 +73,12 @@ def launch(
             for ref in lse:
                 ref[index, part, pl.ds(role * ROWS, ROWS)] = state.lse()
 
-        @pl.when(tile.row_stop > tile.row_start)  # Thread blocks of padding tiles exit at once.
+        @pl.when(index < Tiles(packed).count)  # Thread blocks of padding tiles exit at once.
         def _() -> None:
-            lax.cond(role < config.consumers, consume, produce)
+            kv_head = lax.div(part, jnp.int32(parts_per_kv_head))
+            in_gmem = dataclasses.replace(pages, k=k, v=v, table=table)
+            ring = PageRing(in_gmem, Tiles(packed)[index], kv_head, ring_scratch, config)
+            _take_roles(role, ring, consume)
 
     out_width = q.shape[1] // form.head_dim * form.v_head_dim
     out_types = [jax.ShapeDtypeStruct((out_rows, out_width), q.dtype)]
@@ -97,13 +93,31 @@ def launch(
         },
         grid=grid,
         grid_names=("tile", "part"),
-        num_threads=config.consumers + 1,
+        num_threads=config.consumers + config.has_producer,
         thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if config.interpret else None,
         kernel_name=name,
     )(q, pages.k, pages.v, pages.table, tiles.packed)
     return Attended(out, lse[0] if lse else None)
+
+
+def _take_roles(role: jax.Array, ring: PageRing, consume: Callable[[PageRing], None]) -> None:
+    first, stop = ring.blocks
+    if not ring.config.has_producer:
+        pl.loop(first, jnp.minimum(first + ring.config.stages, stop))(ring.fill)
+        consume(ring)
+        return
+
+    def consumer() -> None:
+        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        consume(ring)
+
+    def producer() -> None:
+        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        pl.loop(first, stop)(ring.fill)
+
+    lax.cond(role < ring.config.consumers, consumer, producer)
 
 
 def _columns(rows: Rows, dim: int) -> Any:

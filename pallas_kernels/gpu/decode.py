@@ -27,7 +27,9 @@ def decode(
     def rows_of(index: jax.Array, tile: Tile, part: jax.Array, consumer: jax.Array) -> Rows:
         kv_head, piece = lax.div(part, jnp.int32(parts)), lax.rem(part, jnp.int32(parts))
         row, head = (index * parts + piece) * rows_per_part, kv_head * group + piece * ROWS
-        return Rows(kv_head, row, row, jnp.int32(rows_per_part), lambda i: (head + i, tile.position))
+        return Rows(
+            kv_head, row, row, jnp.int32(rows_per_part), lambda i: (head + i, tile.position)
+        )
 
     out, lse = launch(
         stacked,

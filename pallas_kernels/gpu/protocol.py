@@ -65,7 +65,7 @@ class PageRing:
     """One tile's KV blocks for one KV head, from the producer to the consumers.
 
     The producer calls `fill` for each of `blocks`; each consumer calls `keys`, `values` and
-    `release` for each.
+    `release` for each. A lone consumer fills the first `stages` blocks, and `release` the rest.
     """
 
     pages: Pages
@@ -136,6 +136,8 @@ class PageRing:
         @pl.when(block + self.config.stages < self.blocks[1])  # Only if the producer will wait.
         def _() -> None:
             plgpu.barrier_arrive(self.scratch.released.at[self._slot(block)])
+            if not self.config.has_producer:
+                self.fill(block + self.config.stages)
 
 
 class RowScratch(NamedTuple):

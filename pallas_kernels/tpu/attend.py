@@ -131,7 +131,9 @@ def _attend_block(
 
     def matmul(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
         dims = ((1,), (b_axis,)), ((), ())
-        return lax.dot_general(a.astype(dtype), b.astype(dtype), dims, config.precision, jnp.float32)
+        return lax.dot_general(
+            a.astype(dtype), b.astype(dtype), dims, config.precision, jnp.float32
+        )
 
     def logits(head: int) -> jax.Array:
         at = At(tile.seq, head * queries.group + head_in_group, q_pos, kv_pos)

@@ -40,7 +40,9 @@ class Config:
     interpret: bool
 
 
-def vmem_needed(form: PageFormat, q_heads: int, q_itemsize: int, block_q: int, block_kv: int) -> int:
+def vmem_needed(
+    form: PageFormat, q_heads: int, q_itemsize: int, block_q: int, block_kv: int
+) -> int:
     """An upper estimate of a kernel's buffers and spilled values, in bytes."""
     rows = round_up(block_q * q_heads // form.kv_heads, SUBLANES)
     d, dv = round_up(form.head_dim, LANES), round_up(form.v_head_dim, LANES)

@@ -43,9 +43,7 @@ def launch(
     """
     results = [out, lse] if config.with_lse else [out]
 
-    def kernel(
-        packed: Any, table: Any, q_ref: Any, k: Any, v: Any, *refs: Any
-    ) -> None:
+    def kernel(packed: Any, table: Any, q_ref: Any, k: Any, v: Any, *refs: Any) -> None:
         out_ref, lse_ref = refs[0], refs[1] if config.with_lse else None
         ring, *rest = refs[len(results) :]
         stream = PageStream(dataclasses.replace(pages, k=k, v=v, table=table), Tiles(packed), ring)

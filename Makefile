@@ -1,0 +1,51 @@
+# Every target sets up its own virtual environment, and needs only python3 (3.11 or later).
+#   EXTRAS=cuda or EXTRAS=tpu  installs jax for that accelerator
+#   PYTHON, VENV, PINS         choose the interpreter, the environment's folder and versions
+#   TESTS                      replaces the selection that pytest gets
+
+PYTHON ?= python3
+EXTRAS ?=
+PINS ?=
+VENV ?= .venv$(EXTRAS:%=-%)
+TESTS ?= -m "not slow"
+# One process at a time can hold a TPU.
+JOBS ?= $(if $(filter tpu,$(EXTRAS)),0,2)
+
+comma := ,
+INSTALL = --editable ".[models,test$(EXTRAS:%=$(comma)%)]" $(PINS)
+# The TPU and GPU compilers, which need no chip. Keep them out of an environment that runs models:
+# on a machine without a TPU, libtpu looks for a cloud metadata server unless told not to.
+COMPILERS = "jax[tpu]==0.11.2" jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 \
+	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
+
+.PHONY: demo test test-all lint env
+
+demo: env
+	$(VENV)/bin/jax-paged-attn generate \
+		"The capital of France is" \
+		"def fibonacci(n):" \
+		"Photosynthesis is the process by which green plants use the energy of sunlight to turn"
+
+test: env
+	$(VENV)/bin/python -m pytest -n $(JOBS) --dist worksteal $(TESTS)
+
+# The slow tests and both compilers too. Needs x86-64 Linux, Python 3.12 and 24 GB of memory.
+test-all:
+	REQUIRE_COMPILERS=1 $(MAKE) test VENV=.venv-compilers PINS='$(COMPILERS) $(PINS)' \
+		TESTS='$(if $(filter file,$(origin TESTS)),,$(TESTS))'
+
+lint: env
+	$(VENV)/bin/python -m pip install --quiet ruff==0.17.8 mypy==2.5.0
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# Installs again whenever the request or pyproject.toml has changed.
+env:
+	@request="$$(echo $(CURDIR) $(INSTALL); cksum pyproject.toml)"; \
+	if [ "$$request" != "$$(cat $(VENV)/.request 2>/dev/null)" ]; then \
+		echo "Installing into $(VENV) ..." && \
+		$(PYTHON) -m venv $(VENV) && \
+		$(VENV)/bin/python -m pip install --quiet $(INSTALL) && \
+		echo "$$request" > $(VENV)/.request; \
+	fi

@@ -1,0 +1,122 @@
+"""The `jax-paged-attn` command."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jax
+
+from jax_paged_attn.backends.pallas import PallasBackend
+from jax_paged_attn.backends.selection import BY_NAME, Implementation
+from jax_paged_attn.diagnostics.check import check
+from jax_paged_attn.serving.llm import LLM
+from jax_paged_attn.serving.request import SamplingParams
+
+_PROGRAM = "jax-paged-attn"
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_INTERPRETED_POOL_TOKENS = 2048  # The interpreters copy the pool for every kernel.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{_PROGRAM}: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    backend = _Parser(add_help=False)
+    backend.add_argument(
+        "--implementation", choices=BY_NAME, help="the backend (default: the fastest here)"
+    )
+    backend.add_argument(
+        "--interpret", action="store_true", help="run mosaic_tpu or mosaic_gpu on the CPU, slowly"
+    )
+    parser = _Parser(prog=_PROGRAM, description="Paged attention for JAX.")
+    commands = parser.add_subparsers(required=True, metavar="{generate,check}")
+
+    generate = commands.add_parser(
+        "generate", parents=[backend], help="continue prompts in one batch"
+    )
+    generate.add_argument(
+        "prompts", nargs="+", metavar="PROMPT", help="text to continue, as it stands"
+    )
+    generate.add_argument(
+        "--model", default=_DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)"
+    )
+    generate.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="default: float32 on a CPU without --interpret, else bfloat16",
+    )
+    generate.add_argument(
+        "--max-tokens", type=int, help="new tokens per prompt (default: 32, or 4 with --interpret)"
+    )
+    generate.add_argument(
+        "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
+    )
+    generate.add_argument("--seed", type=int, help="for a temperature above 0")
+    generate.set_defaults(run=_generate)
+
+    compare = commands.add_parser(
+        "check", parents=[backend], help="compare a backend with the reference"
+    )
+    compare.set_defaults(run=_check)
+    return parser
+
+
+def _implementation(args: argparse.Namespace) -> Implementation:
+    if not args.interpret:
+        return args.implementation
+    backend = BY_NAME.get(args.implementation)
+    if not isinstance(backend, PallasBackend):
+        raise ValueError("--interpret needs --implementation mosaic_tpu or mosaic_gpu")
+    return type(backend)(interpret=True)
+
+
+def _generate(args: argparse.Namespace) -> int:
+    max_tokens = (4 if args.interpret else 32) if args.max_tokens is None else args.max_tokens
+    params = SamplingParams(temperature=args.temperature, max_tokens=max_tokens, seed=args.seed)
+    pool = {"num_pages": _INTERPRETED_POOL_TOKENS // 64, "page_size": 64} if args.interpret else {}
+    llm = LLM(args.model, args.dtype, _implementation(args), **pool)
+    started = time.perf_counter()
+    outputs = llm.generate(args.prompts, params, progress=True)
+    seconds = time.perf_counter() - started
+    print(*(f"{p}{out.text}" for p, out in zip(args.prompts, outputs, strict=True)), sep="\n\n")
+    tokens = sum(len(out.token_ids) for out in outputs)
+    print(f"\n{tokens} tokens in {seconds:.1f} s, compilation included", file=sys.stderr)
+    return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    implementation, findings = _implementation(args), []
+    for finding in check(implementation):
+        findings.append(finding)
+        verdict = "ok" if finding.passed else "MISMATCH"
+        print(
+            f"{verdict:8} {finding.backend:10} {finding.case:36} "
+            f"error {finding.error:.0%} of tolerance",
+            flush=True,
+        )
+    passed = sum(finding.passed for finding in findings)
+    where = "the interpreter" if args.interpret else jax.devices()[0].device_kind
+    print(
+        f"{passed} of {len(findings)} batches match the reference on {where}, jax {jax.__version__}"
+    )
+    return int(passed < len(findings))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0, with 1 for a mismatch, or with 2 and one line for any error."""
+    args = _parser().parse_args(argv)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It laments the lack of torch.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        return args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        print(f"{_PROGRAM}: {' '.join(str(error).split()) or repr(error)}", file=sys.stderr)
+        return 2

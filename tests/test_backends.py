@@ -1,0 +1,170 @@
+"""Choosing a backend, adding one, and the interpreters' power to find faults."""
+
+import dataclasses
+import subprocess
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_paged_attn as jpa
+from jax_paged_attn.backends import selection
+from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
+from pallas_kernels import compat
+from tests import oracle
+from tests.absent_chips import targeting
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes a CPU-only machine")
+
+
+def operands(heads=2, head_dim=64, page_size=16, dtype=jnp.bfloat16, max_pages=1):
+    def make():
+        cache = jpa.KVCache.create(
+            num_pages=2, page_size=page_size, num_kv_heads=heads, head_dim=head_dim, dtype=dtype
+        )
+        batch = jpa.Batch.create([3], [3], [[0]], page_size=page_size, max_pages=max_pages)
+        return jnp.zeros((3, heads, head_dim), dtype), cache, batch
+
+    return jax.eval_shape(make)
+
+
+def abstract(kind, platform="tpu", devices=1):
+    device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
+    mesh = jax.sharding.AbstractMesh(
+        (devices,), ("x",), (jax.sharding.AxisType.Auto,), abstract_device=device
+    )
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def traced(*args, **options):
+    return str(jax.make_jaxpr(lambda *x: jpa.paged_attention(*x, **options))(*args))
+
+
+@on_cpu
+def test_a_cpu_gets_xla_without_a_warning():
+    answers = jpa.backends.explain(*operands())
+    assert [name for name, reason in answers.items() if reason is None] == ["xla", "reference"]
+    with warnings.catch_warnings(action="error"):
+        assert traced(*operands()) == traced(*operands(), implementation="xla")
+
+
+@on_cpu
+@pytest.mark.parametrize("name", ["mosaic_tpu", "mosaic_gpu"])
+def test_a_named_backend_never_falls_back(name):
+    with pytest.raises(NotImplementedError, match=f"{name}.*the target is cpu"):
+        traced(*operands(), implementation=name)
+
+
+def test_an_absent_tpu_gets_the_kernels():
+    args = operands()
+    with abstract("TPU v5 lite"):
+        program = traced(*args)
+    assert "paged_prefill" in program and "paged_decode" in program
+
+
+@pytest.mark.parametrize(
+    ("chip", "shapes", "reason"),
+    [
+        ({"kind": "TPU v3"}, {}, "from v4 on"),
+        ({"kind": "TPU v4", "devices": 2}, {}, "shard_map"),
+        ({"kind": "TPU v4"}, {"head_dim": 72}, "head_dim is 72"),
+        ({"kind": "TPU v4"}, {"page_size": 8}, "page_size is 8"),
+        ({"kind": "TPU v4"}, {"dtype": jnp.float16}, "q is float16"),
+        ({"kind": "TPU v4"}, {"max_pages": 2**18}, "scalar memory"),
+        ({"kind": "TPU v4"}, {"heads": 64, "head_dim": 256}, "16 MiB of VMEM"),
+        ({"kind": "NVIDIA Z1", "platform": "gpu"}, {}, "is unknown"),
+    ],
+)
+def test_an_accelerator_warns_once_when_it_falls_back(chip, shapes, reason, monkeypatch):
+    monkeypatch.setattr(selection, "_warned", set())
+    args = operands(**shapes)
+    with abstract(**chip), warnings.catch_warnings(record=True, action="always") as caught:
+        assert not any("paged_prefill" in traced(*args) for _ in range(2))
+    assert len(caught) == 1 and reason in str(caught[0].message)
+
+
+def test_a_gpu_before_hopper_is_told_why():
+    args = operands()
+    with targeting("sm_80") as place:
+        assert "is 8.0" in jpa.backends.explain(*place(args))["mosaic_gpu"]
+
+
+def test_the_operands_name_the_target_when_no_context_does():
+    args = operands()
+    with targeting("v5e") as place:
+        args = place(args)
+    assert "paged_prefill" in traced(*args)
+
+
+def test_explain_answers_for_an_instance():
+    answers = jpa.backends.explain(
+        *operands(), implementation=jpa.backends.MosaicGPU(interpret=True)
+    )
+    assert (answers["mosaic_gpu"] is None) == compat.HAS_GPU_KERNELS
+
+
+@pytest.mark.parametrize("mode", ["mixed", "decode", "extend"])
+def test_a_users_backend_is_called_by_mode(mode):
+    @dataclasses.dataclass(frozen=True)
+    class Marked(jpa.backends.Backend):
+        def extend(self, call):
+            return jnp.full_like(call.q, 1), None
+
+        def decode(self, call):
+            return jnp.full_like(call.q, 2), None
+
+    q, cache, batch = Scenario.random(Shapes(mode=mode), [(1, 4)]).paged()
+    out = jpa.paged_attention(q, cache, batch, implementation=Marked())
+    assert out[:2, 0, 0].tolist() == [2 if mode == "decode" else 1, 0]
+    with pytest.raises(TypeError, match="Marked returned no lse"):
+        jpa.paged_attention(q, cache, batch, implementation=Marked(), return_lse=True)
+
+
+@pytest.mark.parametrize("backend", ["mosaic_gpu"], indirect=True)
+def test_few_cpu_threads_do_not_deadlock_the_gpu_interpreter(backend, monkeypatch):
+    monkeypatch.setenv("PJRT_NPROC", "2")
+    paired = jpa.backends.MosaicGPU(interpret=True, block_q=128)
+    assert "PJRT_NPROC" in jpa.backends.explain(*operands(), implementation=paired)["mosaic_gpu"]
+    scenario = Scenario.random(Shapes(1, 1, max_tokens=72, max_seqs=1), [(70, 70)])
+    out = jpa.paged_attention(
+        *scenario.paged(), implementation=jpa.backends.MosaicGPU(interpret=True)
+    )
+    oracle.assert_matches(scenario, out, None)
+
+
+PLANTED = {
+    # The prefetch runs one block too far ahead, into the slot that is being read.
+    "MosaicTPU": """
+from pallas_kernels.tpu.fetch import PageStream
+honest = PageStream.open
+PageStream.open = lambda self: (honest(self), self._prefetch())[0]
+""",
+    # K is read before it is awaited.
+    "MosaicGPU": """
+from pallas_kernels.gpu.protocol import PageRing
+keys, values = PageRing.keys, PageRing.values
+PageRing.keys = lambda self, block: self.scratch.k.at[self._slot(block)]
+PageRing.values = lambda self, block, *rest: (keys(self, block), values(self, block, *rest))[1]
+""",
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("name", PLANTED)
+def test_the_interpreters_report_a_planted_race(name):
+    if name == "MosaicGPU" and not compat.HAS_GPU_KERNELS:
+        pytest.skip("the GPU kernels need jax 0.11.2, and so Python 3.12")
+    program = f"""{PLANTED[name]}
+import jax_paged_attn as jpa
+from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
+shapes = Shapes(1, 1, page_size=128, mode="decode", max_seqs=1, max_kv_len=512)
+backend = jpa.backends.{name}(interpret=True, block_kv=128)
+operands = Scenario.random(shapes, [(1, 512)]).paged()
+print(jpa.paged_attention(*operands, implementation=backend).sum())
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=300
+    )
+    assert "RACE DETECTED" in run.stdout + run.stderr

@@ -1,0 +1,71 @@
+import jax.numpy as jnp
+import pytest
+
+import jax_paged_attn as jpa
+from jax_paged_attn import cli
+from jax_paged_attn.backends import selection
+
+tokenizers = pytest.importorskip("tokenizers", reason="the command needs the `models` extra")
+from tests import tiny  # noqa: E402
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A tiny checkpoint whose words are w0 to w49, each after a space."""
+    words = tokenizers.models.WordLevel({f"▁w{i}": i for i in range(50)}, unk_token="▁w0")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+    )
+    return str(tiny.save(tmp_path, "llama"))
+
+
+def test_generate(model, capsys):
+    assert cli.main(["generate", "--model", model, "--max-tokens", "3", "w3 w4", "w9"]) == 0
+    engine = jpa.Engine(jpa.models.from_pretrained(model), eos_token_ids=[2])
+    outputs = engine.generate([[3, 4], [9]], jpa.SamplingParams(temperature=0, max_tokens=3))
+    first, second = ("".join(f" w{i}" for i in out.token_ids) for out in outputs)
+    assert capsys.readouterr().out == f"w3 w4{first}\n\nw9{second}\n"
+
+
+def test_check_passes(capsys):
+    assert cli.main(["check"]) == 0
+    assert "6 of 6 batches match" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", [lambda out: out * 1.05, lambda out: out.at[0].set(jnp.nan)])
+def test_check_fails_on_a_wrong_backend(fault, monkeypatch, capsys):
+    class Faulty(jpa.backends.Reference):
+        def extend(self, call):
+            out, lse = super().extend(call)
+            return fault(out), lse
+
+    monkeypatch.setitem(selection.BY_NAME, "xla", Faulty())
+    assert cli.main(["check", "--implementation", "xla"]) == 1
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ([], "required"),
+        (["generate", "--implementation", "flash", "w1"], "invalid choice"),
+        (["check", "--interpret"], "--interpret needs --implementation"),
+        (["generate", "--model", "./nowhere", "w1"], "nowhere is not a folder"),
+        (["generate", "--model", "MODEL", ""], "prompts[0] is empty"),
+        (["generate", "--model", "MODEL", "--max-tokens", "0", "w1"], "max_tokens"),
+        (
+            ["generate", "--model", "MODEL", "--implementation", "mosaic_tpu", "--interpret", "w1"],
+            "head_dim is 8",
+        ),
+    ],
+)
+def test_an_error_is_one_line(arguments, named, model, capsys):
+    with pytest.raises(SystemExit) as exit:
+        raise SystemExit(cli.main([model if a == "MODEL" else a for a in arguments]))
+    out, err = capsys.readouterr()
+    assert (exit.value.code, out, err.count("\n")) == (2, "", 1)
+    assert named in err

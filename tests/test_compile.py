@@ -1,0 +1,191 @@
+"""What the real compilers make of the step, for chips that need not be present."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_paged_attn as jpa
+from tests.absent_chips import TPUS, compile_for, kernels_in
+
+
+def config(hidden, inner, heads, kv_heads, vocab, layers=2):
+    return jpa.models.DecoderConfig(
+        vocab_size=vocab,
+        hidden_size=hidden,
+        intermediate_size=inner,
+        num_layers=layers,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=hidden // heads,
+    )
+
+
+MODELS = {
+    "smollm2": config(576, 1536, 9, 3, 49152),
+    "llama3_8b": config(4096, 14336, 32, 8, 128256),
+}
+
+
+def padded_batch(tokens, page_size, context, mode="mixed"):
+    return jpa.Batch.create(
+        [],
+        [],
+        [],
+        page_size=page_size,
+        max_tokens=tokens,
+        max_seqs=16,
+        max_pages=context // page_size,
+        mode=mode,
+    )
+
+
+def abstract_model(config, dtype=jnp.bfloat16):
+    return nnx.eval_shape(lambda: jpa.models.Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
+
+
+def compile_step(chip, config, batch, num_pages=512, dtype=jnp.bfloat16):
+    model = abstract_model(config, dtype)
+    caches = jax.eval_shape(
+        lambda: model.init_caches(num_pages=num_pages, page_size=batch.page_size)
+    )
+    ids = np.zeros(batch.max_tokens, np.int32)
+    return compile_for(chip, jpa.make_step(model), nnx.state(model), ids, caches, batch)
+
+
+@pytest.fixture
+def ptxas(monkeypatch, capfd):
+    """Checks what ptxas printed. Mosaic compiles a kernel once a process, so use fresh shapes."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+
+    def check(kernels, spills_allowed=False):
+        log = capfd.readouterr().out
+        spills = re.findall(r"stack frame, (\d+) bytes spill stores", log)
+        assert len(spills) >= kernels, log
+        assert spills_allowed or (set(spills) == {"0"} and "warning" not in log), log
+        assert "Performance Loss" not in log, log
+
+    return check
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("chip", TPUS)
+def test_the_step_compiles_for_tpu(chip, model):
+    compiled = compile_step(chip, MODELS[model], padded_batch(512, 128, 8192))
+    assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_step_compiles_for_hopper_without_spills(model, ptxas):
+    compiled = compile_step("sm_90a", MODELS[model], padded_batch(512, 64, 8192))
+    assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill"]
+    ptxas(kernels=2)
+
+
+# Heads, KV heads, head_dim, v_head_dim, page_size, and whether to use the second dtype.
+SHAPES = [
+    (28, 4, 128, 128, 16, False),
+    (4, 4, 80, 80, 32, False),
+    (6, 3, 96, 64, 48, True),
+    (8, 2, 192, 128, 256, False),
+    (8, 1, 256, 256, 16, False),
+    (4, 2, 256, 192, 64, True),
+    (71, 1, 64, 64, 128, False),
+    (32, 32, 128, 128, 128, False),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("chip", ["v4", "v6e", "sm_90a"])
+def test_supported_shapes_compile(chip, shape, ptxas):
+    heads, kv_heads, dim, v_dim, page_size, other = shape
+    dtype = ("float32" if chip in TPUS else "float16") if other else "bfloat16"
+    sizes = {"num_kv_heads": kv_heads, "head_dim": dim, "v_head_dim": v_dim, "dtype": dtype}
+    cache = jax.eval_shape(lambda: jpa.KVCache.create(num_pages=64, page_size=page_size, **sizes))
+    q, batch = jax.ShapeDtypeStruct((300, heads, dim), dtype), padded_batch(300, page_size, 4096)
+    attend = jax.jit(lambda *x: jpa.paged_attention(*x, return_lse=True))
+    assert kernels_in(compile_for(chip, attend, q, cache, batch)) == ["decode", "prefill"]
+    if chip not in TPUS:
+        ptxas(kernels=2, spills_allowed=max(dim, v_dim) == 256)
+
+
+def assert_pool_is_not_copied(build):
+    """`build(num_pages)` compiles a program. Between the two pools lie at least 16 MiB a layer."""
+    small, large = (build(pages).memory_analysis() for pages in (64, 4096))
+    assert large.alias_size_in_bytes == 64 * small.alias_size_in_bytes
+    assert large.temp_size_in_bytes <= small.temp_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype"),
+    [
+        *(("cpu", d) for d in ("bfloat16", "float16", "float32")),
+        ("v6e", "bfloat16"),
+        ("sm_90a", "bfloat16"),
+    ],
+)
+def test_the_steps_temporary_memory_does_not_grow_with_the_pool(chip, dtype):
+    batch, model = padded_batch(256, 16, 1024), config(192, 256, 3, 3, 256)
+    assert_pool_is_not_copied(lambda pages: compile_step(chip, model, batch, pages, dtype))
+
+
+def decode_loop(layer, x, cache, batch):
+    def body(carry):
+        x, cache, batch = carry
+        return *layer(x, cache, batch), batch.advance()
+
+    return jax.lax.while_loop(lambda c: c[2].kv_lens[0] < 50, body, (x, cache, batch))[:2]
+
+
+def layer_scan(layer, x, cache, batch):
+    return jax.lax.scan(lambda c, i: (layer(*c, batch, layer=i), None), (x, cache), jnp.arange(3))[
+        0
+    ]
+
+
+def copy_then_attend(layer, x, cache, batch):
+    return layer(x, jpa.copy_pages(cache, batch.kv_lens, batch.q_lens), batch)
+
+
+@pytest.mark.parametrize("program", [decode_loop, layer_scan, copy_then_attend])
+@pytest.mark.parametrize("chip", ["cpu", "v5e", "sm_90a"])
+def test_loops_and_copies_update_the_pool_in_place(chip, program):
+    layer = jpa.nn.PagedAttention(128, num_heads=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    graph, state = nnx.split(layer)
+    run = jax.jit(lambda state, *rest: program(nnx.merge(graph, state), *rest), donate_argnums=2)
+    x, batch = jnp.zeros((16, 128), jnp.bfloat16), padded_batch(16, 16, 256, "decode")
+    layers = 3 if program is layer_scan else None
+
+    def build(pages):
+        cache = jax.eval_shape(
+            lambda: layer.init_cache(num_pages=pages, page_size=16, num_layers=layers)
+        )
+        return compile_for(chip, run, state, x, cache, batch)
+
+    assert_pool_is_not_copied(build)
+
+
+def test_nnx_jit_updates_the_pool_in_place():
+    layer = jpa.nn.PagedAttention(128, num_heads=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    run = nnx.jit(lambda layer, *rest: layer(*rest), donate_argnums=2)
+    x, batch = jnp.zeros((32, 128), jnp.bfloat16), padded_batch(32, 16, 256)
+    assert_pool_is_not_copied(
+        lambda pages: run.lower(
+            layer, x, layer.init_cache(num_pages=pages, page_size=16), batch
+        ).compile()
+    )
+
+
+@pytest.mark.parametrize("chip", ["cpu", "v5e", "sm_90a"])
+def test_tiles_are_planned_once_a_step_not_once_a_layer(chip):
+    one, three = (
+        compile_step(chip, config(128, 128, 2, 1, 128, layers), padded_batch(64, 16, 256))
+        .as_text()
+        .count("plan_tiles")
+        for layers in (1, 3)
+    )
+    assert 0 < three < 1.5 * one

@@ -1,0 +1,129 @@
+"""Bad input is refused with an error that names the argument."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_paged_attn as jpa
+
+X = np.ones((3, 2, 8), np.float32)
+LSE = np.zeros((3, 2), np.float32)
+
+
+def cache(**options):
+    sizes = {"num_pages": 4, "page_size": 4, "num_kv_heads": 2, "head_dim": 8}
+    return jpa.KVCache.create(**sizes | options)
+
+
+def batch(q_lens=(2, 1), kv_lens=(5, 1), table=([0, 1], [2]), **options):
+    return jpa.Batch.create(q_lens, kv_lens, table, **{"page_size": 4} | options)
+
+
+def arrays(cu=(0, 3), kv=(3,), table=((0,),), **options):
+    return jpa.Batch.from_arrays(cu, kv, table, page_size=4, max_tokens=3, **options)
+
+
+def attend(q=X, **options):
+    return jpa.paged_attention(q, cache(), batch(), **options)
+
+
+def write(batch):
+    return jpa.write_kv(cache(), X, X, batch)
+
+
+def layer(**options):
+    return jpa.nn.PagedAttention(16, **{"num_heads": 2} | options, rngs=nnx.Rngs(0))
+
+
+VALUE_ERRORS = {
+    "num_pages must be at least 1": lambda: cache(num_pages=0),
+    "num_pages * page_size is 2147483648": lambda: cache(num_pages=2**20, num_layers=2**9),
+    "layout must be one of": lambda: cache().to_pages("BHD"),
+    "v_pages must have shape": lambda: jpa.KVCache.from_pages(X[None], X[None, :2]),
+    "q_lens[1] is -1": lambda: batch(q_lens=[2, -1]),
+    "kv_lens[0] is -5": lambda: batch(kv_lens=[-5, 1]),
+    "kv_lens has 1 entries": lambda: batch(kv_lens=[5]),
+    "page_table has 1 entries": lambda: batch(table=[[0, 1]]),
+    "page_table row 0 lists 1 pages, but kv_len 5 needs 2": lambda: batch(table=[[0], [1, 2]]),
+    "page_table row 1 has no page for position 0": lambda: batch(table=[[0, 1], [-1]]),
+    "page_table row 0 lists 1 pages, but kv_len 9": lambda: arrays(kv=[9]),
+    "max_tokens is 2": lambda: batch(max_tokens=2),
+    "max_seqs is 1": lambda: batch(max_seqs=1),
+    "max_pages is 1": lambda: batch(max_pages=1),
+    "mode must be one of": lambda: batch(mode="prefill"),
+    "q_lens[0] is 2": lambda: batch(mode="decode"),
+    "positions has 2 entries": lambda: batch(positions=[0, 1]),
+    "cu_q_lens must start at 0": lambda: arrays(cu=[1, 3]),
+    "kv_len 5 needs 2": lambda: arrays(kv=[4]).advance(),
+    "active has 3 entries": lambda: batch().advance([True] * 3),
+    "cannot continue from positions=": lambda: batch(positions=[0, 1, 1]).advance(),
+    "pack needs a batch made by": lambda: batch().pack(X),
+    "page_table and page_size go together": lambda: jpa.Batch.from_padded([[1]], page_size=4),
+    "batch has no page table": lambda: write(jpa.Batch.unpaged([3])),
+    "batch has page_size 8": lambda: write(batch(page_size=8)),
+    "page_table (or slots) sends row 2, of sequence 1, to page 4": lambda: write(
+        batch(table=[[0, 1], [4]])
+    ),
+    "to an id beyond int32": lambda: write(batch(table=[[0, 1], [2**30]])),
+    "writes slot 0 of page 1 twice": lambda: write(batch(table=[[0, 1], [1]])),
+    "writes slot 3 of page 0 twice": lambda: write(arrays(slots=[3, -1, 3])),
+    "k must have shape [tokens=3, num_kv_heads=2": lambda: jpa.write_kv(
+        cache(), X[:, :1], X, batch()
+    ),
+    "v must have shape [tokens=3": lambda: jpa.write_kv(cache(), X, X[:2], batch()),
+    "layer is required": lambda: jpa.write_kv(cache(num_layers=2), X, X, batch()),
+    "layer is 2": lambda: jpa.write_kv(cache(num_layers=2), X, X, batch(), 2),
+    "layer is only for": lambda: attend(layer=0),
+    "q must have shape [tokens=3, heads, head_dim=8]": lambda: attend(X[..., :4]),
+    "q has 3 heads": lambda: attend(np.ones((3, 3, 8), np.float32)),
+    "page_table row 0 needs entry 1": lambda: jpa.paged_attention(X, cache(num_pages=1), batch()),
+    "needs entry 0 for kv_len 7, but it is -1": lambda: jpa.paged_attention(
+        X, cache(), arrays(kv=[7], table=[[-1, 0]])
+    ),
+    "scale must be positive": lambda: attend(scale=0),
+    "precision must be": lambda: attend(precision="great"),
+    "implementation must be one of": lambda: attend(implementation="flash"),
+    "seq is 2": lambda: jpa.read_kv(cache(), batch(), 2),
+    "src[0] is 4": lambda: jpa.copy_pages(cache(), [4], [0]),
+    "dst writes page 2 twice": lambda: jpa.copy_pages(cache(), [0, 1], [2, 2]),
+    "src has 2 pages, but dst has 1": lambda: jpa.copy_pages(cache(), [0, 1], [2]),
+    "source may differ": lambda: jpa.copy_pages(cache(), [0], [0], cache(head_dim=4)),
+    "lse_b must have shape": lambda: jpa.merge_attention(X, LSE, X, LSE[:, :1]),
+    "rotary_dim must be even": lambda: jpa.apply_rope(X, [0, 1, 2], rotary_dim=3),
+    "x must have shape [tokens=2": lambda: jpa.apply_rope(X, [0, 1]),
+    "block_kv must be a multiple of 128": lambda: jpa.backends.MosaicTPU(block_kv=64),
+    "block_q must be 64 or 128": lambda: jpa.backends.MosaicGPU(block_q=32),
+    "num_kv_heads 3 must divide": lambda: layer(num_kv_heads=3),
+    "x must have shape [tokens=3, features=16]": lambda: layer()(X[:, 0], cache(), batch()),
+    "temperature must be 0 or more": lambda: jpa.SamplingParams(temperature=float("nan")),
+    "max_tokens must be at least 1": lambda: jpa.SamplingParams(max_tokens=0),
+}
+TYPE_ERRORS = {
+    "page_size must be a Python int": lambda: cache(page_size=4.0),
+    "dtype must be bfloat16, float16 or float32, got int8": lambda: cache(dtype=jnp.int8),
+    "q_lens must hold integers": lambda: batch(q_lens=[2.0, 1.0]),
+    "under jit use Batch.from_arrays": lambda: jax.jit(batch)(np.array([2, 1])),
+    "max_tokens is required": lambda: jax.jit(jpa.Batch.unpaged)(np.array([2, 1])),
+    "k must be bfloat16": lambda: jpa.write_kv(cache(), X.astype(int), X, batch()),
+    "q must be an array": lambda: attend(X.tolist()),
+    "cache must be a KVCache": lambda: jpa.paged_attention(X, batch(), cache()),
+    "scale must be a static number": lambda: jax.jit(lambda s: attend(scale=s))(1.0),
+    "implementation must be None, a name or": lambda: attend(implementation=jpa.backends.XLA),
+    "model must have a init_caches method": lambda: jpa.make_step(layer()),
+}
+
+
+@pytest.mark.parametrize("message", VALUE_ERRORS)
+def test_value_error(message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        VALUE_ERRORS[message]()
+
+
+@pytest.mark.parametrize("message", TYPE_ERRORS)
+def test_type_error(message):
+    with pytest.raises(TypeError, match=re.escape(message)):
+        TYPE_ERRORS[message]()

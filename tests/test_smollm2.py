@@ -1,0 +1,54 @@
+"""A real model, against transformers' greedy continuations in float32. It downloads 270 MB."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_paged_attn as jpa
+
+pytest.importorskip("transformers", reason="loading checkpoints needs the `models` extra")
+
+GOLDEN = json.loads((Path(__file__).parent / "data/smollm2-135m-instruct.json").read_text())
+CASES = GOLDEN["cases"]
+GREEDY = jpa.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+
+
+def assert_golden(outputs):
+    for out, case in zip(outputs, CASES, strict=True):
+        assert out.token_ids == case["new_ids"], case["name"]
+        np.testing.assert_allclose(out.logprobs, case["logprobs"], atol=2e-4, rtol=0)
+
+
+def test_golden_tokens_together_alone_and_in_chunks():
+    llm = jpa.LLM(GOLDEN["model"], jnp.float32, "xla", num_pages=128, page_size=16)
+    together = llm.generate([case["prompt"] for case in CASES], GREEDY)
+    assert_golden(together)
+    assert together[1].text.startswith(" water and carbon dioxide into glucose")
+    assert_golden([llm.generate([case["prompt_ids"]], GREEDY)[0] for case in CASES])
+    chunked = jpa.Engine(llm.model, num_pages=128, page_size=16, max_num_batched_tokens=16)
+    assert_golden(chunked.generate([case["prompt_ids"] for case in CASES], GREEDY))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True)
+def test_the_kernels_generate_what_xla_does_in_bfloat16(backend):
+    """All 30 layers, through a prefill step, a mixed step and decode steps."""
+    prompts = [CASES[1]["prompt_ids"], CASES[5]["prompt_ids"][:5]]
+    params = jpa.SamplingParams(temperature=0, max_tokens=3)
+
+    def generate(implementation):
+        model = jpa.models.from_pretrained(GOLDEN["model"], jnp.bfloat16, implementation)
+        engine = jpa.Engine(
+            model, num_pages=4, page_size=32, max_num_seqs=2, max_num_batched_tokens=16
+        )
+        return engine.generate(prompts, params)
+
+    got, want = generate(backend), generate("xla")
+    assert got[0].token_ids == CASES[1]["new_ids"][:3]
+    for a, b in zip(got, want, strict=True):
+        assert a.token_ids == b.token_ids
+        print(np.subtract(a.logprobs, b.logprobs))
+        np.testing.assert_allclose(a.logprobs, b.logprobs, atol=0.1)
