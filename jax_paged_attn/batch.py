@@ -243,7 +243,7 @@ class Batch:
         if x.shape[:2] != valid.shape:
             raise ValueError(f"x must start with axes {list(valid.shape)}, got {list(x.shape)}")
         (source,) = jnp.nonzero(valid.ravel(), size=valid.size, fill_value=valid.size)
-        flat = jnp.reshape(x, (valid.size, *x.shape[2:]))
+        flat = jnp.asarray(x).reshape(valid.size, *x.shape[2:])
         return flat.at[source].get(mode="fill", fill_value=0)
 
     def unpack(self, y: Shaped[Array, "tokens ..."]) -> Shaped[Array, "B S ..."]:

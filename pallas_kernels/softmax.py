@@ -75,17 +75,11 @@ class Attended(NamedTuple):
         return Attended(jnp.where(rows[:, None, None], self.out, 0), lse)
 
 
-def merge(
-    out_a: jax.Array, lse_a: jax.Array, out_b: jax.Array, lse_b: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Combines attention over two disjoint sets of keys, in float32."""
-    top = jnp.maximum(jnp.maximum(lse_a, lse_b), LOWEST)
-
-    def weighted(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weight = jnp.exp(lse - top)
-        # An empty side may hold anything, NaN included.
-        return jnp.where(jnp.isneginf(lse)[..., None], 0, out) * weight[..., None], weight
-
-    (a, weight_a), (b, weight_b) = weighted(out_a, lse_a), weighted(out_b, lse_b)
-    total = weight_a + weight_b
-    return (a + b) / jnp.maximum(total, 0.5)[..., None], top + jnp.log(total)
+def merge(outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Combines float32 results over disjoint sets of keys, stacked along the first axis."""
+    top = jnp.maximum(lses.max(axis=0), LOWEST)
+    weights = jnp.exp(lses - top)
+    total = weights.sum(axis=0)
+    outs = jnp.where(jnp.isneginf(lses)[..., None], 0, outs)  # An empty part may hold NaN.
+    out = (outs * weights[..., None]).sum(axis=0) / jnp.maximum(total, 0.5)[..., None]
+    return out, top + jnp.log(total)

@@ -21,6 +21,12 @@ class Sequences(NamedTuple):
     def where(self, chosen: Bool[Array, " seqs"]) -> "Sequences":
         return self._replace(q_len=jnp.where(chosen, self.q_len, 0))
 
+    def with_padding(self, first_row: jax.Array, tokens: int) -> "Sequences":
+        """Adds the padding rows as a sequence with no keys, for which a kernel writes zeros."""
+        return jax.tree.map(
+            jnp.append, self, Sequences(first_row, tokens - first_row, jnp.int32(0))
+        )
+
 
 class Tile(NamedTuple):
     """A window of consecutive query rows, and the keys that it attends to.
@@ -68,12 +74,20 @@ _FIELDS = len(Tile._fields)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """Tiles in row order, padded with empty ones to a static length.
+    """A list of tiles, padded with empty ones to a static length.
 
     They share one flat array so that a kernel takes them as one operand. There it is a ref.
     """
 
     packed: Int[Array, " capacity*fields+1"]  # The last entry is the number of real tiles.
+
+    @classmethod
+    def pack(cls, tiles: Tile, count: jax.Array) -> "Tiles":
+        """From a `Tile` of vectors, whose first `count` entries are real."""
+        fields = jnp.stack(tiles, axis=1)
+        real = jnp.arange(len(fields))[:, None] < count
+        packed = jnp.append(jnp.where(real, fields, 0).ravel(), jnp.minimum(count, len(fields)))
+        return cls(packed.astype(jnp.int32))
 
     @property
     def capacity(self) -> int:
@@ -90,6 +104,24 @@ class Tiles:
         """Every tile at once: each field has shape `[capacity]`."""
         return Tile(*self.packed[:-1].reshape(-1, _FIELDS).T)
 
+    def real(self) -> jax.Array:
+        return jnp.arange(self.capacity) < self.count
+
+    @jax.named_scope("plan_tiles")
+    def within(self, rows: int, block_q: int) -> "Tiles":
+        """Slides back the windows that would overrun `rows` rows, so that Q needs no padding."""
+        tiles = self.all()
+        back = jnp.maximum(tiles.window + block_q - rows, 0)
+        slid = tiles._replace(window=tiles.window - back, position=tiles.position - back)
+        return Tiles.pack(slid, self.count)
+
+    @jax.named_scope("plan_tiles")
+    def longest_first(self) -> "Tiles":
+        """On a chip that runs tiles side by side, this leaves only short ones for the end."""
+        tiles = self.all()
+        order = jnp.argsort(tiles.key_start - tiles.key_stop, stable=True)  # Padding stays last.
+        return Tiles.pack(jax.tree.map(lambda field: field[order], tiles), self.count)
+
 
 def segment_of(ends: jax.Array, index: jax.Array) -> jax.Array:
     """Which of the segments that end at `ends` holds each index. Past the end, the last one."""
@@ -103,7 +135,8 @@ def plan_tiles(
 ) -> Tiles:
     """Covers the queries with windows of `block_q` rows that start on multiples of `align`.
 
-    Aligned windows let a kernel copy Q from where it lies, whatever row a sequence starts on.
+    The tiles come in row order. Aligned windows let a kernel copy Q from where it lies, whatever
+    row a sequence starts on.
     """
     first_window = seqs.first_row // align * align
     stop_row = seqs.first_row + seqs.q_len
@@ -120,8 +153,7 @@ def plan_tiles(
     keys = variant.key_range(row_start + shift, row_stop - 1 + shift, kv_len)
 
     tiles = Tile(seq, window, row_start, row_stop, window + shift, kv_len, *keys)
-    packed = jnp.where((index < ends[-1])[:, None], jnp.stack(tiles, axis=1), 0)
-    return Tiles(jnp.append(packed.ravel(), jnp.minimum(ends[-1], len(index))))
+    return Tiles.pack(tiles, ends[-1])
 
 
 def plan_decode(seqs: Sequences, variant: Variant, *, tokens: int) -> Tiles:

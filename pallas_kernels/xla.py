@@ -10,10 +10,12 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import LOWEST, Attended, Softmax
+from pallas_kernels.splits import split_keys
 from pallas_kernels.tiles import Sequences, Tile, Tiles, plan_tiles
 from pallas_kernels.variant import At, Variant
 
@@ -23,18 +25,47 @@ class Config:
     block_q: int
     block_kv: int
     precision: lax.Precision
+    decode_width: int = 1  # Decode tiles in one trip of the loop.
 
 
 def decode(
     q: Float[Array, "tiles Hq D"], pages: Pages, tiles: Tiles, variant: Variant, config: Config
 ) -> Attended:
     """Attends from row `i` of `q` to the keys of tile `i`."""
+    if config.decode_width > 1:
+        return _decode_side_by_side(q, pages, tiles, variant, config)
 
     def attend(i: jax.Array, result: Attended) -> Attended:
         new = _attend_tile(lax.dynamic_slice_in_dim(q, i, 1), pages, tiles[i], variant, config)
         return _put_rows(result, new, i)
 
-    return lax.fori_loop(0, tiles.count, attend, _empty(q, pages))
+    return lax.fori_loop(0, tiles.count, attend, _empty(q.shape[:2], pages, q.dtype))
+
+
+def _decode_side_by_side(
+    q: jax.Array, pages: Pages, tiles: Tiles, variant: Variant, config: Config
+) -> Attended:
+    """For accelerators, where each trip of a loop costs as much as a great deal of arithmetic.
+
+    Tiles that share a trip run as long as the longest, so long ones are split first.
+    """
+    block_kv, width = _block_kv(pages, config), config.decode_width
+    splits = split_keys(tiles, block_kv=block_kv, max_kv_len=pages.max_kv_len, target=width)
+    pieces, width = splits.pieces, min(width, splits.pieces.capacity)
+
+    def attend(index: jax.Array) -> Attended:
+        piece = pieces[index]
+        row = _attend_tile(q[piece.window][None], pages, piece, variant, config)
+        return jax.tree.map(lambda x: x[0], row)
+
+    def trip(i: jax.Array, result: Attended) -> Attended:
+        first = jnp.minimum(i * width, pieces.capacity - width)
+        return _put_rows(
+            result, jax.vmap(attend)(first + jnp.arange(width, dtype=jnp.int32)), first
+        )
+
+    empty = _empty((pieces.capacity, q.shape[1]), pages, jnp.float32)
+    return splits.merge(lax.fori_loop(0, -(-pieces.count // width), trip, empty))
 
 
 def prefill(
@@ -43,13 +74,11 @@ def prefill(
     """Attends from the rows of `seqs`. Other rows of the result are undefined."""
     tokens = len(q)
     block_q = min(config.block_q, tokens)
-    tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=block_q)
+    tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=block_q).within(tokens, block_q)
 
     def attend(i: jax.Array, result: Attended) -> Attended:
         tile = tiles[i]
-        # Slide the last windows back inside `q` rather than pad a copy of it.
-        window = jnp.minimum(tile.window, tokens - block_q)
-        tile = tile._replace(window=window, position=tile.position + window - tile.window)
+        window = tile.window
         rows = lax.dynamic_slice_in_dim(q, window, block_q)
         new = _attend_tile(rows, pages, tile, variant, config)
         owned = tile.owns(window + jnp.arange(block_q))
@@ -60,7 +89,7 @@ def prefill(
 
         return _put_rows(result, jax.tree.map(merged, result, new), window)
 
-    return lax.fori_loop(0, tiles.count, attend, _empty(q, pages))
+    return lax.fori_loop(0, tiles.count, attend, _empty(q.shape[:2], pages, q.dtype))
 
 
 def _attend_tile(
@@ -100,7 +129,7 @@ def _attend_tile(
     zeros = jnp.zeros(queries.shape[:2], jnp.float32)
     start = Softmax(zeros + LOWEST, zeros, jnp.zeros((*zeros.shape, form.v_head_dim), jnp.float32))
     state = lax.fori_loop(*tile.blocks(block_kv), attend_block, start)
-    return Attended(by_row(state.output()).astype(q.dtype), by_row(state.lse())[..., 0])
+    return Attended(by_row(state.output()), by_row(state.lse())[..., 0])
 
 
 def _block_kv(pages: Pages, config: Config) -> int:
@@ -121,12 +150,13 @@ def _gather(pages: Pages, tile: Tile, kv_pos: jax.Array) -> tuple[jax.Array, jax
     return load(pages.k, form.head_dim), load(pages.v, form.v_head_dim)
 
 
-def _empty(q: jax.Array, pages: Pages) -> Attended:
-    out = jnp.zeros((*q.shape[:2], pages.format.v_head_dim), q.dtype)
-    return Attended(out, jnp.zeros(q.shape[:2], jnp.float32))
+def _empty(rows_and_heads: tuple[int, ...], pages: Pages, dtype: DTypeLike) -> Attended:
+    out = jnp.zeros((*rows_and_heads, pages.format.v_head_dim), dtype)
+    return Attended(out, jnp.zeros(rows_and_heads, jnp.float32))
 
 
 def _put_rows(result: Attended, rows: Attended, start: jax.Array) -> Attended:
-    return jax.tree.map(
-        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), result, rows
-    )
+    def put(whole: jax.Array, part: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), start, 0)
+
+    return jax.tree.map(put, result, rows)

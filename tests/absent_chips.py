@@ -18,10 +18,20 @@ TPUS = {
     "v6e": "v6e:2x2",
     "tpu7x": "tpu7x:2x2x1",
 }
-GPUS = {"sm_90a": ("NVIDIA H100 80GB HBM3", 9, 227), "sm_80": ("NVIDIA A100-SXM4-80GB", 8, 163)}
+# The card, its compute capability, and the KiB of shared memory that a thread block may have.
+GPUS = {
+    "sm_75": ("Tesla T4", 7, 5, 64),
+    "sm_80": ("NVIDIA A100-SXM4-80GB", 8, 0, 163),
+    "sm_86": ("NVIDIA A10", 8, 6, 99),
+    "sm_89": ("NVIDIA L4", 8, 9, 99),
+    "sm_90a": ("NVIDIA H100 80GB HBM3", 9, 0, 227),
+    "sm_100a": ("NVIDIA B200", 10, 0, 227),
+    "sm_103a": ("NVIDIA B300", 10, 3, 227),
+    "sm_120a": ("NVIDIA GeForce RTX 5090", 12, 0, 99),
+}
 
 
-def _gpu_description(name, major, smem_kib):
+def _gpu_description(name, major, minor, smem_kib):
     """What XLA would read off the card. Only its cost model uses the rates and memory sizes."""
     facts = {
         "threads_per_warp": 32,
@@ -45,7 +55,7 @@ def _gpu_description(name, major, smem_kib):
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     return (
         f'platform_name: "CUDA" device_description_str: "{name}" gpu_device_info {{ '
-        f"cuda_compute_capability {{ major: {major} minor: 0 {features} }} "
+        f"cuda_compute_capability {{ major: {major} minor: {minor} {features} }} "
         + " ".join(f"{key}: {value}" for key, value in facts.items())
         + " }"
     )
@@ -96,3 +106,8 @@ def kernels_in(compiled):
         r'^.*custom_call_target="(?:tpu_custom_call|mosaic_gpu).*$', compiled.as_text(), re.M
     )
     return sorted(re.search("paged_(decode|prefill)", call)[1] for call in calls)
+
+
+def ptxas_complaints(log):
+    """The lines of ptxas's report that tell of spills or of lost performance."""
+    return re.findall(r"^.*(?:[1-9]\d* bytes spill|warning|Performance Loss).*$", log, re.M)

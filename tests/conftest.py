@@ -1,28 +1,58 @@
+import dataclasses
+
 import jax
 import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
 from pallas_kernels import compat
+from pallas_kernels.gpu.config import ARCHS
 
 pytest.register_assert_rewrite("tests.oracle")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class XLAForAccelerators(jpa.backends.XLA):
+    """The tiling that `xla` has on a GPU or TPU, on any device."""
+
+    def _config(self, call, *, decode):
+        target = dataclasses.replace(call.target, platform="gpu")
+        return super()._config(dataclasses.replace(call, target=target), decode=decode)
+
+
 def make_backend(name):
     """On its own hardware where that is present, and otherwise in the interpreter."""
+    name, _, chip = name.partition("-")
     if name == "mosaic_tpu":
         return jpa.backends.MosaicTPU(interpret=jax.default_backend() != "tpu")
     if name == "mosaic_gpu":
         if not compat.HAS_GPU_KERNELS:
             pytest.skip("the GPU kernels need jax 0.11.2, and so Python 3.12")
-        return jpa.backends.MosaicGPU(interpret=find_target().compute_capability != "9.0")
-    return {"xla": jpa.backends.XLA, "reference": jpa.backends.Reference}[name]()
+        if not chip and find_target().compute_capability in ARCHS:
+            return jpa.backends.MosaicGPU()
+        return jpa.backends.MosaicGPU(interpret=True, interpret_as=chip or "9.0")
+    if name == "xla":
+        return XLAForAccelerators() if chip else jpa.backends.XLA()
+    return jpa.backends.Reference()
 
 
-@pytest.fixture(params=["reference", "xla", "mosaic_tpu", "mosaic_gpu"])
+OTHER_TILINGS = ["xla-accelerator", "mosaic_gpu-8.9", "mosaic_gpu-10.0"]
+BACKENDS = [
+    *("reference", "xla", "mosaic_tpu", "mosaic_gpu"),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILINGS),
+]
+
+
+@pytest.fixture(params=BACKENDS)
 def backend(request, capfd):
-    yield make_backend(request.param)
+    backend = make_backend(request.param)
+    # An interpreted kernel spends its time compiling the host code around its callbacks.
+    level = jax.config.jax_optimization_level
+    if getattr(backend, "interpret", False):
+        jax.config.update("jax_optimization_level", "O0")
+    yield backend
     jax.effects_barrier()
+    jax.config.update("jax_optimization_level", level)
     # Before jax 0.12 the interpreters only print a race.
     assert "RACE DETECTED" not in "".join(capfd.readouterr())
 

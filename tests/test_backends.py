@@ -85,10 +85,10 @@ def test_an_accelerator_warns_once_when_it_falls_back(chip, shapes, reason, monk
     assert len(caught) == 1 and reason in str(caught[0].message)
 
 
-def test_a_gpu_before_hopper_is_told_why():
+def test_a_gpu_before_ampere_is_told_why():
     args = operands()
-    with targeting("sm_80") as place:
-        assert "is 8.0" in jpa.backends.explain(*place(args))["mosaic_gpu"]
+    with targeting("sm_75") as place:
+        assert "Tesla T4 is 7.5" in jpa.backends.explain(*place(args))["mosaic_gpu"]
 
 
 def test_the_operands_name_the_target_when_no_context_does():
@@ -141,12 +141,12 @@ from pallas_kernels.tpu.fetch import PageStream
 honest = PageStream.open
 PageStream.open = lambda self: (honest(self), self._prefetch())[0]
 """,
-    # K is read before it is awaited.
+    # A block is read before it is awaited.
     "MosaicGPU": """
-from pallas_kernels.gpu.protocol import PageRing
-keys, values = PageRing.keys, PageRing.values
-PageRing.keys = lambda self, block: self.scratch.k.at[self._slot(block)]
-PageRing.values = lambda self, block, *rest: (keys(self, block), values(self, block, *rest))[1]
+from pallas_kernels.gpu.protocol.rings import TmaRing
+wait, release = TmaRing._await, TmaRing.release
+TmaRing._await = lambda self, block: None
+TmaRing.release = lambda self, block: (wait(self, block), release(self, block))[0]
 """,
 }
 

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from tests.absent_chips import TPUS, compile_for, kernels_in
+from tests.absent_chips import TPUS, compile_for, kernels_in, ptxas_complaints
 
 
 def config(hidden, inner, heads, kv_heads, vocab, layers=2):
@@ -61,12 +61,10 @@ def ptxas(monkeypatch, capfd):
     """Checks what ptxas printed. Mosaic compiles a kernel once a process, so use fresh shapes."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
 
-    def check(kernels, spills_allowed=False):
+    def check(kernels):
         log = capfd.readouterr().out
-        spills = re.findall(r"stack frame, (\d+) bytes spill stores", log)
-        assert len(spills) >= kernels, log
-        assert spills_allowed or (set(spills) == {"0"} and "warning" not in log), log
-        assert "Performance Loss" not in log, log
+        assert log.count("bytes spill stores") >= kernels, log
+        assert ptxas_complaints(log) == []
 
     return check
 
@@ -85,36 +83,31 @@ def test_the_step_compiles_for_hopper_without_spills(model, ptxas):
     ptxas(kernels=2)
 
 
-# Heads, KV heads, head_dim, v_head_dim, page_size, and whether to use the second dtype.
+# Heads, KV heads, head_dim, v_head_dim, page_size and dtype.
 SHAPES = [
-    (28, 4, 128, 128, 16, False),
-    (4, 4, 80, 80, 32, False),
-    (6, 3, 96, 64, 48, True),
-    (8, 2, 192, 128, 256, False),
-    (8, 1, 256, 256, 16, False),
-    (4, 2, 256, 192, 64, True),
-    (71, 1, 64, 64, 128, False),
-    (32, 32, 128, 128, 128, False),
+    (7, 1, 128, 128, 16, "bfloat16"),
+    (4, 4, 80, 80, 32, "bfloat16"),
+    (6, 3, 96, 64, 48, "float32"),
+    (4, 2, 192, 128, 256, "bfloat16"),
+    (4, 2, 256, 192, 64, "float32"),
+    (71, 1, 64, 256, 128, "bfloat16"),
 ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("chip", ["v4", "v6e", "sm_90a"])
-def test_supported_shapes_compile(chip, shape, ptxas):
-    heads, kv_heads, dim, v_dim, page_size, other = shape
-    dtype = ("float32" if chip in TPUS else "float16") if other else "bfloat16"
+@pytest.mark.parametrize("chip", ["v4", "v6e"])
+def test_supported_shapes_compile_for_tpu(chip, shape):
+    heads, kv_heads, dim, v_dim, page_size, dtype = shape
     sizes = {"num_kv_heads": kv_heads, "head_dim": dim, "v_head_dim": v_dim, "dtype": dtype}
     cache = jax.eval_shape(lambda: jpa.KVCache.create(num_pages=64, page_size=page_size, **sizes))
     q, batch = jax.ShapeDtypeStruct((300, heads, dim), dtype), padded_batch(300, page_size, 4096)
     attend = jax.jit(lambda *x: jpa.paged_attention(*x, return_lse=True))
     assert kernels_in(compile_for(chip, attend, q, cache, batch)) == ["decode", "prefill"]
-    if chip not in TPUS:
-        ptxas(kernels=2, spills_allowed=max(dim, v_dim) == 256)
 
 
 def assert_pool_is_not_copied(build):
-    """`build(num_pages)` compiles a program. Between the two pools lie at least 16 MiB a layer."""
+    """`build(num_pages)` compiles a program that is donated the pool."""
     small, large = (build(pages).memory_analysis() for pages in (64, 4096))
     assert large.alias_size_in_bytes == 64 * small.alias_size_in_bytes
     assert large.temp_size_in_bytes <= small.temp_size_in_bytes
@@ -152,7 +145,9 @@ def copy_then_attend(layer, x, cache, batch):
 
 
 @pytest.mark.parametrize("program", [decode_loop, layer_scan, copy_then_attend])
-@pytest.mark.parametrize("chip", ["cpu", "v5e", "sm_90a"])
+@pytest.mark.parametrize(
+    "chip", ["cpu", *(pytest.param(c, marks=pytest.mark.slow) for c in ("v5e", "sm_90a"))]
+)
 def test_loops_and_copies_update_the_pool_in_place(chip, program):
     layer = jpa.nn.PagedAttention(128, num_heads=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     graph, state = nnx.split(layer)
@@ -180,7 +175,16 @@ def test_nnx_jit_updates_the_pool_in_place():
     )
 
 
-@pytest.mark.parametrize("chip", ["cpu", "v5e", "sm_90a"])
+def test_a_gpu_step_plans_its_tiles_once_not_once_a_layer():
+    hlo = compile_step(
+        "sm_90a", config(128, 128, 2, 1, 128, 3), padded_batch(64, 16, 256)
+    ).as_text()
+    calls = re.findall(r'custom-call\((.*?)\), custom_call_target="mosaic_gpu', hlo)
+    tables_and_tiles = {tuple(re.findall(r"%[\w.-]+", call)[3:5]) for call in calls}
+    assert (len(calls), len(tables_and_tiles)) == (6, 2)
+
+
+@pytest.mark.parametrize("chip", ["cpu", "v5e"])
 def test_tiles_are_planned_once_a_step_not_once_a_layer(chip):
     one, three = (
         compile_step(chip, config(128, 128, 2, 1, 128, layers), padded_batch(64, 16, 256))

@@ -12,11 +12,12 @@ import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from pallas_kernels.variant import LOG2_E, KeyRange, Variant
 from tests import oracle
+from tests.conftest import OTHER_TILINGS
 
 # Interpreting is slow and so is each new configuration: cases are small and share their shapes.
 SMALL = Shapes(q_heads=2, kv_heads=1)
 LONG = Shapes(2, 1, page_size=32, max_tokens=200, max_seqs=4, max_kv_len=1024, pool_tokens=2048)
-TILED = ["xla", "mosaic_tpu", "mosaic_gpu"]
+TILED = ["xla", "xla-accelerator", "mosaic_tpu", "mosaic_gpu"]
 like = dataclasses.replace
 
 
@@ -103,14 +104,12 @@ def test_a_one_token_prompt_sees_only_itself(backend):
     np.testing.assert_array_equal(out[2, 0].astype(float), scenario.v[2][0, 0])
 
 
-@pytest.mark.parametrize("part", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in (1, 2, 3))])
-def test_order_of_sequences(backend, part):
-    """All 120 orders. Interpreters take 4 of them in the quick suite, and the rest in the slow."""
+def test_order_of_sequences(backend):
+    """All 120 orders; in an interpreter, five that put each sequence in each place."""
     whole = Scenario.random(SMALL, [(1, 20), (3, 3), (0, 7), (1, 1), (5, 18)])
-    orders = list(itertools.permutations(range(5)))
-    np.random.default_rng(0).shuffle(orders)
+    orders = itertools.permutations(range(5))
     if interpreted(backend):
-        orders = orders[3 + part :: 3] if part else orders[:4]
+        orders = (np.roll(range(5), shift) for shift in range(5))
     for order in orders:
         scenario = Scenario(SMALL, *([x[i] for i in order] for x in (whole.q, whole.k, whole.v)))
         oracle.assert_matches(scenario, *attend(backend, scenario.paged()))
@@ -136,6 +135,27 @@ def test_many_tiles_and_blocks(backend):
 
 def test_default_block_sizes(backend):
     conforms(backend, LONG, [(5, 9), (140, 780), (1, 1024)])
+
+
+@pytest.mark.parametrize("backend", OTHER_TILINGS, indirect=True)
+def test_the_tilings_of_other_chips(backend):
+    """The slow suite runs everything on these."""
+    conforms(backend, LONG, [(5, 9), (1, 3), (70, 330), (1, 700)])
+
+
+def test_skewed_decode(backend):
+    """On a wide chip the long sequences are split, and the NaN in one must not reach the others."""
+    scenario = Scenario.random(like(LONG, mode="decode"), [(1, 2), (1, 770), (1, 0), (1, 520)])
+    clean = attend(backend, scenario.paged())
+    oracle.assert_matches(scenario, *clean)
+    v = [x * np.nan if seq < 2 else x for seq, x in enumerate(scenario.v)]
+    dirty = attend(backend, like(scenario, v=v).paged())
+    assert dirty[0][2:].tobytes() == clean[0][2:].tobytes()
+
+
+def test_a_long_sequence_ends_the_rows(backend):
+    """Its last window overruns Q, and the row count is no multiple of any tile."""
+    conforms(backend, like(LONG, q_heads=1, max_tokens=141, max_seqs=2), [(3, 3), (138, 150)])
 
 
 @pytest.mark.parametrize("mode", ["decode", "extend"])
@@ -180,9 +200,8 @@ def test_head_ratios(backend, q_heads, kv_heads):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("q_heads", "kv_heads"), [(28, 4), (130, 1)])
-def test_wide_groups_in_prefill(backend, q_heads, kv_heads):
-    conforms(backend, Shapes(q_heads, kv_heads, max_tokens=8, max_seqs=2), [(1, 21), (5, 9)])
+def test_an_odd_group_in_prefill(backend):
+    conforms(backend, Shapes(14, 2, max_tokens=8, max_seqs=2), [(3, 21), (5, 9)])
 
 
 @pytest.mark.parametrize(
@@ -193,6 +212,10 @@ def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(
         2, 2, head_dim, v_head_dim, page_size, max_seqs=2, max_kv_len=300, pool_tokens=1024
     )
+    if getattr(backend, "interpret_as", None) == "8.9" and head_dim == 256:
+        with pytest.raises(NotImplementedError, match="100 KiB of shared memory"):
+            conforms(backend, shapes, [(13, 33)])
+        backend = like(backend, interpret_as="8.0")
     conforms(backend, shapes, [(13, 33), (1, 290)])
 
 
@@ -253,6 +276,10 @@ def test_a_bad_sequence_under_jit_harms_no_other(backend, mode):
 
 @pytest.mark.slow
 def test_pages_beyond_4_gib(backend):
+    if interpreted(backend):
+        pytest.skip(
+            "an interpreter indexes with NumPy, and its copies of this pool need over 24 GB"
+        )
     scenario = Scenario.random(Shapes(1, 1, 256, 64, page_size=256), [(5, 5), (1, 1)])
     pages = 2**32 // (256 * 256 * 2) + 2
     q, (k, v) = scenario.paged()[0], scenario.new_kv()

@@ -5,29 +5,37 @@ from typing import ClassVar
 
 import jax
 
+from jax_paged_attn import _checks
 from jax_paged_attn.backends.base import Call
 from jax_paged_attn.backends.pallas import PallasBackend
 from pallas_kernels import compat
-from pallas_kernels.gpu.config import MAX_TILES, ROWS, Config, default_block_kv, stages_that_fit
+from pallas_kernels.gpu import config as gpu
+from pallas_kernels.gpu.config import ARCHS, ROWS, Config
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tiles
 from pallas_kernels.variant import Variant
 
+_INTERPRETED_MULTIPROCESSORS = 4  # Few, since the interpreter runs thread blocks one by one.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MosaicGPU(PallasBackend):
-    """Pallas kernels for Hopper GPUs (H100, H200).
+    """Pallas kernels for NVIDIA GPUs from Ampere on: by wgmma on Hopper, and by mma elsewhere.
 
-    `block_q` and `block_kv` are 64 or 128. `block_q` defaults to 128, but to 64 for a batch of at
-    most 64 rows, and in the interpreter where XLA has fewer than 5 CPU threads.
+    Attributes:
+        block_q: 64, or on Hopper 128, which is its default for more than 64 rows.
+        block_kv: 64 or 128.
+        interpret_as: The compute capability whose kernels `interpret=True` runs.
     """
 
     name: ClassVar[str] = "mosaic_gpu"
     _dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16")
+    interpret_as: str = "9.0"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _checks.one_of("interpret_as", self.interpret_as, tuple(ARCHS))
         for name in "block_q", "block_kv":
             if getattr(self, name) not in (None, 64, 128):
                 raise ValueError(f"{name} must be 64 or 128, got {getattr(self, name)}")
@@ -36,38 +44,58 @@ class MosaicGPU(PallasBackend):
         target = call.target
         if not self.interpret and target.platform != "gpu":
             return f"the target is {target.device_kind}, not a GPU; interpret=True runs anywhere"
-        if not self.interpret and target.compute_capability != "9.0":
+        if not self.interpret and target.compute_capability not in ARCHS:
             return (
-                f"the kernels need a Hopper GPU (compute capability 9.0), and that of "
+                f"the kernels need compute capability {', '.join(ARCHS)}, and that of "
                 f"{target.device_kind} is {target.compute_capability or 'unknown'}"
             )
         if not compat.HAS_GPU_KERNELS:
             needed = ".".join(map(str, compat.GPU_MIN_JAX))
             return f"the kernels need jax {needed} (so Python 3.12), and this is {jax.__version__}"
-        if reason := super().unsupported(call):
-            return reason
+        return super().unsupported(call) or self._unsupported_sizes(call)
+
+    def _unsupported_sizes(self, call: Call) -> str | None:
         if call.q.dtype != call.cache.dtype:
             return f"q is {call.q.dtype} and the cache {call.cache.dtype}, but they must match"
-        if self.block_q == 2 * ROWS and not self._can_pair:
+        if self.block_q == 2 * ROWS and (reason := self._cannot_pair(call)):
+            return reason
+        tiles = 2 * call.batch.max_seqs + len(call.q) // ROWS + gpu.MOST_SPLIT_TARGET
+        if tiles > gpu.MAX_TILES:
+            return f"the batch may need more than the {gpu.MAX_TILES} tiles that a launch holds"
+        config = self._config(call, decode=call.batch.mode == "decode")
+        if config.stages < 2:
+            return (
+                f"two blocks of {config.block_kv} keys do not fit in {config.arch.smem >> 10} KiB "
+                f"of shared memory at head_dim {call.cache.head_dim}"
+            )
+        return None
+
+    def _arch(self, call: Call) -> gpu.Arch:
+        return ARCHS[self.interpret_as if self.interpret else str(call.target.compute_capability)]
+
+    def _cannot_pair(self, call: Call) -> str | None:
+        """Why two consumers and their producer cannot run, if they cannot."""
+        if not self._arch(call).wgmma:
+            return "block_q=128 needs a Hopper GPU"
+        if self.interpret and not compat.can_interpret_warpgroups(3):
             return "interpreting block_q=128 needs 5 CPU threads: start Python with PJRT_NPROC=8"
-        if 2 * call.batch.max_seqs + len(call.q) // ROWS > MAX_TILES:
-            return f"the batch may need more than the {MAX_TILES} tiles that a launch holds"
-        if (config := self._config(call, decode=call.batch.mode == "decode")).stages < 1:
-            return f"block_kv={config.block_kv} does not fit in shared memory at this head_dim"
         return None
 
     def _config(self, call: Call, *, decode: bool) -> Config:
-        form = call.cache._format
-        block_q = self.block_q or (2 * ROWS if len(call.q) > ROWS and self._can_pair else ROWS)
-        consumers = 1 if decode else block_q // ROWS
-        block_kv = self.block_kv or default_block_kv(form, consumers)
-        stages = stages_that_fit(form, consumers, block_kv)
-        return Config(consumers, block_kv, stages, call.return_lse, self.interpret)
-
-    @property
-    def _can_pair(self) -> bool:
-        """Whether two consumers and their producer can run."""
-        return not self.interpret or compat.can_interpret_warpgroups(3)
+        form, arch = call.cache._format, self._arch(call)
+        paired = len(call.q) > ROWS and not self._cannot_pair(call)
+        consumers = 1 if decode else (self.block_q or (1 + paired) * ROWS) // ROWS
+        block_kv = self.block_kv or gpu.default_block_kv(form, consumers)
+        real = None if self.interpret else call.target.multiprocessors
+        return Config(
+            arch=arch,
+            multiprocessors=real or _INTERPRETED_MULTIPROCESSORS,
+            consumers=consumers,
+            block_kv=block_kv,
+            stages=gpu.stages_that_fit(form, arch, consumers, block_kv),
+            with_lse=call.return_lse,
+            interpret=self.interpret,
+        )
 
     # Mosaic GPU is imported on first use: it is slow to import, and older jax lacks parts of it.
 

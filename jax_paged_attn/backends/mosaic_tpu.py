@@ -49,7 +49,7 @@ class MosaicTPU(PallasBackend):
             )
         if reason := super().unsupported(call):
             return reason
-        tiles = call.batch.max_seqs + len(call.q) // ROW_TILE
+        tiles = call.batch.max_seqs + 1 + len(call.q) // ROW_TILE
         if call.page_table.size > (room := chip.max_scalars - tiles * len(Tile._fields)):
             return (
                 f"page_table has {call.page_table.size} entries, and scalar memory holds {room}; "

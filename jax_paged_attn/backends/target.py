@@ -12,6 +12,7 @@ class Target:
     platform: str  # "cpu", "gpu" or "tpu".
     device_kind: str
     compute_capability: str | None = None  # Of a GPU, where it is known.
+    multiprocessors: int | None = None  # Likewise.
     partitioned: bool = False  # Whether XLA would have to split the call over several devices.
 
 
@@ -29,6 +30,7 @@ def find_target(*operands: Any) -> Target:
         device.platform,
         device.device_kind,
         getattr(twin, "compute_capability", None),
+        getattr(twin, "core_count", None),
         mesh is not None and any(n > 1 for a, n in mesh.shape.items() if a not in mesh.manual_axes),
     )
 

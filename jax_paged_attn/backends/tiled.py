@@ -40,30 +40,32 @@ class TiledBackend(Backend):
         return Variant(call.scale, call.is_causal)
 
     def extend(self, call: Call) -> Result:
-        return self._prefill_kernel(call, _pages(call), _sequences(call), self._variant(call))
+        return self._prefill(call, _sequences(call))
 
     def decode(self, call: Call) -> Result:
         shape = call.q.shape[:2]
         out = jnp.zeros((*shape, call.cache.v_head_dim), call.q.dtype)
-        return self._decode_into(
-            Attended(out, jnp.zeros(shape, jnp.float32)), call, _sequences(call)
-        )
+        empty = Attended(out, jnp.full(shape, -jnp.inf, jnp.float32))
+        return self._decode_into(empty, call, _sequences(call))
 
     def mixed(self, call: Call) -> Result:
         if len(call.q) == 1:
             return self.decode(call)
         seqs = _sequences(call)
         long = seqs.q_len > 1
-        result = self._prefill_kernel(call, _pages(call), seqs.where(long), self._variant(call))
-        return self._decode_into(result, call, seqs.where(~long))
+        return self._decode_into(self._prefill(call, seqs.where(long)), call, seqs.where(~long))
+
+    def _prefill(self, call: Call, seqs: Sequences) -> Attended:
+        seqs = seqs.with_padding(call.batch.cu_q_lens[-1], len(call.q))
+        return self._prefill_kernel(call, _pages(call), seqs, self._variant(call))
 
     def _decode_into(self, result: Attended, call: Call, seqs: Sequences) -> Result:
         variant = self._variant(call)
         tiles = plan_decode(seqs, variant, tokens=len(call.q))
         rows = tiles.all().row_start
         decoded = self._decode_kernel(call, call.q[rows], _pages(call), tiles, variant)
-        rows = jnp.where(jnp.arange(tiles.capacity) < tiles.count, rows, len(call.q))
-        out = result.out.at[rows].set(decoded.out, mode="drop")
+        rows = jnp.where(tiles.real(), rows, len(call.q))
+        out = result.out.at[rows].set(decoded.out.astype(call.q.dtype), mode="drop")
         if result.lse is None or decoded.lse is None:
             return out, None
         return out, result.lse.at[rows].set(decoded.lse, mode="drop")

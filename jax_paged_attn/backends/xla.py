@@ -18,20 +18,25 @@ from pallas_kernels.variant import Variant
 class XLA(TiledBackend):
     """Tiled attention in plain XLA, for any device, head size and page size.
 
-    `block_q` defaults to 128 rows and `block_kv` to 256 keys, rounded down to whole pages.
+    `block_kv` is rounded down to whole pages. On a CPU the blocks default to 128 rows by 256 keys,
+    which stay in cache. On an accelerator they are 512 by 1024, and decode takes 32 sequences'
+    blocks of 256 keys at once, since there each trip of a loop is costly.
     """
 
     name: ClassVar[str] = "xla"
 
-    def _config(self, call: Call) -> xla.Config:
-        return xla.Config(self.block_q or 128, self.block_kv or 256, call.precision)
+    def _config(self, call: Call, *, decode: bool) -> xla.Config:
+        if call.target.platform == "cpu":
+            return xla.Config(self.block_q or 128, self.block_kv or 256, call.precision)
+        block_kv = self.block_kv or (256 if decode else 1024)
+        return xla.Config(self.block_q or 512, block_kv, call.precision, decode_width=32)
 
     def _decode_kernel(
         self, call: Call, q: jax.Array, pages: Pages, tiles: Tiles, variant: Variant
     ) -> Attended:
-        return xla.decode(q, pages, tiles, variant, self._config(call))
+        return xla.decode(q, pages, tiles, variant, self._config(call, decode=True))
 
     def _prefill_kernel(
         self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended:
-        return xla.prefill(call.q, pages, seqs, variant, self._config(call))
+        return xla.prefill(call.q, pages, seqs, variant, self._config(call, decode=False))

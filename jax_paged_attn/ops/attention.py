@@ -13,6 +13,7 @@ from jax_paged_attn import _checks
 from jax_paged_attn._operands import check_reads
 from jax_paged_attn.backends.base import Backend, Call, describe_call
 from jax_paged_attn.backends.selection import Implementation, select
+from jax_paged_attn.backends.tiled import TiledBackend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from pallas_kernels import softmax
@@ -86,7 +87,9 @@ def _attend(backend: Backend, call: Call) -> softmax.Attended:
         lse = jnp.zeros(call.q.shape[:2], jnp.float32)
     if call.return_lse and lse is None:
         raise TypeError(f"{type(backend).__name__} returned no lse, though return_lse is set")
-    return softmax.Attended(out, lse if call.return_lse else None).keep(call.batch.token_mask)
+    result = softmax.Attended(out, lse if call.return_lse else None)
+    # The tiled kernels zero the padding rows themselves, which saves a pass over the output.
+    return result if isinstance(backend, TiledBackend) else result.keep(call.batch.token_mask)
 
 
 def merge_attention(
@@ -105,5 +108,7 @@ def merge_attention(
         _checks.float_array(name, out, **axes, v_head_dim=shape[-1] if shape else None)
     for name, lse in ("lse_a", lse_a), ("lse_b", lse_b):
         _checks.float_array(name, lse, **axes)
-    out, lse = softmax.merge(*(jnp.asarray(x, jnp.float32) for x in (out_a, lse_a, out_b, lse_b)))
+    out, lse = softmax.merge(
+        jnp.stack([out_a, out_b], dtype=jnp.float32), jnp.stack([lse_a, lse_b], dtype=jnp.float32)
+    )
     return out.astype(jnp.result_type(out_a, out_b)), lse

@@ -1,1 +1,1 @@
-"""Paged decode and prefill for Hopper GPUs, in Mosaic GPU."""
+"""Paged decode and prefill for NVIDIA GPUs, in Mosaic GPU."""

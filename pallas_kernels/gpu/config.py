@@ -1,19 +1,40 @@
-"""Block sizes, from Hopper's shared memory and registers and the shapes."""
+"""What each architecture offers, and block sizes from that and the shapes."""
 
 import dataclasses
+from typing import NamedTuple
 
 from pallas_kernels.pages import PageFormat
 
-ROWS = 64  # Query rows per consumer warpgroup: wgmma's M.
-ROW_TILE = 8  # Copies to and from swizzled shared memory start and end on such tiles.
+ROWS = 64  # Query rows per consumer warpgroup: 16 for each warp.
+ROW_TILE = 8  # Copies of Q and the output start and end on such tiles.
 MAX_TILES = 65535  # CUDA's limit on a grid's slower axes.
-_SMEM_BYTES = 228 * 1024  # Of a multiprocessor.
-_RESERVED_BYTES = 2 * 1024  # Of each thread block, for CUDA itself and the barriers.
+MOST_SPLIT_TARGET = 128
+_RESERVED_BYTES = 2 * 1024  # Of each thread block's shared memory, for CUDA and the barriers.
 _MAX_STAGES = 4
+
+
+class Arch(NamedTuple):
+    smem: int  # Bytes of shared memory on a multiprocessor.
+    tma: bool  # Else pages come by cp.async.
+    wgmma: bool  # Else the matmuls are by mma.
+
+
+# By compute capability.
+ARCHS = {
+    "8.0": Arch(164 << 10, tma=False, wgmma=False),  # A100
+    "8.6": Arch(100 << 10, tma=False, wgmma=False),  # A10, RTX 30
+    "8.9": Arch(100 << 10, tma=False, wgmma=False),  # L4, L40, RTX 40
+    "9.0": Arch(228 << 10, tma=True, wgmma=True),  # H100, H200
+    "10.0": Arch(228 << 10, tma=True, wgmma=False),  # B200
+    "10.3": Arch(228 << 10, tma=True, wgmma=False),  # B300
+    "12.0": Arch(100 << 10, tma=True, wgmma=False),  # RTX 50
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    arch: Arch
+    multiprocessors: int
     consumers: int  # Warpgroups that compute, with `ROWS` rows each.
     block_kv: int
     stages: int  # KV blocks in shared memory at once.
@@ -28,19 +49,27 @@ class Config:
     def has_producer(self) -> bool:
         return self.consumers > 1
 
+    def split_target(self, parts: int) -> int:
+        """Pieces enough for two waves of two thread blocks a multiprocessor, at `parts` each."""
+        return min(max(4 * self.multiprocessors // parts, 1), MOST_SPLIT_TARGET)
+
 
 def default_block_kv(form: PageFormat, consumers: int) -> int:
     """128 keys where a block is shared and its scores fit in registers, else 64."""
     return 128 if consumers > 1 and max(form.head_dim, form.v_head_dim) <= 128 else 64
 
 
-def stages_that_fit(form: PageFormat, consumers: int, block_kv: int) -> int:
+def stages_that_fit(form: PageFormat, arch: Arch, consumers: int, block_kv: int) -> int:
     """A lone consumer keeps to half of shared memory if that holds two stages."""
     both = form.head_dim + form.v_head_dim
-    # With equal widths the output leaves through Q's buffer.
-    q_and_out = consumers * ROWS * (form.head_dim if form.head_dim == form.v_head_dim else both)
+    if not arch.wgmma:
+        other = ROWS * block_kv  # P. The output reuses the ring's memory.
+    elif consumers == 1 or form.head_dim == form.v_head_dim:
+        other = consumers * ROWS * form.head_dim  # The output reuses the ring's memory, or Q's.
+    else:
+        other = consumers * ROWS * both
     whole, half = (
-        ((_SMEM_BYTES // blocks - _RESERVED_BYTES) // form.dtype.itemsize - q_and_out)
+        ((arch.smem // blocks - _RESERVED_BYTES) // form.dtype.itemsize - other)
         // (block_kv * both)
         for blocks in (1, 2)
     )

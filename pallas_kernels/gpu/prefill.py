@@ -1,19 +1,24 @@
-"""Prefill: a thread block takes `block_q` rows of one query head.
+"""Prefill: a thread block takes `block_q` rows of one query head, read and written where they lie.
 
-TMA moves whole row tiles, and neighbouring sequences can share one. That is harmless for reading
-Q, but their stores would collide. So sequence `s` stores its rows `s` row tiles further down, and
-XLA closes the gaps.
+Stores move whole row tiles, and neighbouring sequences can share one. The sequence that owns its
+first row stores it. One that starts further in stores it to a small buffer of its own, and XLA
+then moves those few rows across.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from pallas_kernels.gpu.attend import Rows, launch
+from pallas_kernels.gpu.attend import Consumer
 from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
-from pallas_kernels.pages import Pages, round_up
+from pallas_kernels.gpu.launch import launch
+from pallas_kernels.gpu.protocol.cores import rows_from
+from pallas_kernels.pages import Pages, pad_to_multiple
 from pallas_kernels.softmax import Attended
-from pallas_kernels.tiles import Sequences, Tile, plan_tiles, segment_of
+from pallas_kernels.tiles import Sequences, Tiles, plan_tiles
 from pallas_kernels.variant import Variant
 
 
@@ -21,31 +26,70 @@ def prefill(
     q: Float[Array, "T Hq D"], pages: Pages, seqs: Sequences, variant: Variant, config: Config
 ) -> Attended:
     """Attends from the rows of `seqs`. Other rows of the result are undefined."""
-    tokens, q_heads, _ = q.shape
+    (tokens, q_heads, dim), v_dim = q.shape, pages.format.v_head_dim
+    flat = pad_to_multiple(
+        q.reshape(tokens, -1), ROW_TILE if tokens > config.block_q else config.block_q
+    )
     tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=config.block_q, align=ROW_TILE)
-    padded = round_up(tokens, ROW_TILE)
-    flat = jnp.pad(q.reshape(tokens, -1), ((0, padded - tokens + config.block_q), (0, 0)))
+    tiles = tiles.within(len(flat), config.block_q).longest_first()
 
-    def rows_of(index: jax.Array, tile: Tile, head: jax.Array, consumer: jax.Array) -> Rows:
-        row, position = tile.window + consumer * ROWS, tile.position + consumer * ROWS
-        out_row = row + tile.seq * ROW_TILE
-        return Rows(head, row, out_row, tile.row_stop - row, lambda i: (head, position + i))
+    def body(consumer: Consumer, q_ref: Any, out: Any, starts: Any, *lse: Any) -> None:
+        tile, head, cores = consumer.ring.tile, consumer.part, consumer.cores
+        offset = cores.consumer * ROWS
+        first, columns = tile.window + offset, pl.ds(head * v_dim, v_dim)
+        own_rows = q_ref.at[rows_from(first, ROWS), pl.ds(head * dim, dim)]
+        state = consumer.attend(own_rows, lambda i: (head, tile.position + offset + i), variant)
+        cores.stage_out(state.output())
 
-    out, lse = launch(
+        @pl.loop(0, ROWS // ROW_TILE)
+        def _(i: jax.Array) -> None:
+            row = first + i * ROW_TILE
+
+            @pl.when(tile.owns(row))
+            def _() -> None:
+                cores.store_out(i, out.at[rows_from(row, ROW_TILE), columns])
+
+            @pl.when((row < tile.row_start) & (tile.row_start < row + ROW_TILE))
+            def _() -> None:
+                cores.store_out(i, starts.at[tile.seq, :, columns])
+
+        for ref in lse:
+            ref[consumer.index, head, pl.ds(offset, ROWS)] = state.lse()
+
+    out_types = [
+        jax.ShapeDtypeStruct((len(flat), q_heads * v_dim), q.dtype),
+        jax.ShapeDtypeStruct((len(seqs.q_len), ROW_TILE, q_heads * v_dim), q.dtype),
+    ]
+    if config.with_lse:
+        out_types.append(
+            jax.ShapeDtypeStruct((tiles.capacity, q_heads, config.block_q), jnp.float32)
+        )
+    out, starts, *lse = launch(
+        body,
         flat,
+        out_types,
         pages,
         tiles,
-        variant,
         config,
         parts_per_kv_head=q_heads // pages.format.kv_heads,
-        rows_of=rows_of,
-        q_rows=ROWS,
-        out_rows=padded + (len(seqs.q_len) - 1) * ROW_TILE,
+        by_kv_head=True,  # One head's K and V stay in L2 while all its tiles read them.
         name="paged_prefill",
     )
-    row, every = jnp.arange(tokens, dtype=jnp.int32), tiles.all()
-    index = segment_of(jnp.where(every.row_stop > 0, every.row_stop, tokens), row)
-    out = out.at[row + every.seq[index] * ROW_TILE].get(mode="clip")
-    if lse is not None:
-        lse = lse.at[index, :, row - every.window[index]].get(mode="clip")
-    return Attended(out.reshape(tokens, q_heads, -1), lse)
+    out = _move_starts(out, starts, seqs)[:tokens].reshape(tokens, q_heads, v_dim)
+    return Attended(out, _by_row(lse[0], tiles, tokens) if lse else None)
+
+
+def _move_starts(out: jax.Array, starts: jax.Array, seqs: Sequences) -> jax.Array:
+    first, q_len = seqs.first_row[:, None], seqs.q_len[:, None]
+    row = first // ROW_TILE * ROW_TILE + jnp.arange(ROW_TILE)
+    moved = (first % ROW_TILE > 0) & (row >= first) & (row < first + q_len)
+    return out.at[jnp.where(moved, row, len(out))].set(starts, mode="drop")
+
+
+def _by_row(lse: Float[Array, "tiles Hq block_q"], tiles: Tiles, tokens: int) -> jax.Array:
+    every = tiles.all()
+    row = every.window + jnp.arange(lse.shape[2])[:, None]
+    result = jnp.zeros((tokens, lse.shape[1]), jnp.float32)
+    return result.at[jnp.where(every.owns(row), row, tokens)].set(
+        lse.transpose(2, 0, 1), mode="drop"
+    )

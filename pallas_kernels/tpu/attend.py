@@ -92,11 +92,11 @@ def attend_tile(
         start = block * config.block_kv
         keys = _Block(*stream.next(tile, block), start, stream.pages.format)
         attend = functools.partial(_attend_block, tile, queries, keys, softmax, variant, config)
-        lax.cond(
-            tile.needs_mask(start, config.block_kv),
-            lambda: attend(masked=True),
-            lambda: attend(masked=False),
-        )
+
+        @pl.when(start < tile.key_stop)  # A tile without keys has one block, an empty one.
+        def _() -> None:
+            masked = tile.needs_mask(start, config.block_kv)
+            lax.cond(masked, lambda: attend(masked=True), lambda: attend(masked=False))
 
 
 class _Block(NamedTuple):

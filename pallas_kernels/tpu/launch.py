@@ -74,7 +74,12 @@ def launch(
             vmem_limit_bytes=config.chip.vmem_budget,
             disable_bounds_checks=True,  # Page ids and tiles were clamped when they were made.
         ),
-        interpret=pltpu.InterpretParams(detect_races=True) if config.interpret else False,
+        interpret=_interpreter() if config.interpret else False,
         name=name,
     )(tiles.packed, pages.table, q.array, pages.k, pages.v)
     return Attended(outputs[0], outputs[1] if config.with_lse else None)
+
+
+def _interpreter() -> Any:
+    # By default all DMAs share one entry of the vector clock, which hides a slot refilled early.
+    return pltpu.InterpretParams(detect_races=True, vector_clock_size=32)

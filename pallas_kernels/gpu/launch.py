@@ -1,0 +1,100 @@
+"""The launch that every GPU kernel shares: a thread block for each tile and part of the heads.
+
+A lone consumer warpgroup fetches its own KV blocks, and leaves room for a second thread block on
+the multiprocessor. Two consumers share their blocks, and a third warpgroup fetches for them.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.attend import Consumer
+from pallas_kernels.gpu.config import Config
+from pallas_kernels.gpu.protocol import memory
+from pallas_kernels.gpu.protocol.cores import cores_type
+from pallas_kernels.gpu.protocol.rings import SharedRing, ring_type
+from pallas_kernels.pages import Pages
+from pallas_kernels.tiles import Tiles
+
+# Three warpgroups start with 168 registers a thread. The producer hands most of its own over.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+
+
+def launch(
+    body: Callable[..., None],
+    q: jax.Array,
+    out_types: Sequence[jax.ShapeDtypeStruct],
+    pages: Pages,
+    tiles: Tiles,
+    config: Config,
+    *,
+    parts_per_kv_head: int,
+    by_kv_head: bool,
+    name: str,
+) -> Sequence[jax.Array]:
+    """Calls `body(consumer, q_ref, *out_refs)` in each consumer of each real tile's blocks.
+
+    Thread blocks start in the order of the tiles: for one KV head after another with `by_kv_head`,
+    and else for all heads together.
+    """
+    passes = pages.format.kv_heads if by_kv_head else 1
+    parts_per_pass = pages.format.kv_heads * parts_per_kv_head // passes
+
+    def kernel(
+        q_ref: Any, k_pool: Any, v_pool: Any, table: Any, packed: Any, *outs: Any, **scratch: Any
+    ) -> None:
+        index, warpgroup = lax.axis_index("tile"), lax.axis_index("warpgroup")
+        part = lax.axis_index("pass") * parts_per_pass + lax.axis_index("part")
+        smem = memory.unpack(scratch)
+
+        @pl.when(index < Tiles(packed).count)  # Thread blocks of padding tiles exit at once.
+        def _() -> None:
+            in_gmem = dataclasses.replace(pages, k=k_pool, v=v_pool, table=table)
+            kv_head = lax.div(part, jnp.int32(parts_per_kv_head))
+            ring = ring_type(config)(
+                in_gmem, Tiles(packed)[index], kv_head, warpgroup, smem, config
+            )
+            cores = cores_type(config)(smem, warpgroup)
+
+            def consume() -> None:
+                body(Consumer(index, part, ring, cores), q_ref, *outs)
+                cores.finish()
+
+            if isinstance(ring, SharedRing):
+                _specialise(warpgroup < config.consumers, consume, ring.produce)
+            else:
+                consume()
+
+    return plgpu.kernel(
+        kernel,
+        out_type=out_types,
+        scratch_types=memory.scratch_types(pages.format, out_types[0].dtype, config),
+        grid=(passes, tiles.capacity, parts_per_pass),
+        grid_names=("pass", "tile", "part"),
+        num_threads=config.consumers + config.has_producer,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if config.interpret else None,
+        kernel_name=name,
+    )(q, pages.k, pages.v, pages.table, tiles.packed)
+
+
+def _specialise(
+    is_consumer: jax.Array, consume: Callable[[], None], produce: Callable[[], None]
+) -> None:
+    # ptxas honours the new register counts only if the roles are the two arms of one branch.
+    def consumer() -> None:
+        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        consume()
+
+    def producer() -> None:
+        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        produce()
+
+    lax.cond(is_consumer, consumer, producer)

@@ -1,0 +1,14 @@
+"""Every asynchronous operation of the GPU kernels, with the waits and fences that order them.
+
+The interpreter and the compiler both miss a lost wgmma wait, cp.async wait or `commit_smem`, so
+none is issued outside this package. Its comments cite these rules, which are Mosaic GPU's:
+
+1. Every completion of a barrier is awaited, by every warpgroup that ever waits on that barrier,
+   before the barrier can complete again. None is left unawaited at the end.
+2. A buffer is overwritten only after its readers have finished. Each matmul here returns only
+   once its wgmma has.
+3. `commit_smem` stands between ordinary accesses to a buffer and TMA's or wgmma's, either way round.
+4. Copies to and from a swizzled buffer start on multiples of `ROW_TILE` rows, and on multiples of
+   the swizzle's width in columns.
+5. No copy is in flight when its buffer is reused or the thread block ends.
+"""

@@ -1,0 +1,69 @@
+"""A thread block's shared memory."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
+from pallas_kernels.pages import PageFormat
+
+
+class Memory(NamedTuple):
+    k: Any  # [stages, block_kv, head_dim]
+    v: Any
+    q: Any  # [consumers, ROWS, head_dim], for wgmma only.
+    out: Any  # [consumers, ROWS, v_head_dim]
+    p: Any  # [ROWS, block_kv], for mma only.
+    # Barriers, where a configuration has a use for them.
+    kv_landed: Any  # Per slot: completed by TMA, awaited by the consumers.
+    q_landed: Any  # Per consumer: likewise.
+    released: Any  # Per slot: completed by the consumers, awaited by the producer.
+    turn: Any  # Completed and awaited by the consumers.
+
+
+def scratch_types(form: PageFormat, out_dtype: Any, config: Config) -> dict[str, Any]:
+    """What to allocate. `unpack` names the refs that come of it."""
+    arch, stages, consumers = config.arch, config.stages, config.consumers
+    chunk = form.chunk(config.block_kv)
+    # cp.async spreads a copy's tiles over four warps, so 16 rows need an even number across.
+    paired = not arch.tma and chunk % 32 != 0
+    k, v = (
+        _swizzled((stages, config.block_kv, dim), form.dtype, paired)
+        for dim in (form.head_dim, form.v_head_dim)
+    )
+    q = _swizzled((consumers, ROWS, form.head_dim), form.dtype)
+    out = (_swizzled if arch.wgmma else plgpu.SMEM)((consumers, ROWS, form.v_head_dim), out_dtype)
+
+    types: dict[str, Any]
+    if config.has_producer:
+        types = {"k": k, "v": v, "q": q}
+        if form.head_dim != form.v_head_dim:  # Else the output leaves through Q's buffer.
+            types["out"] = out
+        types["released"] = plgpu.Barrier(num_arrivals=consumers, num_barriers=stages)
+        types["turn"] = plgpu.Barrier(num_arrivals=consumers)
+    else:  # A lone consumer is done with the ring before it has an output.
+        types = {"shared": plgpu.RefUnion({"k": k, "v": v}, {"out": out})}
+        types |= {"q": q} if arch.wgmma else {"p": _swizzled((ROWS, config.block_kv), form.dtype)}
+    if arch.tma:
+        copies = 2 * config.block_kv // chunk
+        types["kv_landed"] = plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
+    if arch.wgmma:
+        types["q_landed"] = plgpu.Barrier(num_barriers=consumers)
+    return types
+
+
+def unpack(scratch: dict[str, Any]) -> Memory:
+    refs = dict(scratch)
+    for members in refs.pop("shared", ()):
+        refs |= members
+    refs.setdefault("out", refs.get("q"))
+    return Memory(*(refs.get(name) for name in Memory._fields))
+
+
+def _swizzled(shape: tuple[int, ...], dtype: Any, paired: bool = False) -> Any:
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = math.gcd(128, shape[-1] * itemsize // (2 if paired else 1))
+    tiling = plgpu.TilingTransform((ROW_TILE, swizzle // itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))

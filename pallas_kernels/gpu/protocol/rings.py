@@ -1,0 +1,197 @@
+"""One tile's KV blocks for one KV head, on their way through a ring of slots in shared memory.
+
+A consumer calls `open`, then `acquire` and `release` for each of `blocks`, then `close`.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.config import ROWS, Config
+from pallas_kernels.gpu.protocol.memory import Memory
+from pallas_kernels.pages import Pages
+from pallas_kernels.tiles import Tile
+
+
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    """In the layout of a matmul's result, which wgmma and mma share."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring(abc.ABC):
+    pages: Pages
+    tile: Tile
+    kv_head: jax.Array
+    warpgroup: jax.Array
+    memory: Memory
+    config: Config
+
+    @property
+    def blocks(self) -> tuple[jax.Array, jax.Array]:
+        return self.tile.blocks(self.config.block_kv)
+
+    @abc.abstractmethod
+    def open(self) -> None: ...
+
+    def acquire(self, block: jax.Array) -> tuple[Any, Any]:
+        """Refs to the block's K and V, with the stale slots of V zeroed."""
+        self._await(block)
+        slot, start = self._slot(block), block * self.config.block_kv
+
+        @pl.when(self.tile.has_stale_keys(start, self.config.block_kv) & (self.warpgroup == 0))
+        def _clean() -> None:
+            @pl.loop(0, self.config.block_kv // ROWS)
+            def _(i: jax.Array) -> None:
+                v = self.memory.v.at[slot, pl.ds(i * ROWS, ROWS)]
+                v[...] = self.tile.zero_stale(v[...], start + i * ROWS + iota(v.shape, 0))
+
+            if self.config.arch.wgmma:
+                plgpu.commit_smem()  # Rule 3.
+
+        return self.memory.k.at[slot], self.memory.v.at[slot]
+
+    def take_turn(self) -> None:  # noqa: B027
+        """Called before and after each softmax."""
+
+    @abc.abstractmethod
+    def release(self, block: jax.Array) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    @abc.abstractmethod
+    def _await(self, block: jax.Array) -> None: ...
+
+    def _slot(self, block: jax.Array) -> jax.Array:
+        return lax.rem(block, jnp.int32(self.config.stages))
+
+    def _copies(self, block: jax.Array) -> list[tuple[Any, Any]]:
+        """The source and target of each copy that fills a block's slot. This reads the table."""
+        form, block_kv = self.pages.format, self.config.block_kv
+        slot, chunk = self._slot(block), form.chunk(block_kv)
+        # Waits count copies statically, so past the end the last chunk is fetched again.
+        last = lax.div(self.tile.key_stop - 1, jnp.int32(chunk)) * chunk
+        copies = []
+        for offset in range(0, block_kv, chunk):
+            page, row = self.pages.locate(
+                self.tile.seq, jnp.minimum(block * block_kv + offset, last)
+            )
+            rows = pl.ds(0 if chunk == form.page_size else pl.multiple_of(row, chunk), chunk)
+            for pool, ring in (self.pages.k, self.memory.k), (self.pages.v, self.memory.v):
+                dim = ring.shape[-1]
+                source = pool.at[page, rows, pl.ds(self.kv_head * dim, dim)]
+                copies.append((source, ring.at[slot, pl.ds(offset, chunk)]))
+        return copies
+
+    def _fill_first(self, count: int, fill: Callable[[jax.Array], None]) -> None:
+        first, stop = self.blocks
+        pl.loop(first, jnp.minimum(first + count, stop))(fill)
+
+
+class TmaRing(Ring):
+    """A lone consumer refills each slot as it leaves it."""
+
+    def open(self) -> None:
+        self._fill_first(self.config.stages, self._fill)
+
+    def release(self, block: jax.Array) -> None:
+        if not self.config.arch.wgmma:
+            plgpu.commit_smem()  # Rule 3: mma's operands were ordinary loads.
+        following = block + self.config.stages
+        # Mosaic holds a copy back until all four warps have reached it, and so left the slot.
+        pl.when(following < self.blocks[1])(lambda: self._fill(following))
+
+    def _await(self, block: jax.Array) -> None:
+        plgpu.barrier_wait(self.memory.kv_landed.at[self._slot(block)])
+
+    def _fill(self, block: jax.Array) -> None:
+        self._start(block, self._copies(block))
+
+    def _start(self, block: jax.Array, copies: list[tuple[Any, Any]]) -> None:
+        for source, target in copies:
+            plgpu.copy_gmem_to_smem(source, target, self.memory.kv_landed.at[self._slot(block)])
+
+
+class SharedRing(TmaRing):
+    """A producer fills the slots for two consumers, which take turns on the tensor cores.
+
+    The consumers meet twice a block, and the second runs one meeting behind the first. So while one
+    is in its softmax, the other is in its matmuls. That lag also puts the first one's cleaning of V
+    before the second one's PV. It needs two stages: the first waits for a block while the second
+    still holds the one before.
+    """
+
+    def produce(self) -> None:
+        @pl.loop(*self.blocks)
+        def _(block: jax.Array) -> None:
+            copies = self._copies(block)  # Before the wait, which hides the table's latency.
+
+            @pl.when(block - self.config.stages >= self.blocks[0])
+            def _() -> None:
+                plgpu.barrier_wait(self.memory.released.at[self._slot(block)])  # Rule 2.
+
+            self._start(block, copies)
+
+    def open(self) -> None:
+        pl.when(self.warpgroup == 1)(self.take_turn)
+
+    def take_turn(self) -> None:
+        plgpu.barrier_arrive(self.memory.turn)
+        plgpu.barrier_wait(self.memory.turn)
+
+    def release(self, block: jax.Array) -> None:
+        @pl.when(block + self.config.stages < self.blocks[1])  # Rule 1: only if it will be awaited.
+        def _() -> None:
+            plgpu.barrier_arrive(self.memory.released.at[self._slot(block)])
+
+    def close(self) -> None:
+        pl.when(self.warpgroup == 0)(self.take_turn)
+
+
+class CpAsyncRing(Ring):
+    """A lone consumer on a chip without TMA. Copies finish in order, and are awaited by count."""
+
+    def open(self) -> None:
+        self._fill_first(self.config.stages - 1, self._fill)
+
+    def release(self, block: jax.Array) -> None:
+        """Nothing: the slot is refilled after the next wait, which also joins the warps."""
+
+    def _await(self, block: jax.Array) -> None:
+        later = self.config.stages - 2  # Blocks in flight behind this one, except near the end.
+        copies = 2 * self.config.block_kv // self.pages.format.chunk(self.config.block_kv)
+        stop = self.blocks[1]
+        lax.cond(block + later < stop, lambda: self._wait(later * copies), lambda: self._wait(0))
+        pl.when(block + later + 1 < stop)(lambda: self._fill(block + later + 1))
+
+    def _fill(self, block: jax.Array) -> None:
+        for source, target in self._copies(block):
+            plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+    def _wait(self, unfinished: int) -> None:
+        plgpu.wait_gmem_to_smem(unfinished)
+
+
+class _SynchronousRing(CpAsyncRing):
+    """A stand-in, since the interpreter lacks cp.async. It checks values and slots, not waits."""
+
+    def _fill(self, block: jax.Array) -> None:
+        for source, target in self._copies(block):
+            target[...] = source[...]
+
+    def _wait(self, unfinished: int) -> None:
+        pass
+
+
+def ring_type(config: Config) -> type[Ring]:
+    if config.arch.tma:
+        return SharedRing if config.has_producer else TmaRing
+    return _SynchronousRing if config.interpret else CpAsyncRing
