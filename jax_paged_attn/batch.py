@@ -14,7 +14,7 @@ from jax_paged_attn import _checks, _rows
 
 Mode = Literal["mixed", "decode", "extend"]
 Ints = ArrayLike | Sequence[int]
-Table = ArrayLike | Sequence[Sequence[int]]
+Table = ArrayLike | Sequence[Ints]
 
 
 @jax.tree_util.register_dataclass

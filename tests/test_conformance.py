@@ -57,6 +57,7 @@ def probe(backend, lengths, first_value=0):
     return out[:rows, 0, 0], lse[:rows, 0]
 
 
+@pytest.mark.core
 def test_stale_values_do_not_leak(backend):
     scenario = Scenario.random(SMALL, [(1, 1), (1, 3), (2, 3)])
     clean = attend(backend, scenario.paged(poison=0))
@@ -66,6 +67,7 @@ def test_stale_values_do_not_leak(backend):
         assert [x.tobytes() for x in dirty] == [x.tobytes() for x in clean]
 
 
+@pytest.mark.core
 def test_nan_in_one_sequence_stays_there(backend):
     scenario = Scenario.random(SMALL, [(3, 20), (2, 40), (1, 30), (1, 5), (4, 4)])
     q, k, v = (
@@ -92,6 +94,7 @@ def test_more_queries_than_keys(backend):
     np.testing.assert_allclose(probe(backend, [(5, 2)], 1)[0], [0, 0, 0, 1, 1.5], rtol=1e-6)
 
 
+@pytest.mark.core
 def test_all_padding(backend):
     out, lse = attend(backend, Scenario.random(SMALL, [(0, 0), (0, 9)]).paged())
     assert (out == 0).all() and np.isneginf(lse).all()
@@ -104,6 +107,7 @@ def test_a_one_token_prompt_sees_only_itself(backend):
     np.testing.assert_array_equal(out[2, 0].astype(float), scenario.v[2][0, 0])
 
 
+@pytest.mark.core
 def test_order_of_sequences(backend):
     """All 120 orders; in an interpreter, five that put each sequence in each place."""
     whole = Scenario.random(SMALL, [(1, 20), (3, 3), (0, 7), (1, 1), (5, 18)])
@@ -124,6 +128,7 @@ def test_random_batches(backend, seed):
         conforms(backend, SMALL, list(zip(q_lens, kv_lens, strict=True)), rng.integers(1000))
 
 
+@pytest.mark.core
 def test_a_batch_with_no_padding(backend):
     conforms(backend, SMALL, [(7, 7), (2, 128), (3, 9), (2, 2), (9, 20), (2, 5), (5, 5), (2, 17)])
 
@@ -133,6 +138,7 @@ def test_many_tiles_and_blocks(backend):
     conforms(small_blocks(backend), LONG, [(3, 5), (1, 700), (130, 390), (66, 66)])
 
 
+@pytest.mark.core
 def test_default_block_sizes(backend):
     conforms(backend, LONG, [(5, 9), (140, 780), (1, 1024)])
 
@@ -143,6 +149,7 @@ def test_the_tilings_of_other_chips(backend):
     conforms(backend, LONG, [(5, 9), (1, 3), (70, 330), (1, 700)])
 
 
+@pytest.mark.core
 def test_skewed_decode(backend):
     """On a wide chip the long sequences are split, and the NaN in one must not reach the others."""
     scenario = Scenario.random(like(LONG, mode="decode"), [(1, 2), (1, 770), (1, 0), (1, 520)])
@@ -153,6 +160,7 @@ def test_skewed_decode(backend):
     assert dirty[0][2:].tobytes() == clean[0][2:].tobytes()
 
 
+@pytest.mark.core
 def test_a_long_sequence_ends_the_rows(backend):
     """Its last window overruns Q, and the row count is no multiple of any tile."""
     conforms(backend, like(LONG, q_heads=1, max_tokens=141, max_seqs=2), [(3, 3), (138, 150)])

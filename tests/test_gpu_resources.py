@@ -50,15 +50,17 @@ def report(chip, shapes):
     """ptxas prints its report, and this the dynamic shared memory, which ptxas never sees."""
     from jax.experimental.mosaic.gpu import core
 
-    for shape in shapes:
-        launch = core._gpu_ops_gen.LaunchOp
-        with mock.patch.object(
-            launch, "__init__", autospec=True, side_effect=launch.__init__
-        ) as spy:
+    launch = core._gpu_ops_gen.LaunchOp
+    build = launch.__init__
+
+    def spy(*args, **kwargs):
+        print("smem", kwargs["dynamicSharedMemorySize"].owner.attributes["value"].value, flush=True)
+        build(*args, **kwargs)
+
+    with mock.patch.object(launch, "__init__", spy):
+        for shape in shapes:
             compiled = compile_attention(chip, shape, return_lse=shape[0] < 32)
-        assert kernels_in(compiled) == ["decode", "prefill"]
-        for call in spy.call_args_list:
-            print("smem", call.kwargs["dynamicSharedMemorySize"].owner.attributes["value"].value)
+            assert kernels_in(compiled) == ["decode", "prefill"]
 
 
 def compile_in_a_process(chip, shapes):
@@ -109,7 +111,6 @@ def test_working_memory(tokens, seqs, context, mode, pieces):
     q_bytes = tokens * 32 * 128 * 2
     partials = pieces * 8 * (8 * 128 + 64) * 4  # For each KV head, a row tile and its LSE.
     temporary = compiled.memory_analysis().temp_size_in_bytes
-    print(temporary, q_bytes, partials)
     assert temporary <= (q_bytes // 100 if mode == "extend" else 3 * q_bytes + partials)
 
 

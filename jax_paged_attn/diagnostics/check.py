@@ -45,8 +45,8 @@ def check(implementation: Implementation = None) -> Iterator[Finding]:
         scenario = Scenario.random(shapes, lengths)
         q, cache, batch = scenario.paged()
         backend = select(implementation, describe_call(q, cache, batch))
-        k, v = scenario.new_kv()
-        erased = write_kv(cache, np.full_like(k, np.nan), np.full_like(v, np.nan), batch)
+        k, v = map(jnp.asarray, scenario.new_kv())
+        erased = write_kv(cache, k * np.nan, v * np.nan, batch)
         written = write_kv(erased, k, v, batch, implementation=backend)
         out, lse = paged_attention(q, written, batch, return_lse=True, implementation=backend)
 

@@ -32,8 +32,9 @@ def decode(
     parts_per_kv_head = -(-group // rows)  # Above 1 only for groups of more than `ROWS` heads.
     parts = form.kv_heads * parts_per_kv_head
     stacked = pad_to_multiple(q.reshape(len(q), form.kv_heads, group, dim), rows, axis=2)
-    # A consumer loads `ROWS` rows, its own and then its neighbours', whose results it drops.
-    stacked = jnp.pad(stacked.reshape(-1, dim), ((0, ROWS - rows), (0, 0)))
+    # mma loads `ROWS` rows, its own and then its neighbours'. Their results are dropped.
+    loaded = rows if config.arch.wgmma else ROWS
+    stacked = jnp.pad(stacked.reshape(-1, dim), ((0, loaded - rows), (0, 0)))
     splits = split_keys(
         tiles,
         block_kv=config.block_kv,
@@ -44,7 +45,7 @@ def decode(
     def body(consumer: Consumer, q_ref: Any, out: Any, lse: Any) -> None:
         piece, part = consumer.ring.tile, consumer.part
         head = consumer.ring.kv_head * group + lax.rem(part, jnp.int32(parts_per_kv_head)) * ROWS
-        own_rows = q_ref.at[rows_from((piece.window * parts + part) * rows, ROWS)]
+        own_rows = q_ref.at[rows_from((piece.window * parts + part) * rows, loaded)]
         state = consumer.attend(own_rows, lambda i: (head + i, piece.position), variant)
         consumer.cores.stage_out(state.output())
         for i in range(rows // ROW_TILE):

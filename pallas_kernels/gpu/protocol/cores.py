@@ -58,7 +58,9 @@ class Wgmma(Cores):
 
     def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Any:
         landed = self.memory.q_landed.at[self.consumer]
-        plgpu.copy_gmem_to_smem(source, self.memory.q.at[self.consumer], landed)
+        # Rows past the end of a shorter source keep what they held, which is safe: rows never mix.
+        target = self.memory.q.at[self.consumer, pl.ds(0, source.shape[0])]
+        plgpu.copy_gmem_to_smem(source, target, landed)
         meanwhile()
         plgpu.barrier_wait(landed)
         return self.memory.q.at[self.consumer]

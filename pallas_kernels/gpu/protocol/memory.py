@@ -65,5 +65,8 @@ def unpack(scratch: dict[str, Any]) -> Memory:
 def _swizzled(shape: tuple[int, ...], dtype: Any, paired: bool = False) -> Any:
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = math.gcd(128, shape[-1] * itemsize // (2 if paired else 1))
-    tiling = plgpu.TilingTransform((ROW_TILE, swizzle // itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    tiling = plgpu.TilingTransform((ROW_TILE, swizzle // itemsize))  # type: ignore[abstract]
+    if swizzle == 16:  # Rows of 16 bytes already fall in different banks.
+        return plgpu.SMEM(shape, dtype, transforms=(tiling,))
+    swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))

@@ -1,0 +1,1 @@
+"""Timings on whatever device is present: `python -m benchmarks.run` and `benchmarks.sweep`."""

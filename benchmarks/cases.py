@@ -1,0 +1,151 @@
+"""The measurements. Each runs in the worker process and returns plain data."""
+
+import dataclasses
+import importlib
+import importlib.util
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jax_paged_attn as jpa
+from benchmarks.data import Data, reference
+from benchmarks.timing import Runnable, Unsupported, measure, timed_and_checked
+from benchmarks.workloads import Workload
+from jax_paged_attn.backends.selection import BY_NAME
+
+_ATTENTION_TOLERANCE = 0.015  # Rounding to bfloat16 alone gives about 0.003.
+_STEP_TOLERANCE = 0.1  # It accumulates over the layers.
+_ROW_MULTIPLE = 16  # As an engine would pad.
+
+
+class Peer(NamedTuple):
+    module: str
+    function: str
+    platforms: tuple[str, ...]
+    paged: bool  # Else the page size makes no difference to it.
+
+
+PEERS = {
+    "jax dot_product_attention": Peer("jax_peers", "dense", ("cpu", "gpu", "tpu"), False),
+    "cuDNN paged": Peer("jax_peers", "cudnn_paged", ("gpu",), True),
+    "Pallas Triton paged": Peer("jax_peers", "pallas_triton", ("gpu",), True),
+    "torch SDPA": Peer("torch_peers", "sdpa", ("cpu", "gpu"), False),
+    "torch flex_attention": Peer("torch_peers", "flex", ("cpu", "gpu"), False),
+}
+
+
+def describe_device() -> dict[str, Any]:
+    device = jax.devices()[0]
+    cache = jpa.KVCache.create(num_pages=1, page_size=64, num_kv_heads=8, head_dim=128)
+    batch = jpa.Batch.create([2], [2], [[0]], page_size=64)
+    answers = jpa.backends.explain(jnp.zeros((2, 32, 128), jnp.bfloat16), cache, batch)
+    has_torch = importlib.util.find_spec("torch") is not None
+    return {
+        "status": "ok",
+        "kind": device.device_kind,
+        "jax": jax.__version__,
+        "backend": next(name for name, reason in answers.items() if reason is None),
+        "peers": [
+            name
+            for name, peer in PEERS.items()
+            if device.platform in peer.platforms and (has_torch or peer.module != "torch_peers")
+        ],
+    }
+
+
+def ceilings(toy: bool) -> dict[str, Any]:
+    """A large copy, counting bytes read and written, and a large bfloat16 matmul."""
+    side, values = (128, 2**16) if toy else (8192, 2**29)
+    x = jax.random.normal(jax.random.key(0), (values // 1024, 1024), jnp.bfloat16)
+    a = jax.random.normal(jax.random.key(1), (side, side), jnp.bfloat16)
+    negate, multiply = jax.jit(jnp.negative), jax.jit(jnp.matmul)
+    copy, _ = measure(Runnable(lambda: negate(x), np.asarray))
+    matmul, _ = measure(Runnable(lambda: multiply(a, a), np.asarray))
+    return {
+        "status": "ok",
+        "bytes_per_second": 2 * x.nbytes / copy["seconds"],
+        "flops_per_second": 2 * side**3 / matmul["seconds"],
+    }
+
+
+def attention(workload: Workload, contender: str, knobs: dict[str, int]) -> dict[str, Any]:
+    """`contender` is a peer, or one of our backends with the given block sizes."""
+    want, data = reference(workload), Data.random(workload)
+    extra: dict[str, int] = {}
+    try:
+        if peer := PEERS.get(contender):
+            runnable = getattr(importlib.import_module(f"benchmarks.{peer.module}"), peer.function)(
+                data
+            )
+        else:
+            backend = dataclasses.replace(BY_NAME[contender], **knobs)  # type: ignore[type-var]
+            runnable, extra = _ours(data, backend)
+    except Unsupported as reason:
+        return {"status": "unsupported", "note": str(reason)}
+    return timed_and_checked(runnable, want, _ATTENTION_TOLERANCE) | extra
+
+
+def _ours(data: Data, backend: jpa.backends.Backend) -> tuple[Runnable, dict[str, int]]:
+    """Tile planning is timed with every call, though a model does it once for all its layers."""
+    w = data.workload
+    q_lens, kv_lens = zip(*w.lengths, strict=True)
+    decode = max(q_lens) == 1
+    q = jnp.pad(data.q, ((0, 0 if decode else -w.tokens % _ROW_MULTIPLE), (0, 0), (0, 0)))
+    batch = jpa.Batch.create(
+        q_lens,
+        kv_lens,
+        data.table,
+        page_size=w.page_size,
+        max_tokens=len(q),
+        mode="decode" if decode else "extend" if min(q_lens) > 1 else "mixed",
+    )
+    operands = q, data.cache(), batch
+    if reason := jpa.backends.explain(*operands, implementation=backend)[backend.name]:
+        raise Unsupported(reason)
+    attend = jax.jit(lambda *x: jpa.paged_attention(*x, implementation=backend))
+    compiled: Any = attend.lower(*operands).compile()
+    return (
+        Runnable(lambda: compiled(*operands), lambda out: np.asarray(out, np.float32)[: w.tokens]),
+        {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes},
+    )
+
+
+def decode_step(backend: str, toy: bool) -> dict[str, Any]:
+    """Llama-3-8B with random weights, 64 sequences of 1024; a quarter of its layers under 40 GB."""
+    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    shrink, seqs, context = (32, 2, 64) if toy else (1, 64, 1024)
+    config = jpa.models.DecoderConfig(
+        vocab_size=128256 // shrink,
+        hidden_size=4096 // shrink,
+        intermediate_size=14336 // shrink,
+        num_layers=1 if toy else 32 if memory > 40e9 else 8,
+        num_heads=32,
+        num_kv_heads=8,
+        head_dim=128,
+    )
+
+    def model(implementation: str) -> jpa.models.Decoder:
+        return jpa.models.Decoder(config, implementation=implementation, rngs=nnx.Rngs(0))
+
+    state = nnx.state(model(backend))
+    data = Data.random(Workload("step", ((1, context),) * seqs))
+    caches = [data.cache() for _ in range(config.num_layers)]
+    batch = jpa.Batch.create([1] * seqs, [context] * seqs, data.table, page_size=64, mode="decode")
+    token_ids = jnp.arange(seqs)
+
+    def stepper(implementation: str) -> Runnable:
+        step = jpa.make_step(nnx.eval_shape(lambda: model(implementation)))
+
+        def run() -> jax.Array:
+            nonlocal caches  # Each step writes the same slots again.
+            logits, caches = step(state, token_ids, caches, batch)
+            return logits
+
+        return Runnable(run, np.asarray)
+
+    want = np.asarray(stepper("reference").run())
+    label = f"decode step, {config.num_layers} layers, {seqs} x {context}"
+    return timed_and_checked(stepper(backend), want, _STEP_TOLERANCE) | {"label": label}

@@ -1,0 +1,93 @@
+"""JAX's own attention functions. Rearranging the inputs for them is not timed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.data import Data, Group
+from benchmarks.timing import Runnable, Unsupported
+
+Prepared = tuple[Callable[..., jax.Array], tuple[Any, ...]]
+
+
+def by_group(prepare: Callable[[Group], Prepared]) -> Callable[[Data], Runnable]:
+    """One jitted program with a call for each group."""
+
+    def contender(data: Data) -> Runnable:
+        functions, operands = zip(*map(prepare, data.groups()), strict=True)
+        operands = jax.device_put(operands)
+        program = jax.jit(lambda all: [f(*x) for f, x in zip(functions, all, strict=True)])
+        return Runnable(
+            lambda: program(operands),
+            lambda outs: np.concatenate([np.asarray(out, np.float32).ravel() for out in outs]),
+        )
+
+    return contender
+
+
+def _is_causal(group: Group) -> bool:
+    if not group.is_decode and (group.kv_lens != group.q.shape[1]).any():
+        raise Unsupported("its causal mask starts at the first key, so it cannot run a later chunk")
+    return not group.is_decode
+
+
+@by_group
+def dense(group: Group) -> Prepared:
+    """By cuDNN on a GPU."""
+    causal, on_gpu = _is_causal(group), jax.default_backend() == "gpu"
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, kv_lens: jax.Array) -> jax.Array:
+        return jax.nn.dot_product_attention(
+            q,
+            k,
+            v,
+            is_causal=causal,
+            key_value_seq_lengths=kv_lens if np.ptp(group.kv_lens) else None,
+            implementation="cudnn" if on_gpu else "xla",
+        )
+
+    return attend, (group.q, *group.contiguous(), group.kv_lens)
+
+
+@by_group
+def cudnn_paged(group: Group) -> Prepared:
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
+
+    mask = MaskType.PADDING_CAUSAL if _is_causal(group) else MaskType.PADDING
+    seqs, q_len, _, dim = group.q.shape
+    # It wants exactly one page for each entry of the table.
+    order = np.random.default_rng(0).permutation(group.table.size)
+    k, v = (pages[group.table.ravel()[order]] for pages in (group.k_pages, group.v_pages))
+    table = np.argsort(order).astype(np.int32).reshape(seqs, 1, -1, 1)
+
+    def attend(*operands: Any) -> jax.Array:
+        return paged_attention(*operands, scale=dim**-0.5, mask_type=mask)
+
+    return attend, (group.q, k, v, np.full(seqs, q_len, np.int32), group.kv_lens, table, table)
+
+
+@by_group
+def pallas_triton(group: Group) -> Prepared:
+    from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
+
+    if not group.is_decode:
+        raise Unsupported("it has decode only")
+    (seqs, _, _, dim), (_, page_size, kv_heads, _) = group.q.shape, group.k_pages.shape
+    pages_per_block = max(128 // page_size, 1)
+    # Its default of 16 splits suits few sequences; many already fill the chip.
+    wanted = max(1024 // (seqs * kv_heads), 1)
+    splits = int(np.gcd(wanted, max(group.table.shape[1] // pages_per_block, 1)))
+
+    def attend(q: jax.Array, *operands: jax.Array) -> jax.Array:
+        return paged_attention(
+            q[:, 0] * dim**-0.5,  # It applies no scale.
+            *operands,
+            k_splits=splits,
+            pages_per_compute_block=pages_per_block,
+            interpret=jax.default_backend() == "cpu",
+        )
+
+    k, v = (pages.transpose(2, 0, 1, 3) for pages in (group.k_pages, group.v_pages))
+    return attend, (group.q, k, v, group.table, group.kv_lens)

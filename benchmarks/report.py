@@ -1,0 +1,87 @@
+"""A run's results as a table and a plot."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib.figure
+
+Results = dict[str, Any]
+Row = dict[str, Any]
+
+
+def table(results: Results) -> str:
+    """In Markdown."""
+    device, ceilings = results["device"], results["ceilings"]
+    lines = [
+        f"{device['kind']}, jax {device['jax']}, backend `{device['backend']}`"
+        + (", at toy sizes." if results["toy"] else "."),
+        f"Conformance: {results['conformance']['note']}.",
+        f"Ceilings: {_rate(ceilings, 'bytes_per_second', 1e9)} GB/s copied, "
+        f"{_rate(ceilings, 'flops_per_second', 1e12)} TFLOP/s in a bfloat16 matmul.",
+        "",
+        "| Workload | Contender | ms | Spread | GB/s | TFLOP/s | Of ceiling | Speed-up |",
+        "|---|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for label, rows in _by_label(results).items():
+        best = min((r["seconds"] for r in rows if r["peer"] and r["status"] == "ok"), default=None)
+        for row in rows:
+            cells = [f"{row['status']}: {row.get('note', '')}".replace("|", "/"), *[""] * 5]
+            if row["status"] == "ok":
+                seconds, share = row["seconds"], _share_of_ceiling(row, ceilings)
+                cells = [
+                    f"{seconds * 1e3:.3f}",
+                    f"{row['spread']:.0%}",
+                    _rate(row, "bytes", seconds * 1e9),
+                    _rate(row, "flops", seconds * 1e12),
+                    f"{share:.0%}" if share else "",
+                    f"{best / seconds:.2f}" if best and not row["peer"] else "",
+                ]
+            lines.append(f"| {label} | {row['contender']} | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def plot(results: Results, path: Path) -> None:
+    groups = {label: rows for label, rows in _by_label(results).items() if "bytes" in rows[0]}
+    contenders = list(dict.fromkeys(row["contender"] for rows in groups.values() for row in rows))
+    figure = matplotlib.figure.Figure(
+        (9, 2 + 0.13 * len(groups) * (len(contenders) + 1)), layout="constrained"
+    )
+    axes, height = figure.subplots(), 1 / (len(contenders) + 1)
+    for i, name in enumerate(contenders):
+        shares = [
+            max(
+                (_share_of_ceiling(r, results["ceilings"]) for r in rows if r["contender"] == name),
+                default=0,
+            )
+            for rows in groups.values()
+        ]
+        places = [y + (i + 1) * height - 0.5 for y in range(len(groups))]
+        axes.barh(places, [100 * share for share in shares], height, label=name)
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.invert_yaxis()
+    axes.set_xlabel("% of the measured copy or matmul ceiling, whichever binds (no bar: no result)")
+    axes.set_title(f"{results['device']['kind']}{', toy sizes' * results['toy']}")
+    figure.legend(loc="outside lower center", ncols=3)
+    figure.savefig(path, dpi=110)
+
+
+def _by_label(results: Results) -> dict[str, list[Row]]:
+    """A peer without pages was timed once, and stands beside each page size."""
+    rows = results["cases"]
+    return {
+        label: [
+            r for r in rows if r["label"] == label or (r["workload"] == name and not r["paged"])
+        ]
+        for label, name in {r["label"]: r["workload"] for r in rows}.items()
+    }
+
+
+def _share_of_ceiling(row: Row, ceilings: Row) -> float:
+    if "bytes" not in row or row["status"] != "ok" or ceilings["status"] != "ok":
+        return 0
+    floor = max(row[work] / ceilings[f"{work}_per_second"] for work in ("bytes", "flops"))
+    return floor / row["seconds"]
+
+
+def _rate(row: Row, key: str, unit: float) -> str:
+    return f"{row[key] / unit:.4g}" if key in row else "-"

@@ -1,0 +1,71 @@
+"""The benchmark harness at toy size. Nothing here asserts a time."""
+
+import json
+import os
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import jax_peers, run, sweep
+from benchmarks.data import Data, reference
+from benchmarks.timing import Runnable, timed_and_checked
+from benchmarks.worker import Worker
+from benchmarks.workloads import Workload, workloads
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="on an accelerator, run the benchmark itself"
+)
+
+
+def test_run(tmp_path, capsys):
+    assert run.main(["--toy", "--case-seconds", "200", "--out", str(tmp_path)]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert "passed" in results["conformance"]["note"]
+    assert results["ceilings"]["bytes_per_second"] > 0
+    status = {(row["contender"], row["label"]): row["status"] for row in results["cases"]}
+    assert all(status["xla", w.label] == "ok" for w in workloads(toy=True))
+    assert status["xla", "decode step, 1 layers, 2 x 64"] == "ok"
+    assert status["jax dot_product_attention", "mix, page 64"] == "ok"
+    assert status["jax dot_product_attention", "chunk, page 64"] == "unsupported"
+    table = (tmp_path / "results.md").read_text()
+    assert "| decode, page 16 | jax dot_product_attention |" in table
+    assert table in capsys.readouterr().out
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sweep(capsys):
+    assert sweep.main(["--toy", "--only", "decode, page 16", "--case-seconds", "200"]) == 0
+    trials, winners = capsys.readouterr().out.split("Fastest for xla on cpu:\n")
+    assert trials.count(" ms, spread") == 3 and winners.startswith("decode, page 16: ")
+
+
+def test_a_hang_a_crash_or_an_error_loses_only_its_case():
+    worker = Worker(seconds=300)
+    assert worker.run(1, time.sleep, 200)["status"] == "timeout"
+    assert worker.run(60, os._exit, 3) == {"status": "error", "note": "the process died"}
+    assert worker.run(60, int, "x")["note"].startswith("ValueError")
+    assert worker.run(60, dict, {"status": "ok"}) == {"status": "ok"}
+    worker.close()
+    assert Worker(seconds=0).run(60, dict)["status"] == "not run"
+
+
+@pytest.mark.parametrize("value", [1.1, np.nan])
+def test_a_wrong_output_gets_no_time(value):
+    got = np.ones((100, 4))
+    got[57] = value
+    result = timed_and_checked(Runnable(lambda: got, np.asarray), np.ones((100, 4)), 0.015)
+    assert result["status"] == "wrong" and "seconds" not in result
+
+
+def test_work_is_counted_for_visible_keys():
+    w = Workload("w", ((2, 5), (1, 7)), head_dim=8, q_heads=4, kv_heads=2)
+    assert (w.flops, w.bytes) == ((4 + 5 + 7) * 4 * 2 * 2 * 8, (2 * 12 * 2 + 2 * 3 * 4) * 8 * 2)
+
+
+@pytest.mark.slow
+def test_the_triton_peer_is_called_correctly():
+    w = Workload("w", ((1, 256), (1, 100)), head_dim=128, q_heads=4, kv_heads=2)
+    runnable = jax_peers.pallas_triton(Data.random(w))
+    np.testing.assert_allclose(runnable.to_rows(runnable.run()), reference(w).ravel(), atol=0.01)
