@@ -20,8 +20,9 @@ COMPILERS = "jax[tpu]==0.11.2" jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2
 
 .PHONY: demo test test-all lint env
 
+# At 16 tokens a step, the long prompt is still in prefill while the short ones decode.
 demo: env
-	$(VENV)/bin/jax-paged-attn generate \
+	$(VENV)/bin/jax-paged-attn generate --max-num-batched-tokens 16 \
 		"The capital of France is" \
 		"def fibonacci(n):" \
 		"Photosynthesis is the process by which green plants use the energy of sunlight to turn"

@@ -48,6 +48,7 @@ def describe_device() -> dict[str, Any]:
         "kind": device.device_kind,
         "jax": jax.__version__,
         "backend": next(name for name, reason in answers.items() if reason is None),
+        "fallback": answers.get(f"mosaic_{device.platform}"),
         "peers": [
             name
             for name, peer in PEERS.items()

@@ -15,17 +15,17 @@ def table(results: Results) -> str:
     lines = [
         f"{device['kind']}, jax {device['jax']}, backend `{device['backend']}`"
         + (", at toy sizes." if results["toy"] else "."),
-        f"Conformance: {results['conformance']['note']}.",
+        *([f"The kernels are not in use: {device['fallback']}."] if device["fallback"] else []),
+        f"Conformance {results['conformance']['status']}: {results['conformance']['note']}.",
         f"Ceilings: {_rate(ceilings, 'bytes_per_second', 1e9)} GB/s copied, "
         f"{_rate(ceilings, 'flops_per_second', 1e12)} TFLOP/s in a bfloat16 matmul.",
         "",
-        "| Workload | Contender | ms | Spread | GB/s | TFLOP/s | Of ceiling | Speed-up |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
+        "| Workload | Contender | ms | Spread | GB/s | TFLOP/s | Of ceiling | MiB | Speed-up |",
+        "|---|---|--:|--:|--:|--:|--:|--:|---|",
     ]
     for label, rows in _by_label(results).items():
-        best = min((r["seconds"] for r in rows if r["peer"] and r["status"] == "ok"), default=None)
         for row in rows:
-            cells = [f"{row['status']}: {row.get('note', '')}".replace("|", "/"), *[""] * 5]
+            cells = [f"{row['status']}: {row.get('note', '')}".replace("|", "/"), *[""] * 6]
             if row["status"] == "ok":
                 seconds, share = row["seconds"], _share_of_ceiling(row, ceilings)
                 cells = [
@@ -34,7 +34,8 @@ def table(results: Results) -> str:
                     _rate(row, "bytes", seconds * 1e9),
                     _rate(row, "flops", seconds * 1e12),
                     f"{share:.0%}" if share else "",
-                    f"{best / seconds:.2f}" if best and not row["peer"] else "",
+                    _rate(row, "temporary_bytes", 2**20),
+                    "" if row["peer"] else _speed_up(seconds, [r for r in rows if r["peer"]]),
                 ]
             lines.append(f"| {label} | {row['contender']} | {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
@@ -74,6 +75,16 @@ def _by_label(results: Results) -> dict[str, list[Row]]:
         ]
         for label, name in {r["label"]: r["workload"] for r in rows}.items()
     }
+
+
+def _speed_up(seconds: float, peers: list[Row]) -> str:
+    """Over the best peer that finished. One that did not might have been better, so it is named."""
+    if not (finished := [peer for peer in peers if peer["status"] == "ok"]):
+        return ""
+    best = min(finished, key=lambda peer: peer["seconds"])
+    lost = [peer["contender"] for peer in peers if peer["status"] not in ("ok", "unsupported")]
+    caveat = f", with no result from {', '.join(lost)}" if lost else ""
+    return f"{best['seconds'] / seconds:.2f} over {best['contender']}{caveat}"
 
 
 def _share_of_ceiling(row: Row, ceilings: Row) -> float:

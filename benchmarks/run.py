@@ -1,16 +1,19 @@
 """Checks this device's backend, then times it beside every installed peer. Needs no network."""
 
 import argparse
+import collections
 import json
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 from benchmarks import cases, report
+from benchmarks.report import Row
 from benchmarks.worker import Worker
-from benchmarks.workloads import workloads
+from benchmarks.workloads import Workload, workloads
 
 _ROOT = Path(__file__).parent.parent
 
@@ -36,49 +39,63 @@ def find_device(worker: Worker, limit: float) -> dict[str, Any]:
 
 
 def _conformance(backend: str, limit: float) -> dict[str, str]:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     command += ["tests/test_conformance.py", "-m", "core and not slow", "-k", backend]
     try:
-        run = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, timeout=limit)
-    except subprocess.TimeoutExpired:
-        return {"status": "timeout", "note": f"no result in {limit:.0f} s"}
-    log = (run.stdout + run.stderr if run.returncode else run.stdout).strip()
-    return {"status": "wrong" if run.returncode else "ok", "note": log.splitlines()[-1], "log": log}
+        run = subprocess.run(command, cwd=_ROOT, stdout=PIPE, stderr=STDOUT, timeout=limit)
+        status, log = "wrong" if run.returncode else "ok", run.stdout
+    except subprocess.TimeoutExpired as error:
+        status, log = "timeout", error.stdout or b""
+    text = log.decode(errors="replace").strip()
+    last_line = text.rpartition("\n")[2].strip("= ")  # The counts, or the test that hung.
+    return {"status": status, "note": last_line, "log": text}
 
 
-def _cases(
-    worker: Worker, device: dict[str, Any], args: argparse.Namespace
-) -> Iterator[dict[str, Any]]:
+def _attention_cases(
+    device: dict[str, Any], args: argparse.Namespace
+) -> list[tuple[str, Workload]]:
     """Most wanted first, in case the time runs out."""
+    chosen = [w for w in workloads(args.toy) if args.only in w.label]
+    first_of_name = [w for w in chosen if w is next(x for x in chosen if x.name == w.name)]
+    pairs = [
+        (contender, w)
+        for contender in dict.fromkeys([device["backend"], *device["peers"], "xla"])
+        for w in (chosen if _is_paged(contender) else first_of_name)
+    ]
+    return sorted(pairs, key=lambda pair: not pair[1].headline)
 
-    def attention(contender: str) -> Iterator[dict[str, Any]]:
-        peer, seen = cases.PEERS.get(contender), set()
-        paged = peer is None or peer.paged
-        for w in workloads(args.toy):
-            if args.only in w.label and (paged or w.name not in seen):
-                seen.add(w.name)
-                yield {
-                    "workload": w.name,
-                    "label": w.label,
-                    "contender": contender,
-                    "peer": peer is not None,
-                    "paged": paged,
-                    "bytes": w.bytes,
-                    "flops": w.flops,
-                } | worker.run(args.case_seconds, cases.attention, w, contender, {})
 
-    def step(backend: str) -> Iterator[dict[str, Any]]:
+def _is_paged(contender: str) -> bool:
+    return contender not in cases.PEERS or cases.PEERS[contender].paged
+
+
+def _rows(worker: Worker, device: dict[str, Any], args: argparse.Namespace) -> Iterator[Row]:
+    timeouts: collections.Counter[str] = collections.Counter()
+
+    def run(contender: str, limit: float, *case: Any) -> Row:
+        result = {"status": "not run", "note": "it has timed out twice"}
+        if timeouts[contender] < 2:
+            result = worker.run(limit, *case)
+        timeouts[contender] += result["status"] == "timeout"
+        kind = {"peer": contender in cases.PEERS, "paged": _is_paged(contender)}
+        return {"contender": contender, **kind, **result}
+
+    def step(backend: str) -> Iterator[Row]:
         if args.only in "decode step":
-            row = {"workload": "step", "label": "decode step", "peer": False, "paged": True}
-            result = worker.run(2 * args.case_seconds, cases.decode_step, backend, args.toy)
-            yield row | {"contender": backend} | result
+            result = run(backend, 2 * args.case_seconds, cases.decode_step, backend, args.toy)
+            yield {"workload": "step", "label": "decode step"} | result
 
-    yield from attention(device["backend"])
-    yield from step(device["backend"])
-    for peer in device["peers"]:
-        yield from attention(peer)
-    if device["backend"] != "xla":
-        yield from attention("xla")
+    def attention(pairs: list[tuple[str, Workload]]) -> Iterator[Row]:
+        for contender, w in pairs:
+            work = {"workload": w.name, "label": w.label, "bytes": w.bytes, "flops": w.flops}
+            yield work | run(contender, args.case_seconds, cases.attention, w, contender, {})
+
+    pairs, ours = _attention_cases(device, args), device["backend"]
+    early = [(contender, w) for contender, w in pairs if w.headline or contender == ours]
+    yield from attention(early)
+    yield from step(ours)
+    yield from attention([pair for pair in pairs if pair not in early])
+    if ours != "xla":
         yield from step("xla")
 
 
@@ -106,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "ceilings": worker.run(args.case_seconds, cases.ceilings, args.toy),
         "cases": rows,
     }
-    for row in _cases(worker, device, args):
+    for row in _rows(worker, device, args):
         rows.append(row)
         print(f"{row['status']:12} {row['contender']}: {row['label']}", file=sys.stderr, flush=True)
         (args.out / "results.json").write_text(json.dumps(results, indent=1))

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -60,4 +61,4 @@ def _serve(pipe: Connection) -> None:
             pipe.send(case(*args))
         except Exception as error:
             note = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            pipe.send({"status": "error", "note": note})
+            pipe.send({"status": "error", "note": note, "log": traceback.format_exc()})

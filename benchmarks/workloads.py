@@ -13,6 +13,7 @@ class Workload:
     head_dim: int = 128
     q_heads: int = 32
     kv_heads: int = 8
+    headline: bool = False  # Timed for every contender before any other workload is.
 
     @property
     def label(self) -> str:
@@ -60,7 +61,8 @@ def workloads(toy: bool = False) -> list[Workload]:
         Workload("chunk 512 at 8192", ((512, 8192),)),
         Workload("mix 2048 + 63 decodes", ((2048, 2048), *skewed)),
     ]
+    headlines = [dataclasses.replace(w, headline=i in (0, 2, 3, 6)) for i, w in enumerate(plain)]
     narrow = [
         dataclasses.replace(w, name=f"{w.name}, dim 64", head_dim=64) for w in (plain[0], plain[3])
     ]
-    return [*plain, *narrow, *(dataclasses.replace(w, page_size=16) for w in plain)]
+    return [*headlines, *narrow, *(dataclasses.replace(w, page_size=16) for w in plain)]

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,13 @@ def is_concrete(*trees: Any) -> bool:
 def instance(name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def flag(name: str, value: Any) -> bool:
+    """A static boolean."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:
@@ -51,7 +58,7 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
 
 def float_dtype(name: str, dtype: Any) -> jnp.dtype:
     try:
-        parsed = jnp.dtype(dtype)
+        parsed = None if dtype is None else jnp.dtype(dtype)
     except TypeError:
         parsed = None
     if parsed is None or parsed not in _FLOATS:
@@ -96,6 +103,19 @@ def bool_array(name: str, x: Any, ndim: int) -> Any:
     if array.ndim != ndim:
         raise ValueError(f"{name} must have {ndim} axes, got shape {list(array.shape)}")
     return array.astype(bool)
+
+
+def below(name: str, ids: Any, stop: int, what: str) -> None:
+    """Concrete ids lie in `range(stop)`."""
+    if is_concrete(ids):
+        for value in ids[(ids < 0) | (ids >= stop)][:1]:
+            raise ValueError(f"{name} holds {value}, but {what} run from 0 to {stop - 1}")
+
+
+def id_set(name: str, ids: Any) -> tuple[int, ...]:
+    """Token ids from a collection, from one id, or from None."""
+    listed = () if ids is None else ids if isinstance(ids, Iterable) else [ids]
+    return tuple(int_array(name, list(listed), 1).tolist())
 
 
 def first_repeat(values: np.ndarray) -> tuple[int, int] | None:

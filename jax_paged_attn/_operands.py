@@ -29,14 +29,21 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
     return layer
 
 
+def _used_entries(batch: Batch, seq: int | None = None) -> np.ndarray:
+    """Which entries of the table hold keys: of one sequence, or of all that have queries."""
+    active = np.diff(np.asarray(batch.cu_q_lens)) > 0
+    chosen = active if seq is None else np.arange(batch.max_seqs) == seq
+    assert batch.page_table is not None and batch.page_size is not None
+    starts = np.arange(batch.page_table.shape[1]) * batch.page_size
+    return starts < np.where(chosen, np.asarray(batch.kv_lens), 0)[:, None]
+
+
 def check_reads(cache: KVCache, batch: Batch, seq: int | None = None) -> None:
     """The pages of one sequence, or of all that have queries, lie in the pool."""
     if not _checks.is_concrete(batch):
         return
     table, kv_lens = np.asarray(batch.page_table), np.asarray(batch.kv_lens)
-    active = np.diff(np.asarray(batch.cu_q_lens)) > 0
-    readers = active if seq is None else np.arange(batch.max_seqs) == seq
-    used = np.arange(table.shape[1]) * cache.page_size < np.where(readers, kv_lens, 0)[:, None]
+    used = _used_entries(batch, seq)
     for row, column in np.argwhere(used & ((table < 0) | (table >= cache.num_pages)))[:1]:
         raise ValueError(
             f"page_table row {row} needs entry {column} for kv_len {kv_lens[row]}, but it is "
@@ -45,7 +52,7 @@ def check_reads(cache: KVCache, batch: Batch, seq: int | None = None) -> None:
 
 
 def check_writes(cache: KVCache, batch: Batch) -> None:
-    """Every slot lies in the pool, and is written once."""
+    """Every slot lies in the pool, is written once, and holds one key of its sequence."""
     if not _checks.is_concrete(batch):
         return
     slots, seq_ids = np.asarray(batch.slots), np.asarray(batch.seq_ids)
@@ -63,3 +70,6 @@ def check_writes(cache: KVCache, batch: Batch) -> None:
             f"page_table (or slots) writes slot {offset} of page {page} twice: from rows {rows[0]} "
             f"and {rows[1]}, of sequences {seq_ids[rows[0]]} and {seq_ids[rows[1]]}"
         )
+    pages = np.sort(np.where(_used_entries(batch), np.asarray(batch.page_table), -1), axis=1)
+    for row, column in np.argwhere((pages[:, 1:] == pages[:, :-1]) & (pages[:, 1:] >= 0))[:1]:
+        raise ValueError(f"page_table row {row} lists page {pages[row, column]} twice")

@@ -70,13 +70,9 @@ def sequences(cu_q_lens: Any, kv_lens: Any, tokens: int, *, decode_only: bool) -
 
 
 def rectangular_table(
-    page_table: Any,
-    kv: np.ndarray,
-    page_size: int,
-    max_pages: int | None = None,
-    exact: bool = False,
+    page_table: Any, kv: np.ndarray, page_size: int, max_pages: int | None = None
 ) -> np.ndarray:
-    """Rows of any length, padded with -1: to `max_pages`, a power of two, or the longest."""
+    """Rows of any length, padded with -1 to `max_pages` or else to a power of two."""
     if not _checks.is_concrete(page_table):
         raise TypeError("page_table must be concrete here; under jit use Batch.from_arrays")
     if isinstance(page_table, list | tuple):
@@ -87,7 +83,7 @@ def rectangular_table(
     widths = np.array([len(row) for row in rows], int)
     _check_enough_pages(widths, kv, page_size)
     longest = int(widths.max(initial=1))
-    width = longest if exact else padded_size("max_pages", max_pages, longest, "pages in a row")
+    width = padded_size("max_pages", max_pages, longest, "pages in a row")
     padded = np.full((len(rows), width), -1, np.int32)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
@@ -95,6 +91,9 @@ def rectangular_table(
 
 
 def table(page_table: Any, kv: Any, page_size: int) -> Any:
+    if isinstance(page_table, list | tuple) and _checks.is_concrete(page_table, kv):
+        longest = max((np.size(row) for row in page_table), default=0)
+        page_table = rectangular_table(page_table, kv, page_size, max(longest, 1))
     pages = _checks.int_array("page_table", page_table, 2)
     check_seqs(len(kv), page_table=pages)
     if not 0 < pages.shape[1] * page_size <= MAX_KV_LEN:
@@ -105,6 +104,18 @@ def table(page_table: Any, kv: Any, page_size: int) -> Any:
     if _checks.is_concrete(kv):
         _check_enough_pages(np.full(len(kv), pages.shape[1]), kv, page_size)
     return pages
+
+
+def replacement_table(page_table: Any, kv: Any, page_size: int, width: int) -> Any:
+    """Padded with -1 to the batch's sequences, and to at least `width`, so that shapes hold."""
+    if _checks.is_concrete(page_table, kv):
+        kv = np.asarray(kv)
+        listed = kv[: max(len(page_table), len(np.trim_zeros(kv, "b")))]
+        pages = table(page_table, listed, page_size)
+    else:
+        pages = _checks.int_array("page_table", page_table, 2)
+    missing = (0, max(len(kv) - len(pages), 0)), (0, max(width - pages.shape[1], 0))
+    return namespace(pages).pad(pages, missing, constant_values=-1)
 
 
 def _check_enough_pages(widths: np.ndarray, kv: np.ndarray, page_size: int) -> None:

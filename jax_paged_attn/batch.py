@@ -205,6 +205,8 @@ class Batch:
             if len(step) > self.max_seqs:
                 raise ValueError(f"active has {len(step)} entries for {self.max_seqs} sequences")
             step = xp.pad(step, (0, self.max_seqs - len(step)))
+            if xp is not np:  # A sequence with no row for its token must not grow either.
+                step &= xp.cumsum(step) <= self.max_tokens
         valid = None
         if self._valid is not None:
             valid = step[:, None] & (np.arange(self._valid.shape[1]) == 0)
@@ -219,40 +221,49 @@ class Batch:
         )
 
     def with_page_table(self, table: Table, page_size: int | None = None) -> "Batch":
-        """The same step in other pages, for layers with a pool of their own."""
-        page_size = self.page_size if page_size is None else page_size
-        if _checks.is_concrete(table, self) and page_size is not None:
-            kv = np.asarray(self.kv_lens)
-            used = max(len(table), len(np.trim_zeros(kv, "b")))  # type: ignore[arg-type]
-            rows = _rows.rectangular_table(table, kv[:used], page_size, exact=True)
-            table = np.pad(rows, ((0, len(kv) - len(rows)), (0, 0)), constant_values=-1)
-        return self._build(
+        """The same step in other pages, for layers with a pool of their own.
+
+        `table` is padded to this batch's sizes. Slots follow the new table, even where `slots=`
+        chose the old ones, but a row that was not written stays so.
+        """
+        page_size = _checks.integer("page_size", self.page_size if page_size is None else page_size)
+        width = (
+            0
+            if self.page_table is None or page_size != self.page_size
+            else self.page_table.shape[1]
+        )
+        batch = self._build(
             self.cu_q_lens,
             self.kv_lens,
-            table,
+            _rows.replacement_table(table, self.kv_lens, page_size, width),
             page_size,
             self.max_tokens,
             self.mode,
             self.positions if self._custom_positions else None,
             valid=self._valid,
         )
+        if self.slots is None:
+            return batch
+        xp = _rows.namespace(self, batch)
+        slots = xp.where(xp.asarray(self.slots) < 0, -1, batch.slots)
+        return dataclasses.replace(batch, slots=jax.device_put(slots))
 
     def pack(self, x: Shaped[Array, "B S ..."]) -> Shaped[Array, "tokens ..."]:
         """From `from_padded`'s layout to rows. Padding rows are 0."""
-        valid = self._padded_layout("pack")
+        valid, x = self._padded_layout("pack"), jnp.asarray(x)
         if x.shape[:2] != valid.shape:
             raise ValueError(f"x must start with axes {list(valid.shape)}, got {list(x.shape)}")
         (source,) = jnp.nonzero(valid.ravel(), size=valid.size, fill_value=valid.size)
-        flat = jnp.asarray(x).reshape(valid.size, *x.shape[2:])
+        flat = x.reshape(valid.size, *x.shape[2:])
         return flat.at[source].get(mode="fill", fill_value=0)
 
     def unpack(self, y: Shaped[Array, "tokens ..."]) -> Shaped[Array, "B S ..."]:
         """The inverse of `pack`. Entries that were not valid are 0."""
-        valid = self._padded_layout("unpack")
+        valid, y = self._padded_layout("unpack"), jnp.asarray(y)
         if y.shape[:1] != (valid.size,):
             raise ValueError(f"y must have {valid.size} rows, got shape {list(y.shape)}")
         row = jnp.where(valid, jnp.cumsum(valid).reshape(valid.shape) - 1, valid.size)
-        return jnp.asarray(y).at[row].get(mode="fill", fill_value=0)
+        return y.at[row].get(mode="fill", fill_value=0)
 
     def _padded_layout(self, method: str) -> jax.Array:
         if self._valid is None:

@@ -57,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
     )
     generate.add_argument("--seed", type=int, help="for a temperature above 0")
+    generate.add_argument(
+        "--max-num-batched-tokens", type=int, help="the most tokens in a step (default: 512)"
+    )
     generate.set_defaults(run=_generate)
 
     compare = commands.add_parser(
@@ -78,8 +81,12 @@ def _implementation(args: argparse.Namespace) -> Implementation:
 def _generate(args: argparse.Namespace) -> int:
     max_tokens = (4 if args.interpret else 32) if args.max_tokens is None else args.max_tokens
     params = SamplingParams(temperature=args.temperature, max_tokens=max_tokens, seed=args.seed)
-    pool = {"num_pages": _INTERPRETED_POOL_TOKENS // 64, "page_size": 64} if args.interpret else {}
-    llm = LLM(args.model, args.dtype, _implementation(args), **pool)
+    options = (
+        {"num_pages": _INTERPRETED_POOL_TOKENS // 64, "page_size": 64} if args.interpret else {}
+    )
+    if args.max_num_batched_tokens is not None:
+        options["max_num_batched_tokens"] = args.max_num_batched_tokens
+    llm = LLM(args.model, args.dtype, _implementation(args), **options)
     started = time.perf_counter()
     outputs = llm.generate(args.prompts, params, progress=True)
     seconds = time.perf_counter() - started

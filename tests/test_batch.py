@@ -77,6 +77,29 @@ def test_with_page_table():
     assert_same(jax.jit(jpa.Batch.with_page_table)(example(), batch.page_table), batch)
 
 
+def test_with_page_table_keeps_the_shapes_and_the_unwritten_rows():
+    rows = np.array([[0, 3], [1, 0], [4, 0]])
+    for batch in (
+        example().with_page_table(rows),
+        jax.jit(jpa.Batch.with_page_table)(example(), rows),
+    ):
+        assert batch.page_table.shape == example().page_table.shape
+        assert batch.slots.tolist() == [12, 13, 16, 17, 18]
+    batch = jpa.Batch.from_arrays([0, 2], [2], [[0]], page_size=4, max_tokens=2, slots=[-1, 1])
+    assert batch.with_page_table([[3]]).slots.tolist() == [-1, 13]
+
+
+def test_under_jit_only_sequences_with_a_row_advance():
+    batch = jpa.Batch.create([1, 0], [1, 1], [[0], [1]], page_size=4)
+    batch = jax.jit(jpa.Batch.advance)(batch, np.array([True, True]))
+    assert (batch.q_lens.tolist(), batch.kv_lens.tolist()) == ([1, 0], [2, 1])
+
+
+def test_from_padded_takes_a_ragged_table():
+    batch = jpa.Batch.from_padded([[1, 1], [0, 1]], [5, 1], [[2, 0], [1]], 4)
+    assert batch.slots.tolist() == [11, 0, 4, -1]
+
+
 def test_unpaged():
     batch = jpa.Batch.unpaged([2, 1], max_tokens=4)
     assert (batch.positions.tolist(), batch.page_table, batch.slots) == ([0, 1, 0, 0], None, None)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import jax_peers, run, sweep
+from benchmarks import jax_peers, report, run, sweep
 from benchmarks.data import Data, reference
 from benchmarks.timing import Runnable, timed_and_checked
 from benchmarks.worker import Worker
@@ -57,6 +57,15 @@ def test_a_wrong_output_gets_no_time(value):
     got[57] = value
     result = timed_and_checked(Runnable(lambda: got, np.asarray), np.ones((100, 4)), 0.015)
     assert result["status"] == "wrong" and "seconds" not in result
+
+
+def test_the_speed_up_names_a_peer_that_gave_no_result():
+    peers = [
+        {"contender": "a", "status": "ok", "seconds": 3.0},
+        {"contender": "b", "status": "timeout"},
+        {"contender": "c", "status": "unsupported"},
+    ]
+    assert report._speed_up(2.0, peers) == "1.50 over a, with no result from b"
 
 
 def test_work_is_counted_for_visible_keys():

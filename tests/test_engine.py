@@ -121,7 +121,7 @@ def test_a_request_that_outgrows_the_pool_ends_by_length(engine):
 
 @pytest.mark.parametrize(
     ("prompt", "named"),
-    [([], "is empty"), ([1, VOCAB], "token 40"), ([-1], "token -1"), ([1] * 64, "64 tokens")],
+    [([], "is empty"), ([1, VOCAB], "holds 40"), ([-1], "holds -1"), ([1] * 64, "64 tokens")],
 )
 def test_a_bad_request_is_refused_at_once_and_disturbs_no_other(engine, expected, prompt, named):
     with pytest.raises(ValueError, match=rf"prompts\[1\].*{named}"):
@@ -130,6 +130,33 @@ def test_a_bad_request_is_refused_at_once_and_disturbs_no_other(engine, expected
         engine.add_request(prompt)
     short = engine.add_request(PROMPTS[4], greedy())
     assert finish(engine)[short].token_ids == expected[4][0]
+
+
+def test_the_step_refuses_a_bad_batch_before_it_takes_the_caches():
+    model = Toy()
+    step, caches = jpa.make_step(model), model.init_caches(num_pages=2, page_size=4)
+    for table, rows, named in ([[9]], None, "page 9"), ([[1]], [7], "logit_rows holds 7"):
+        with pytest.raises(ValueError, match=named):
+            step(
+                nnx.state(model),
+                [1, 2],
+                caches,
+                jpa.Batch.create([2], [2], table, page_size=4),
+                rows,
+            )
+    assert not caches.to_pages()[0].any()
+
+
+def test_a_length_that_the_pool_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="max_model_len is 65"):
+        make_engine(max_model_len=65)
+
+
+def test_nan_logits_are_reported():
+    model = Toy()
+    model.head.bias[...] = model.head.bias[...] * np.nan
+    with pytest.warns(RuntimeWarning, match="request 0 hold NaN"):
+        jpa.Engine(model, num_pages=1).generate([[1]], greedy(1))
 
 
 def test_abort(engine, expected):

@@ -70,6 +70,7 @@ VALUE_ERRORS = {
     ),
     "to an id beyond int32": lambda: write(batch(table=[[0, 1], [2**30]])),
     "writes slot 0 of page 1 twice": lambda: write(batch(table=[[0, 1], [1]])),
+    "row 0 lists page 2 twice": lambda: write(batch([3], [7], [[2, 2]])),
     "writes slot 3 of page 0 twice": lambda: write(arrays(slots=[3, -1, 3])),
     "k must have shape [tokens=3, num_kv_heads=2": lambda: jpa.write_kv(
         cache(), X[:, :1], X, batch()
@@ -113,7 +114,7 @@ TYPE_ERRORS = {
     "cache must be a KVCache": lambda: jpa.paged_attention(X, batch(), cache()),
     "scale must be a static number": lambda: jax.jit(lambda s: attend(scale=s))(1.0),
     "implementation must be None, a name or": lambda: attend(implementation=jpa.backends.XLA),
-    "model must have a init_caches method": lambda: jpa.make_step(layer()),
+    "model must have a method init_caches": lambda: jpa.make_step(layer()),
 }
 
 
@@ -127,3 +128,8 @@ def test_value_error(message):
 def test_type_error(message):
     with pytest.raises(TypeError, match=re.escape(message)):
         TYPE_ERRORS[message]()
+
+
+def test_a_gradient_is_refused():
+    with pytest.raises(NotImplementedError, match="no gradient on xla"):
+        jax.grad(lambda q: attend(q, implementation="xla").sum())(X)

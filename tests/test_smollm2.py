@@ -50,5 +50,4 @@ def test_the_kernels_generate_what_xla_does_in_bfloat16(backend):
     assert got[0].token_ids == CASES[1]["new_ids"][:3]
     for a, b in zip(got, want, strict=True):
         assert a.token_ids == b.token_ids
-        print(np.subtract(a.logprobs, b.logprobs))
-        np.testing.assert_allclose(a.logprobs, b.logprobs, atol=0.1)
+        np.testing.assert_allclose(a.logprobs, b.logprobs, atol=0.05)

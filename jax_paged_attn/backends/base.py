@@ -62,8 +62,8 @@ def describe_call(
             f"q has {q.shape[1]} heads, which is not a multiple of the cache's "
             f"{cache.num_kv_heads} KV heads"
         )
-    _checks.instance("is_causal", is_causal, bool)
-    _checks.instance("return_lse", return_lse, bool)
+    is_causal = _checks.flag("is_causal", is_causal)
+    return_lse = _checks.flag("return_lse", return_lse)
     if _checks.is_concrete(q) and not isinstance(q, jax.Array):
         q = jnp.asarray(q)
     scale = cache.head_dim**-0.5 if scale is None else _checks.positive_number("scale", scale)

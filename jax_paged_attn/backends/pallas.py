@@ -20,7 +20,7 @@ class PallasBackend(TiledBackend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.instance("interpret", self.interpret, bool)
+        _checks.flag("interpret", self.interpret)
 
     def unsupported(self, call: Call) -> str | None:
         cache = call.cache

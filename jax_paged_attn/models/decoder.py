@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -97,6 +98,10 @@ class Decoder(nnx.Module):
         ids = _checks.int_array("token_ids", token_ids, 1)
         if len(ids) != batch.max_tokens:
             raise ValueError(f"token_ids has {len(ids)} rows, but the batch has {batch.max_tokens}")
+        if _checks.is_concrete(ids, batch):
+            real = ids[: np.asarray(batch.cu_q_lens)[-1]]
+            _checks.below("token_ids", real, self.config.vocab_size, "the model's tokens")
+        _checks.instance("caches", caches, Sequence)
         if len(caches) != len(self.layers):
             raise ValueError(f"caches has {len(caches)} entries for {len(self.layers)} layers")
         x, written = self.embed(ids), []

@@ -1,7 +1,7 @@
 """Attention over a paged cache, and the merge of partial results."""
 
 import functools
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks
 from jax_paged_attn._operands import check_reads
-from jax_paged_attn.backends.base import Backend, Call, describe_call
+from jax_paged_attn.backends.base import Backend, Call, Result, describe_call
 from jax_paged_attn.backends.selection import Implementation, select
 from jax_paged_attn.backends.tiled import TiledBackend
 from jax_paged_attn.batch import Batch
@@ -77,11 +77,26 @@ def paged_attention(
     return out if lse is None else (out, lse)
 
 
+def _run(backend: Backend, call: Call) -> Result:
+    return getattr(backend, call.batch.mode)(call)
+
+
+_run_tiled = jax.custom_jvp(_run, nondiff_argnums=(0,))
+
+
+@_run_tiled.defjvp
+def _refuse_gradients(backend: Backend, *_: object) -> Any:
+    raise NotImplementedError(
+        f"paged_attention is for inference, and has no gradient on {backend.name}"
+    )
+
+
 # Under an outer jit this also lets a model's layers share one trace and one lowering.
 @functools.partial(jax.jit, static_argnums=0)
 def _attend(backend: Backend, call: Call) -> softmax.Attended:
     if len(call.q):
-        out, lse = getattr(backend, call.batch.mode)(call)
+        run = _run_tiled if isinstance(backend, TiledBackend) else _run
+        out, lse = run(backend, call)
     else:
         out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), call.q.dtype)
         lse = jnp.zeros(call.q.shape[:2], jnp.float32)

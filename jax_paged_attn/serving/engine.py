@@ -1,7 +1,9 @@
 """`Engine`: continuous batching over token ids."""
 
 import itertools
+import math
 import secrets
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ from jax_paged_attn.serving.request import Request, RequestOutput, SamplingParam
 from jax_paged_attn.serving.runner import Runner
 from jax_paged_attn.serving.sampling import sample
 from jax_paged_attn.serving.scheduler import Scheduler
-from jax_paged_attn.serving.step import make_step
+from jax_paged_attn.serving.step import jit_step
 
 _DEFAULT_POOL_TOKENS = 16384
 _PAGE_SIZES = {"tpu": 128, "gpu": 64}
@@ -38,8 +40,8 @@ class Engine:
         page_size: By default 128 on a TPU, 64 on a GPU and 16 elsewhere.
         max_num_seqs: The most requests that run at once.
         max_num_batched_tokens: The most tokens in a step.
-        max_model_len: The most tokens in a request, prompt included. It is never more than the
-            pool holds.
+        max_model_len: The most tokens in a request, prompt included. By default the model's
+            `config.max_position_embeddings`, or what the pool holds if that is less.
         eos_token_ids: Tokens that end a request.
     """
 
@@ -67,8 +69,10 @@ class Engine:
         trained = getattr(getattr(model, "config", None), "max_position_embeddings", None)
         if limit and trained and limit > trained:
             raise ValueError(f"max_model_len is {limit}, but the model has {trained} positions")
+        if limit and limit > pool:
+            raise ValueError(f"max_model_len is {limit}, but num_pages * page_size is only {pool}")
         self.max_model_len = min(limit or trained or pool, pool)
-        self._eos = frozenset(_checks.int_array("eos_token_ids", list(eos_token_ids), 1).tolist())
+        self._eos = frozenset(_checks.id_set("eos_token_ids", eos_token_ids))
 
         sizes = {
             "num_pages": self.num_pages,
@@ -149,6 +153,13 @@ class Engine:
         for (request, size), token, logprob in zip(chunks, tokens, logprobs, strict=True):
             request.cached += size
             if not request.uncached:  # Else the rest of its prompt is still to come.
+                if math.isnan(logprob):
+                    warnings.warn(
+                        f"the logits of request {request.id} hold NaN, so its tokens mean nothing; "
+                        "try a wider dtype, and run `jax-paged-attn check`",
+                        RuntimeWarning,
+                        stacklevel=3,
+                    )
                 request.append(token, logprob)
                 grown.append(request)
             if request.finish_reason:
@@ -162,10 +173,7 @@ class Engine:
         ids = _checks.int_array(name, token_ids, 1)
         if not len(ids):
             raise ValueError(f"{name} is empty, but a prompt needs at least one token")
-        for token in ids[(ids < 0) | (ids >= self._vocab_size)][:1]:
-            raise ValueError(
-                f"{name} has token {token}, outside the vocabulary of {self._vocab_size}"
-            )
+        _checks.below(name, ids, self._vocab_size, "the model's tokens")
         if len(ids) >= self.max_model_len:
             raise ValueError(
                 f"{name} has {len(ids)} tokens, which leaves no room for a new one within "
@@ -185,7 +193,7 @@ class Engine:
 
 def _vocab_size(model: Any, page_size: int) -> int:
     """Traces a step, which also shows early whether the backend takes this model."""
-    step = make_step(model)
+    step = jit_step(model)
     caches = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
     batch = Batch.create([1], [1], [[0]], page_size=page_size, mode="decode")
     logits, _ = jax.eval_shape(step, nnx.state(model), np.zeros(1, np.int32), caches, batch)

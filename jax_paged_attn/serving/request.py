@@ -13,7 +13,7 @@ FinishReason = Literal["stop", "length", "abort"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How one request is decoded. The names and defaults are vLLM's.
+    """How one request is decoded. The field names are vLLM's.
 
     Attributes:
         temperature: 0 is greedy.
@@ -36,9 +36,9 @@ class SamplingParams:
         _checks.integer("max_tokens", self.max_tokens)
         if self.seed is not None and _checks.integer("seed", self.seed, minimum=0) >= 2**64:
             raise ValueError(f"seed must be below 2**64, got {self.seed}")
-        _checks.instance("ignore_eos", self.ignore_eos, bool)
-        stop = _checks.int_array("stop_token_ids", self.stop_token_ids, 1)
-        object.__setattr__(self, "stop_token_ids", tuple(stop.tolist()))
+        _checks.flag("ignore_eos", self.ignore_eos)
+        stop = _checks.id_set("stop_token_ids", self.stop_token_ids)
+        object.__setattr__(self, "stop_token_ids", stop)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

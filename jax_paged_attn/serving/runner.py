@@ -9,7 +9,7 @@ from flax import nnx
 
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.serving.scheduler import Chunk
-from jax_paged_attn.serving.step import make_step
+from jax_paged_attn.serving.step import jit_step
 
 _FEWEST_MIXED_ROWS = 16
 
@@ -27,7 +27,7 @@ class Runner:
         max_seqs: int,
         max_tokens: int,
     ) -> None:
-        self._step = make_step(model)
+        self._step = jit_step(model)
         self._state = nnx.state(model)
         self._new_caches = lambda: model.init_caches(num_pages=num_pages, page_size=page_size)
         self._caches = self._new_caches()

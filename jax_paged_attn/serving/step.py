@@ -7,21 +7,56 @@ import jax
 from flax import nnx
 
 from jax_paged_attn import _checks
+from jax_paged_attn._operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
 
 
-def make_step(model: Any) -> Any:
+def make_step(model: Any) -> "Step":
     """Jits one step of a model that has `init_caches`, `__call__` and `logits`.
 
     The result is called as `step(nnx.state(model), token_ids, caches, batch, logit_rows=None)` and
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
     Logits are computed for `logit_rows` only, which defaults to `batch.last_tokens`.
     """
+    return Step(jit_step(model))
+
+
+class Step:
+    """A jitted step that checks a concrete batch first, while the caches are still intact.
+
+    The jitted function's own attributes, such as `lower`, are available on it.
+    """
+
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_jitted"), name)
+
+    def __call__(
+        self, state: Any, token_ids: Any, caches: Any, batch: Batch, logit_rows: Any = None
+    ) -> tuple[jax.Array, Any]:
+        _checks.instance("batch", batch, Batch)
+        if logit_rows is not None:
+            logit_rows = _checks.int_array("logit_rows", logit_rows, 1)
+            _checks.below("logit_rows", logit_rows, batch.max_tokens, "the batch's rows")
+        nodes = jax.tree.leaves(caches, is_leaf=lambda node: isinstance(node, KVCache))
+        pools = [n for n in nodes if isinstance(n, KVCache) and n.page_size == batch.page_size]
+        if pools:  # A smaller pool may belong to layers with a page table of their own.
+            largest = max(pools, key=lambda pool: pool.num_pages)
+            check_writes(largest, batch)
+            check_reads(largest, batch)
+        return self._jitted(state, token_ids, caches, batch, logit_rows)
+
+
+def jit_step(model: Any) -> Any:
+    """The step without those checks, for callers that build their own batches."""
     _checks.instance("model", model, nnx.Module)
     for method in "init_caches", "__call__", "logits":
         if not callable(getattr(model, method, None)):
             raise TypeError(
-                f"model must have a {method} method, and {type(model).__name__} has none"
+                f"model must have a method {method}, and {type(model).__name__} has none"
             )
     graph = nnx.graphdef(model)
 
@@ -31,9 +66,7 @@ def make_step(model: Any) -> Any:
     ) -> tuple[jax.Array, Any]:
         merged = nnx.merge(graph, state)
         hidden, caches = merged(token_ids, caches, batch)
-        rows = batch.last_tokens
-        if logit_rows is not None:
-            rows = _checks.int_array("logit_rows", logit_rows, 1)
+        rows = batch.last_tokens if logit_rows is None else logit_rows
         return merged.logits(hidden[rows]), caches
 
     return step
