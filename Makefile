@@ -47,6 +47,6 @@ env:
 	if [ "$$request" != "$$(cat $(VENV)/.request 2>/dev/null)" ]; then \
 		echo "Installing into $(VENV) ..." && \
 		$(PYTHON) -m venv $(VENV) && \
-		$(VENV)/bin/python -m pip install --quiet $(INSTALL) && \
+		$(VENV)/bin/python -m pip install --quiet --no-compile $(INSTALL) && \
 		echo "$$request" > $(VENV)/.request; \
 	fi

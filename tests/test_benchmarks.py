@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_run(tmp_path, capsys):
     assert run.main(["--toy", "--case-seconds", "200", "--out", str(tmp_path)]) == 0
     results = json.loads((tmp_path / "results.json").read_text())

@@ -70,7 +70,9 @@ def ptxas(monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("chip", TPUS)
+@pytest.mark.parametrize(
+    "chip", [pytest.param(c, marks=[] if c == "v5e" else pytest.mark.slow) for c in TPUS]
+)
 def test_the_step_compiles_for_tpu(chip, model):
     compiled = compile_step(chip, MODELS[model], padded_batch(512, 128, 8192))
     assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill"]
@@ -117,8 +119,7 @@ def assert_pool_is_not_copied(build):
     ("chip", "dtype"),
     [
         *(("cpu", d) for d in ("bfloat16", "float16", "float32")),
-        ("v6e", "bfloat16"),
-        ("sm_90a", "bfloat16"),
+        *(pytest.param(c, "bfloat16", marks=pytest.mark.slow) for c in ("v6e", "sm_90a")),
     ],
 )
 def test_the_steps_temporary_memory_does_not_grow_with_the_pool(chip, dtype):

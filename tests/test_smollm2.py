@@ -22,14 +22,26 @@ def assert_golden(outputs):
         np.testing.assert_allclose(out.logprobs, case["logprobs"], atol=2e-4, rtol=0)
 
 
-def test_golden_tokens_together_alone_and_in_chunks():
-    llm = jpa.LLM(GOLDEN["model"], jnp.float32, "xla", num_pages=128, page_size=16)
-    together = llm.generate([case["prompt"] for case in CASES], GREEDY)
-    assert_golden(together)
-    assert together[1].text.startswith(" water and carbon dioxide into glucose")
+def load(**options):
+    return jpa.LLM(GOLDEN["model"], jnp.float32, "xla", num_pages=128, page_size=16, **options)
+
+
+def test_golden_tokens_together():
+    outputs = load(max_num_batched_tokens=576).generate([case["prompt"] for case in CASES], GREEDY)
+    assert_golden(outputs)
+    assert outputs[1].text.startswith(" water and carbon dioxide into glucose")
+
+
+@pytest.mark.slow
+def test_golden_tokens_alone():
+    llm = load()
     assert_golden([llm.generate([case["prompt_ids"]], GREEDY)[0] for case in CASES])
-    chunked = jpa.Engine(llm.model, num_pages=128, page_size=16, max_num_batched_tokens=16)
-    assert_golden(chunked.generate([case["prompt_ids"] for case in CASES], GREEDY))
+
+
+@pytest.mark.slow
+def test_golden_tokens_in_chunks_of_16():
+    llm = load(max_num_batched_tokens=16)
+    assert_golden(llm.generate([case["prompt_ids"] for case in CASES], GREEDY))
 
 
 @pytest.mark.slow
