@@ -70,6 +70,8 @@ def cudnn_paged(group: Group) -> Prepared:
 
 @by_group
 def pallas_triton(group: Group) -> Prepared:
+    if jax.__version_info__ >= (0, 12):
+        raise Unsupported("jax no longer ships it")
     from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 
     if not group.is_decode:

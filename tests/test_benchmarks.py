@@ -75,6 +75,7 @@ def test_work_is_counted_for_visible_keys():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="jax no longer ships it")
 def test_the_triton_peer_is_called_correctly():
     w = Workload("w", ((1, 256), (1, 100)), head_dim=128, q_heads=4, kv_heads=2)
     runnable = jax_peers.pallas_triton(Data.random(w))
