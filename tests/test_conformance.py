@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
+from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
+from pallas_kernels.gpu.config import ARCHS
 from pallas_kernels.variant import LOG2_E, KeyRange, Variant
 from tests import oracle
 from tests.conftest import OTHER_TILINGS
@@ -220,10 +222,12 @@ def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(
         2, 2, head_dim, v_head_dim, page_size, max_seqs=2, max_kv_len=300, pool_tokens=1024
     )
-    if getattr(backend, "interpret_as", None) == "8.9" and head_dim == 256:
-        with pytest.raises(NotImplementedError, match="100 KiB of shared memory"):
-            conforms(backend, shapes, [(13, 33)])
-        backend = like(backend, interpret_as="8.0")
+    if backend.name == "mosaic_gpu" and head_dim == 256:
+        chip = backend.interpret_as if backend.interpret else find_target().compute_capability
+        if ARCHS[chip].smem == 100 << 10:
+            with pytest.raises(NotImplementedError, match="100 KiB of shared memory"):
+                conforms(backend, shapes, [(13, 33)])
+            backend = like(backend, interpret=True, interpret_as="8.0")
     conforms(backend, shapes, [(13, 33), (1, 290)])
 
 
