@@ -25,7 +25,7 @@ class Cores(abc.ABC):
 
     @abc.abstractmethod
     def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Any:
-        """Loads `ROWS` rows. `meanwhile` is called before they are needed."""
+        """Loads `ROWS` rows, or with wgmma fewer. `meanwhile` is called before they are needed."""
 
     @abc.abstractmethod
     def qk(self, q: Any, k: Any, meanwhile: Callable[[], None]) -> jax.Array:
