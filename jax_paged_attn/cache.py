@@ -144,27 +144,21 @@ class KVCache:
             return pages
         return pages + jnp.clip(layer, 0, self.num_layers - 1) * self.num_pages
 
-    def _write_ids(self, pages: jax.Array, layer: ArrayLike | None) -> jax.Array:
-        """The same for a scatter that drops: bad ids point just past the pool."""
-        valid = (pages >= 0) & (pages < self.num_pages)
-        if self.num_layers is not None and layer is not None:
-            valid = valid & jnp.greater_equal(layer, 0) & jnp.less(layer, self.num_layers)
-        return jnp.where(valid, self._read_ids(pages, layer), len(self._k))
-
     def _gather(self, pages: jax.Array, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         """The pages end to end, as `[keys, kv_heads, dim]`."""
         ids = self._read_ids(pages, layer)
         return self._to_heads(*(x[ids].reshape(-1, x.shape[-1]) for x in (self._k, self._v)))
 
-    def _scatter(
-        self, k: jax.Array, v: jax.Array, slots: jax.Array, layer: ArrayLike | None
-    ) -> "KVCache":
-        at = self._write_ids(slots // self.page_size, layer), slots % self.page_size
-        return dataclasses.replace(
-            self,
-            _k=self._k.at[at].set(_to_rows(k, self.dtype), mode="drop"),
-            _v=self._v.at[at].set(_to_rows(v, self.dtype), mode="drop"),
-        )
+    def _pool_slots(self, slots: jax.Array, layer: ArrayLike | None) -> jax.Array:
+        """Where a layer's slots lie in the pool, with -1 for bad ones."""
+        valid = (slots >= 0) & (slots < self.num_pages * self.page_size)
+        if self.num_layers is not None and layer is not None:
+            valid &= jnp.greater_equal(layer, 0) & jnp.less(layer, self.num_layers)
+            slots += jnp.asarray(layer) * (self.num_pages * self.page_size)
+        return jnp.where(valid, slots, -1)
+
+    def _as_stored(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _to_rows(k, self.dtype), _to_rows(v, self.dtype)
 
     def _to_heads(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._format.heads(k, self.head_dim), self._format.heads(v, self.v_head_dim)

@@ -9,15 +9,18 @@ HAS_GPU_KERNELS = jax.__version_info__ >= GPU_MIN_JAX
 INTERPRETS_WGMMA_FROM_REGISTERS = jax.__version_info__ >= (0, 12)
 
 
-def tpu_memory(device_kind: str) -> tuple[int, int] | None:
-    """One core's VMEM and SMEM in bytes. None for chips before v4, and for those that jax lacks."""
+def describe_tpu(device_kind: str) -> tuple[int, int, int] | None:
+    """A core's VMEM and SMEM in bytes, and the cores that one device can have.
+
+    None for chips before v4, and for those that jax lacks.
+    """
     from jax._src.pallas.mosaic import tpu_info
 
     version = tpu_info.chip_version_from_device_kind(device_kind)
     info = version and tpu_info.get_tpu_info_for_chip(version, 1)
-    if not info or info.generation < 4:
+    if not version or not info or info.generation < 4:
         return None
-    return info.vmem_capacity_bytes, info.smem_capacity_bytes
+    return info.vmem_capacity_bytes, info.smem_capacity_bytes, 2 if version.supports_megacore else 1
 
 
 def can_interpret_warpgroups(count: int) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 LANES = 128
+Pair = tuple[Any, Any]  # Something of K, and the same of V.
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -20,6 +22,16 @@ def pad_to_multiple(x: jax.Array, multiple: int, axis: int = 0) -> jax.Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return jnp.pad(x, widths) if x.shape[axis] % multiple else x
+
+
+def scatter(pools: Pair, rows: Pair, slots: Int[Array, " T"]) -> Pair:
+    """The pools with each of `rows` in its slot. A negative slot is skipped."""
+    at = jnp.divmod(slots, pools[0].shape[1])
+    k, v = (
+        pool.at[at].set(new, mode="drop", wrap_negative_indices=False)
+        for pool, new in zip(pools, rows, strict=True)
+    )
+    return k, v
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,3 +88,11 @@ class Pages:
         page_size = jnp.int32(self.format.page_size)
         page = self.table[seq * self.max_pages + lax.div(position, page_size)]
         return page, lax.rem(position, page_size)
+
+    def locate_chunk(self, seq: jax.Array, index: jax.Array, chunk: int) -> tuple[jax.Array, Any]:
+        """The same for the first key of the `index`th run of `chunk` keys, which divides a page."""
+        per_page = jnp.int32(self.format.page_size // chunk)
+        if chunk == self.format.page_size:
+            return self.table[seq * self.max_pages + index], 0
+        page = self.table[seq * self.max_pages + lax.div(index, per_page)]
+        return page, lax.rem(index, per_page) * chunk

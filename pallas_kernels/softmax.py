@@ -10,6 +10,7 @@ from jax import lax
 
 # The running maximum starts finite, so that a row with no visible key never forms inf - inf.
 LOWEST = -1e38
+SAFE_SUM = 2.0**60  # A sum of weights below this leaves float32 room for their values.
 
 
 class RowStats:
@@ -52,6 +53,11 @@ class Softmax(NamedTuple):
         p = jnp.exp2(logits - stats.spread(top, logits))
         total = decay * self.sum + stats.partial_sum(p)
         return Softmax(top, total, add_values(self.acc * stats.spread(decay, self.acc), p))
+
+    def weigh(self, logits: jax.Array, stats: RowStats = PER_ROW) -> tuple[jax.Array, jax.Array]:
+        """A block's weights and the new `sum`, with `max` left as it is, so they may overflow."""
+        p = jnp.exp2(logits - stats.spread(self.max, logits))
+        return p, self.sum + stats.partial_sum(p)
 
     def output(self, stats: RowStats = PER_ROW) -> jax.Array:
         """The weighted mean of the values, or 0 for a row that saw no key."""

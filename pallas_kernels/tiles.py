@@ -21,6 +21,11 @@ class Sequences(NamedTuple):
     def where(self, chosen: Bool[Array, " seqs"]) -> "Sequences":
         return self._replace(q_len=jnp.where(chosen, self.q_len, 0))
 
+    def last_rows(self) -> "Sequences":
+        """Only the last query of each."""
+        q_len = jnp.minimum(self.q_len, 1)
+        return self._replace(first_row=self.first_row + self.q_len - q_len, q_len=q_len)
+
     def with_padding(self, first_row: jax.Array, tokens: int) -> "Sequences":
         """Adds the padding rows as a sequence with no keys, for which a kernel writes zeros."""
         return jax.tree.map(
@@ -46,10 +51,27 @@ class Tile(NamedTuple):
     clear_start: jax.Array
     clear_stop: jax.Array
 
+    @classmethod
+    def of(
+        cls, seq: jax.Array, own: Sequences, window: jax.Array, block_q: int, variant: Variant
+    ) -> "Tile":
+        """The tile at `window` of the sequence that `own` describes. Elementwise."""
+        stop_row = own.first_row + own.q_len
+        row_start, row_stop = lax.max(window, own.first_row), lax.min(window + block_q, stop_row)
+        shift = own.kv_len - stop_row  # From a row to its position.
+        keys = variant.key_range(row_start + shift, row_stop - 1 + shift, own.kv_len)
+        return cls(seq, window, row_start, row_stop, window + shift, own.kv_len, *keys)
+
     def blocks(self, block_kv: int) -> tuple[jax.Array, jax.Array]:
         """The half-open range of KV blocks that hold a visible key."""
         size = jnp.int32(block_kv)
         return lax.div(self.key_start, size), lax.div(self.key_stop + (size - 1), size)
+
+    def parts(self, start: jax.Array, block_kv: int, size: int) -> tuple[jax.Array, jax.Array]:
+        """The same for the parts, of `size` keys each, of the block at position `start`."""
+        first = lax.max(self.key_start - start, jnp.int32(0))
+        stop = lax.min(self.key_stop - start, jnp.int32(block_kv))
+        return lax.div(first, jnp.int32(size)), lax.div(stop + (size - 1), jnp.int32(size))
 
     def needs_mask(self, start: jax.Array, block_kv: int) -> jax.Array:
         """Whether some query misses some key of the block at position `start`."""
@@ -89,6 +111,10 @@ class Tiles:
         packed = jnp.append(jnp.where(real, fields, 0).ravel(), jnp.minimum(count, len(fields)))
         return cls(packed.astype(jnp.int32))
 
+    @staticmethod
+    def size(capacity: int) -> int:
+        return capacity * _FIELDS + 1
+
     @property
     def capacity(self) -> int:
         return self.packed.shape[0] // _FIELDS
@@ -99,6 +125,11 @@ class Tiles:
 
     def __getitem__(self, index: jax.Array | int) -> Tile:
         return Tile(*(self.packed[index * _FIELDS + field] for field in range(_FIELDS)))
+
+    def put(self, index: jax.Array, tile: Tile) -> None:
+        """For a kernel, where `packed` is a ref."""
+        for field, value in enumerate(tile):
+            self.packed[index * _FIELDS + field] = value
 
     def all(self) -> Tile:
         """Every tile at once: each field has shape `[capacity]`."""
@@ -143,27 +174,19 @@ def plan_tiles(
     counts = jnp.where(seqs.q_len > 0, -((first_window - stop_row) // block_q), 0)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
 
-    index = jnp.arange(_capacity(len(counts), tokens, block_q, align), dtype=jnp.int32)
+    index = jnp.arange(most_tiles(len(counts), tokens, block_q, align), dtype=jnp.int32)
     seq = segment_of(ends, index)
     window = first_window[seq] + (index - (ends - counts)[seq]) * block_q
-    row_start = jnp.maximum(window, seqs.first_row[seq])
-    row_stop = jnp.minimum(window + block_q, stop_row[seq])
-    kv_len = seqs.kv_len[seq]
-    shift = kv_len - stop_row[seq]  # From a row to its position.
-    keys = variant.key_range(row_start + shift, row_stop - 1 + shift, kv_len)
-
-    tiles = Tile(seq, window, row_start, row_stop, window + shift, kv_len, *keys)
-    return Tiles.pack(tiles, ends[-1])
+    own = jax.tree.map(lambda field: field[seq], seqs)
+    return Tiles.pack(Tile.of(seq, own, window, block_q, variant), ends[-1])
 
 
 def plan_decode(seqs: Sequences, variant: Variant, *, tokens: int) -> Tiles:
     """One tile for the last query of each sequence that has any."""
-    q_len = jnp.minimum(seqs.q_len, 1)
-    last = Sequences(seqs.first_row + seqs.q_len - q_len, q_len, seqs.kv_len)
-    return plan_tiles(last, variant, tokens=min(tokens, len(q_len)), block_q=1)
+    return plan_tiles(seqs.last_rows(), variant, tokens=min(tokens, len(seqs.q_len)), block_q=1)
 
 
-def _capacity(seqs: int, tokens: int, block_q: int, align: int) -> int:
+def most_tiles(seqs: int, tokens: int, block_q: int, align: int) -> int:
     """The most tiles that any batch of these sizes needs."""
     if align == block_q:  # Windows lie on one grid, and each new sequence adds at most one.
         return min(tokens, -(-tokens // block_q) + seqs - 1)

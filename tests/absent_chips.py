@@ -73,7 +73,7 @@ def device(chip):
         reason = f"compiling for {chip} needs {package}, which `make test-all` installs on Linux"
         (pytest.fail if os.environ.get("REQUIRE_COMPILERS") else pytest.skip)(reason)
     if chip in TPUS:
-        return topologies.get_topology_desc(TPUS[chip], "tpu").devices[0]
+        return topologies.get_topology_desc(TPUS[chip], "tpu", **({"chip_config_name":"megacore"} if chip=="v4" else {})).devices[0]
     config = _gpu_description(*GPUS[chip])
     return topologies.get_topology_desc(
         platform="cuda", topology="1x1x1", target_config=config

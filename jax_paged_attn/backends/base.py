@@ -14,6 +14,7 @@ from jax_paged_attn._operands import check_operands
 from jax_paged_attn.backends.target import Target, find_target
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from pallas_kernels.pages import PageFormat, Pair, scatter
 
 Result = tuple[Float[Array, "T Hq Dv"], Float[Array, "T Hq"] | None]
 
@@ -108,3 +109,8 @@ class Backend(abc.ABC):
     def mixed(self, call: Call) -> Result:
         """Attention for any batch, with each sequence on the kernel that suits it."""
         return self.extend(call)
+
+    def _write(
+        self, pools: Pair, rows: Pair, slots: jax.Array, form: PageFormat, target: Target
+    ) -> Pair:
+        return scatter(pools, rows, slots)

@@ -1,37 +1,52 @@
 """The backend for TPUs."""
 
 import dataclasses
-from typing import ClassVar
+import functools
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
+from jax_paged_attn import _checks
 from jax_paged_attn.backends.base import Call
 from jax_paged_attn.backends.pallas import PallasBackend
+from jax_paged_attn.backends.target import Target
 from jax_paged_attn.backends.tiled import max_kv_len
 from pallas_kernels import compat
-from pallas_kernels.pages import LANES, Pages
+from pallas_kernels.pages import LANES, PageFormat, Pages, Pair, scatter
 from pallas_kernels.softmax import Attended
-from pallas_kernels.tiles import Sequences, Tile, Tiles
-from pallas_kernels.tpu.config import ROW_TILE, Chip, Config, block_sizes
+from pallas_kernels.tiles import Sequences, Tile
+from pallas_kernels.tpu.config import ROW_TILE, Chip, Config, Problem, write_rows
 from pallas_kernels.variant import Variant
 
-_INTERPRETED_CHIP = "TPU v6e"
+DEVICE_KINDS = {
+    "v4": "TPU v4",
+    "v5e": "TPU v5 lite",
+    "v5p": "TPU v5",
+    "v6e": "TPU v6 lite",
+    "tpu7x": "TPU7x",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MosaicTPU(PallasBackend):
     """Pallas kernels for TPU v4 and later.
 
-    `block_q` (a multiple of 16) and `block_kv` (a multiple of 128) default to the largest useful
-    sizes that fit the chip's VMEM.
+    Attributes:
+        block_q: Rows in a prefill tile, a multiple of 16.
+        block_kv: Keys in a block, a multiple of 128. Both default to the largest useful sizes that
+            fit the chip's VMEM.
+        interpret_as: The generation whose memories and cores `interpret=True` has.
     """
 
     name: ClassVar[str] = "mosaic_tpu"
     _dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float32")
+    interpret_as: str = "v6e"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _checks.one_of("interpret_as", self.interpret_as, tuple(DEVICE_KINDS))
         for name, multiple in ("block_q", ROW_TILE), ("block_kv", LANES):
             if (getattr(self, name) or 0) % multiple:
                 raise ValueError(
@@ -43,55 +58,60 @@ class MosaicTPU(PallasBackend):
             return (
                 f"the target is {call.target.device_kind}, not a TPU; interpret=True runs anywhere"
             )
-        if (chip := self._chip(call)) is None:
+        if (chip := self._chip(call.target)) is None:
             return (
                 f"the kernels need a TPU from v4 on that jax knows, not {call.target.device_kind}"
             )
         if reason := super().unsupported(call):
             return reason
         tiles = call.batch.max_seqs + 1 + len(call.q) // ROW_TILE
-        if call.page_table.size > (room := chip.max_scalars - tiles * len(Tile._fields)):
+        if call.page_table.size > (room := chip.max_scalars - tiles * (len(Tile._fields) + 2)):
             return (
                 f"page_table has {call.page_table.size} entries, and scalar memory holds {room}; "
                 "use larger pages"
             )
-        if self._block_sizes(call, chip, decode=call.batch.mode == "decode") is None:
+        kernels = {"decode": [True], "extend": [False], "mixed": [True, False]}[call.batch.mode]
+        if not all(self._block_sizes(call, chip, decode=decode) for decode in kernels):
             return f"a block of all heads does not fit in {chip.vmem >> 20} MiB of VMEM"
         return None
 
-    def _chip(self, call: Call) -> Chip | None:
-        memory = compat.tpu_memory(_INTERPRETED_CHIP if self.interpret else call.target.device_kind)
-        return None if memory is None else Chip(*memory)
+    def _chip(self, target: Target) -> Chip | None:
+        kind = DEVICE_KINDS[self.interpret_as] if self.interpret else target.device_kind
+        if (facts := compat.describe_tpu(kind)) is None:
+            return None
+        chip = Chip(*facts)
+        # A v4 or v5p can also be set up as two devices of one core each.
+        return chip if self.interpret else chip._replace(cores=min(chip.cores, target.cores))
 
     def _block_sizes(self, call: Call, chip: Chip, *, decode: bool) -> tuple[int, int] | None:
-        return block_sizes(
-            call.cache._format,
-            chip,
-            q_heads=call.q.shape[1],
-            q_itemsize=call.q.dtype.itemsize,
-            tokens=len(call.q),
-            max_kv_len=max_kv_len(call),
-            block_q=1 if decode else self.block_q,
-            block_kv=self.block_kv,
-        )
+        tokens, q_heads, _ = call.q.shape
+        itemsize = call.q.dtype.itemsize
+        problem = Problem(call.cache._format, q_heads, itemsize, tokens, max_kv_len(call))
+        return problem.block_sizes(chip, self.block_q, self.block_kv, decode=decode)
 
     def _config(self, call: Call, *, decode: bool) -> Config:
-        chip = self._chip(call)
+        chip = self._chip(call.target)
         sizes = chip and self._block_sizes(call, chip, decode=decode)
         assert chip and sizes, "`unsupported` rules this out"
         # Mosaic has no three-pass matmul, so HIGH gets the full six.
         exact = call.precision != lax.Precision.DEFAULT
         precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
-        return Config(*sizes, chip, precision, call.return_lse, self.interpret)
+        dtype = jnp.promote_types(call.q.dtype, call.cache.dtype)
+        return Config(*sizes, chip, dtype, precision, call.return_lse, self.interpret)
 
     # Pallas is imported on first use: it is slow to import.
 
+    def _decode_into(self, result, call, seqs):
+        from jax_paged_attn.backends.tiled import _pages
+
+        return self._decode_kernel(call, result, _pages(call), seqs, self._variant(call))
+
     def _decode_kernel(
-        self, call: Call, q: jax.Array, pages: Pages, tiles: Tiles, variant: Variant
+        self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended:
         from pallas_kernels.tpu.decode import decode
 
-        return decode(q, pages, tiles, variant, self._config(call, decode=True))
+        return decode(call.q, old, pages, seqs, variant, self._config(call, decode=True))
 
     def _prefill_kernel(
         self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
@@ -99,3 +119,22 @@ class MosaicTPU(PallasBackend):
         from pallas_kernels.tpu.prefill import prefill
 
         return prefill(call.q, pages, seqs, variant, self._config(call, decode=False))
+
+    def _write(
+        self, pools: Pair, rows: Pair, slots: jax.Array, form: PageFormat, target: Target
+    ) -> Pair:
+        """By the kernel where it applies. The scatter gives the same bits, more slowly."""
+        chip = self._chip(target)
+        block = chip and write_rows(form, chip, len(slots))
+        if not chip or not block or target.partitioned or form.dtype == jnp.float16:
+            return scatter(pools, rows, slots)
+        from pallas_kernels.tpu.write import write
+
+        kernel = functools.partial(write, chip=chip, block=block, interpret=self.interpret)
+        return _differentiated_as_scatter(kernel)(pools, rows, slots)
+
+
+def _differentiated_as_scatter(kernel: Any) -> Any:
+    write = jax.custom_jvp(lambda *operands: kernel(*operands))
+    write.defjvp(functools.partial(jax.jvp, scatter))
+    return write

@@ -14,6 +14,7 @@ class Target:
     compute_capability: str | None = None  # Of a GPU, where it is known.
     multiprocessors: int | None = None  # Likewise.
     partitioned: bool = False  # Whether XLA would have to split the call over several devices.
+    cores: int = 1  # Of a TPU: those that the one device has.
 
 
 def find_target(*operands: Any) -> Target:
@@ -32,6 +33,7 @@ def find_target(*operands: Any) -> Target:
         getattr(twin, "compute_capability", None),
         getattr(twin, "core_count", None),
         mesh is not None and any(n > 1 for a, n in mesh.shape.items() if a not in mesh.manual_axes),
+        getattr(device, "num_cores", None) or 1,
     )
 
 

@@ -1,6 +1,7 @@
 """Writing, reading and copying the contents of a cache."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,11 +12,11 @@ from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks
 from jax_paged_attn._operands import check_operands, check_reads, check_writes
-from jax_paged_attn.backends.selection import Implementation, named_backend
+from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.selection import BY_NAME, KERNELS_FOR, Implementation, named_backend
+from jax_paged_attn.backends.target import Target, find_target
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.cache import KVCache
-
-_scatter = jax.jit(KVCache._scatter)
 
 
 def write_kv(
@@ -29,15 +30,26 @@ def write_kv(
     """A cache with each real row of `k` and `v` in its slot, rounded and saturated to its dtype.
 
     Under `jit` with the cache donated, the write is in place. There, a row whose page id is out
-    of range is dropped. Every `implementation` writes by the same XLA scatter.
+    of range is dropped. `mosaic_tpu` writes by a kernel where it can, and the other backends by
+    XLA's scatter; the bits are the same.
     """
     layer = check_operands(cache, batch, layer)
     rows = {"tokens": batch.max_tokens, "num_kv_heads": cache.num_kv_heads}
     _checks.float_array("k", k, **rows, head_dim=cache.head_dim)
     _checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
-    named_backend(implementation)
+    target = find_target(k, v, cache)
+    backend = named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
     check_writes(cache, batch)
-    return _scatter(cache, k, v, batch.slots, layer)
+    return _write(backend, target, cache, k, v, batch.slots, layer)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _write(
+    backend: Backend, target: Target, cache: KVCache, k: Any, v: Any, slots: Any, layer: Any
+) -> KVCache:
+    rows, slots = cache._as_stored(k, v), cache._pool_slots(slots, layer)
+    k_pool, v_pool = backend._write((cache._k, cache._v), rows, slots, cache._format, target)
+    return dataclasses.replace(cache, _k=k_pool, _v=v_pool)
 
 
 def read_kv(
@@ -106,7 +118,8 @@ def _take_pages(source: KVCache, src: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _put_pages(cache: KVCache, pages: tuple[jax.Array, jax.Array], dst: jax.Array) -> KVCache:
-    ids = cache._write_ids(dst, _every_layer(cache))
+    valid = (dst >= 0) & (dst < cache.num_pages)
+    ids = jnp.where(valid, cache._read_ids(dst, _every_layer(cache)), len(cache._k))
     k, v = (
         pool.at[ids].set(new, mode="drop")
         for pool, new in zip((cache._k, cache._v), pages, strict=True)

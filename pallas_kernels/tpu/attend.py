@@ -1,8 +1,15 @@
-"""The loop that decode and prefill share: one tile's queries against its KV blocks."""
+"""The loop that decode and prefill share: one tile's queries against its KV blocks.
 
-import collections
+A block that every query sees whole is taken at once, with no mask. Any other is an edge: it is
+taken `edge_kv` keys at a time under a mask, and its hidden parts are skipped.
+
+Prefill is limited by the vector unit, so it takes whole blocks on trial: against the row maxima
+that it already has, which saves finding new ones and rescaling. Floats make that exact enough
+unless a sum nears overflow. Then the trial's sums are dropped and the block is taken as an edge.
+Blocks come last first, so the maxima start from the keys nearest to the queries.
+"""
+
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,148 +17,159 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.pages import LANES, PageFormat
-from pallas_kernels.softmax import LOWEST, RowStats, Softmax
+from pallas_kernels.softmax import SAFE_SUM
 from pallas_kernels.tiles import Tile
-from pallas_kernels.tpu.config import Config
+from pallas_kernels.tpu.config import SUBLANES, Config, aligned_counts
 from pallas_kernels.tpu.fetch import PageStream
+from pallas_kernels.tpu.state import PER_LANE, Index, SoftmaxScratch
+from pallas_kernels.tpu.units import Unit, fold_trips, staggered
 from pallas_kernels.variant import At, Variant
 
-# Score matrices in flight fill about this many vector registers' worth of values.
-_LOOKAHEAD_VALUES = 1 << 18
+_UNROLLED_SCORES = 1 << 20  # In one trip of the loop over units. Compile time follows this.
+_SCORES_AHEAD = 1 << 17  # Computed before their softmax is due.
 
 
-class LaneStats(RowStats):
-    """Row statistics as `[rows, LANES]`, which keeps all but one reduction within a lane."""
+class Queries(NamedTuple):
+    """A tile's queries as matmul rows. A unit has the query heads of `bundle` KV heads."""
 
-    def max(self, x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(x.max(axis=1, keepdims=True), (len(x), LANES))
-
-    def partial_sum(self, x: jax.Array) -> jax.Array:
-        return functools.reduce(jnp.add, (x[:, i : i + LANES] for i in range(0, x.shape[1], LANES)))
-
-    def total(self, partial: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(partial.sum(axis=1, keepdims=True), partial.shape)
-
-    def spread(self, stat: jax.Array, like: jax.Array) -> jax.Array:
-        width = like.shape[1]
-        return jnp.concatenate([stat] * pl.cdiv(width, LANES), axis=1)[:, :width]
+    ref: Any  # [units, matmul rows, bundle * head_dim]
+    bundle: int
+    heads: int  # Query heads in a unit.
+    rows: int  # Of each head, which lie one head after another.
 
 
-PER_LANE = LaneStats()
-
-
-class SoftmaxScratch(NamedTuple):
-    """A `Softmax` in VMEM for each KV head."""
-
-    max: Any
-    sum: Any
-    acc: Any
-
-    @classmethod
-    def types(cls, form: PageFormat, rows: int) -> "SoftmaxScratch":
-        widths = LANES, LANES, form.v_head_dim
-        return cls(*(pltpu.VMEM((form.kv_heads, rows, width), jnp.float32) for width in widths))
-
-    def reset(self) -> None:
-        for ref, value in zip(self, (LOWEST, 0.0, 0.0), strict=True):
-            ref[...] = jnp.full(ref.shape, value, jnp.float32)
-
-    def load(self, kv_head: int) -> Softmax:
-        return Softmax(*(ref[kv_head] for ref in self))
-
-    def store(self, kv_head: int, state: Softmax) -> None:
-        for ref, value in zip(self, state, strict=True):
-            ref[kv_head] = value
+class _Keys(NamedTuple):
+    k_ref: Any
+    v_ref: Any
+    offset: Index  # Of the first key, in the refs.
+    position: jax.Array
+    count: int
+    masked: bool
 
 
 @dataclasses.dataclass(frozen=True)
-class Queries:
-    """A tile's queries, with the query heads of each KV head stacked as the rows of one matmul."""
+class TileAttention:
+    tile: Tile
+    queries: Queries
+    stream: PageStream
+    softmax: SoftmaxScratch  # With two sides, whole blocks are taken on trial.
+    variant: Variant
+    config: Config
 
-    ref: Any  # [kv_heads, rows, head_dim]
-    group: int
-    split_row: Callable[[jax.Array], tuple[jax.Array, Any]]  # To (head in group, row in window).
+    def run(self) -> Index:
+        """Takes in all the tile's keys. Returns the side of `softmax` that holds the result."""
+        first, last = self.stream.blocks(self.tile)
+        on_trial = self.softmax.acc.shape[0] == 2
+        size = self.config.block_kv
 
+        def attend_block(nth: jax.Array, side: jax.Array) -> jax.Array:
+            start = (last - nth) * size
+            whole = _Keys(*self.stream.next(self.tile, last - nth), 0, start, size, masked=False)
+            clear = ~self.tile.needs_mask(start, size)
+            if on_trial:
+                clear &= nth > 0
+                taken = lax.cond(clear, lambda: self._try(whole, side), lambda: jnp.int32(0))
+                side ^= taken
+                clear = taken == 1
+            else:
+                pl.when(clear)(lambda: self._update(whole, 0))
+            pl.when(~clear)(lambda: self._edge(whole, side if on_trial else 0))
+            return side
 
-def attend_tile(
-    tile: Tile,
-    queries: Queries,
-    stream: PageStream,
-    softmax: SoftmaxScratch,
-    variant: Variant,
-    config: Config,
-) -> None:
-    """Leaves the tile's result in `softmax`."""
-    softmax.reset()
+        side = lax.fori_loop(0, last + 1 - first, attend_block, jnp.int32(0))
+        return side if on_trial else 0
 
-    @pl.loop(*stream.blocks(tile))
-    def _(block: jax.Array) -> None:
-        start = block * config.block_kv
-        keys = _Block(*stream.next(tile, block), start, stream.pages.format)
-        attend = functools.partial(_attend_block, tile, queries, keys, softmax, variant, config)
+    def _edge(self, block: _Keys, side: Index) -> None:
+        size = self.config.edge_kv
 
-        @pl.when(start < tile.key_stop)  # A tile without keys has one block, an empty one.
-        def _() -> None:
-            masked = tile.needs_mask(start, config.block_kv)
-            lax.cond(masked, lambda: attend(masked=True), lambda: attend(masked=False))
+        @pl.loop(*self.tile.parts(block.position, block.count, size))
+        def _(part: jax.Array) -> None:
+            offset = pl.multiple_of(part * size, size)
+            keys = block._replace(offset=offset, position=block.position + offset, count=size)
+            self._update(keys._replace(masked=True), side)
 
+    def _update(self, keys: _Keys, side: Index) -> None:
+        def finish(unit: Unit, logits: jax.Array) -> None:
+            state = self.softmax.load(side, unit.index).update(
+                logits, lambda acc, p: acc + self._values(p, keys, unit), PER_LANE
+            )
+            self.softmax.store(side, unit.index, state)
 
-class _Block(NamedTuple):
-    k_ref: Any
-    v_ref: Any
-    start: jax.Array
-    form: PageFormat
+        def trip(units: list[Unit], _: None) -> None:
+            ahead = min(_SCORES_AHEAD // (self._rows * keys.count + 1), 8)
+            staggered(units, ahead, lambda unit: self._logits(keys, unit), finish)
 
-    def k(self, head: int) -> jax.Array:
-        return self.form.values(self.k_ref[:, pl.ds(head * self.form.head_dim, self.form.head_dim)])
+        self._fold_units(keys, trip, None)
 
-    def v(self, head: int) -> jax.Array:
-        dim = self.form.v_head_dim
-        return self.form.values(self.v_ref[:, pl.ds(head * dim, dim)])
+    def _try(self, keys: _Keys, side: jax.Array) -> jax.Array:
+        """Writes the sums with this block to the other side. Returns 1 if they are safe, else 0."""
 
+        shape = SUBLANES, LANES
 
-def _attend_block(
-    tile: Tile,
-    queries: Queries,
-    block: _Block,
-    softmax: SoftmaxScratch,
-    variant: Variant,
-    config: Config,
-    *,
-    masked: bool,
-) -> None:
-    kv_heads, rows, _ = queries.ref.shape
-    dtype = jnp.promote_types(queries.ref.dtype, block.form.dtype)
-    shape = rows, config.block_kv
-    head_in_group, row = queries.split_row(lax.broadcasted_iota(jnp.int32, shape, 0))
-    q_pos, kv_pos = tile.position + row, block.start + lax.broadcasted_iota(jnp.int32, shape, 1)
+        def trip(units: list[Unit], safe: jax.Array) -> jax.Array:
+            largest = jnp.zeros(shape, jnp.float32)
 
-    def matmul(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
-        dims = ((1,), (b_axis,)), ((), ())
+            def weigh(unit: Unit) -> jax.Array:
+                nonlocal largest
+                state = self.softmax.load(side, unit.index)
+                p, total = state.weigh(self._logits(keys, unit), PER_LANE)
+                self.softmax.sum[1 - side, unit.index] = total
+                largest = jnp.maximum(largest, total.reshape(-1, *shape).max(axis=0))
+                return p.astype(self.config.dtype)
+
+            def add(unit: Unit, p: jax.Array) -> None:
+                acc = self.softmax.acc
+                acc[1 - side, unit.index] = acc[side, unit.index] + self._values(p, keys, unit)
+
+            staggered(units, 1, weigh, add)
+            return safe & (largest.max() < SAFE_SUM).astype(jnp.int32)
+
+        return self._fold_units(keys, trip, jnp.int32(1))
+
+    def _fold_units(self, keys: _Keys, trip: Callable[..., Any], carry: Any) -> Any:
+        bundle = self.queries.bundle
+        counts = [n // bundle for n in aligned_counts(self._form) if n % bundle == 0]
+        few = [n for n in counts if n * self._rows * keys.count <= _UNROLLED_SCORES]
+        return fold_trips(counts[-1], max(few, default=counts[0]), trip, carry)
+
+    def _logits(self, keys: _Keys, unit: Unit) -> jax.Array:
+        shape = self._rows, keys.count
+        stacked, rows = lax.broadcasted_iota(jnp.int32, shape, 0), jnp.int32(self.queries.rows)
+        head, row = lax.div(stacked, rows), lax.rem(stacked, rows)
+        at = At(
+            self.tile.seq,
+            unit.index * self.queries.heads + head,
+            self.tile.position + row,
+            keys.position + lax.broadcasted_iota(jnp.int32, shape, 1),
+        )
+        q = self.queries.ref[unit.index]
+        k = self._load(keys.k_ref, self._form.head_dim, keys, unit)
+        logits = self.variant.logits(self._matmul(q, k, 1), at)
+        return self.variant.mask(logits, at, self.tile.kv_len) if keys.masked else logits
+
+    def _values(self, p: jax.Array, keys: _Keys, unit: Unit) -> jax.Array:
+        v = self._load(keys.v_ref, self._form.v_head_dim, keys, unit)
+        if keys.masked:  # In float32, since older chips cannot select between 16-bit values.
+            position = keys.position + lax.broadcasted_iota(jnp.int32, v.shape, 0)
+            v = self.tile.zero_stale(v.astype(jnp.float32), position)
+        return self._matmul(p, v, 0)
+
+    def _load(self, ref: Any, dim: int, keys: _Keys, unit: Unit) -> jax.Array:
+        rows = pl.ds(keys.offset, keys.count)
+        return self._form.values(unit.load(ref, self.queries.bundle * dim, rows))
+
+    def _matmul(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
+        dims, dtype = (((1,), (b_axis,)), ((), ())), self.config.dtype
         return lax.dot_general(
-            a.astype(dtype), b.astype(dtype), dims, config.precision, jnp.float32
+            a.astype(dtype), b.astype(dtype), dims, self.config.precision, jnp.float32
         )
 
-    def logits(head: int) -> jax.Array:
-        at = At(tile.seq, head * queries.group + head_in_group, q_pos, kv_pos)
-        result = variant.logits(matmul(queries.ref[head], block.k(head), 1), at)
-        return variant.mask(result, at, tile.kv_len) if masked else result
+    @property
+    def _rows(self) -> int:
+        return self.softmax.max.shape[1]
 
-    def add_values(head: int, acc: jax.Array, p: jax.Array) -> jax.Array:
-        v = block.v(head)
-        if masked:  # In float32, since older chips cannot select between 16-bit values.
-            position = block.start + lax.broadcasted_iota(jnp.int32, v.shape, 0)
-            v = tile.zero_stale(v.astype(jnp.float32), position)
-        return acc + matmul(p, v, 0)
-
-    # Issuing later heads' QK before this head's PV keeps the MXU fed during the softmax.
-    ahead = min(max(_LOOKAHEAD_VALUES // (rows * config.block_kv), 1), 8, kv_heads)
-    pending = collections.deque(logits(head) for head in range(ahead))
-    for head in range(kv_heads):
-        if head + ahead < kv_heads:
-            pending.append(logits(head + ahead))
-        add = functools.partial(add_values, head)
-        softmax.store(head, softmax.load(head).update(pending.popleft(), add, PER_LANE))
+    @property
+    def _form(self) -> PageFormat:
+        return self.stream.pages.format

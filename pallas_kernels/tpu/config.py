@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.pages import LANES, PageFormat, round_up
@@ -10,15 +11,17 @@ from pallas_kernels.pages import LANES, PageFormat, round_up
 SUBLANES = 8
 ROW_TILE = 16  # Rows in a tile of 16-bit values. Copies start and end on such tiles.
 DEPTH = 3  # KV buffers: one in use, the others in flight.
-_MAX_BLOCK_KV = 512
-_MAX_MATMUL_ROWS = 512  # Enough to keep the MXU busy; more only lengthens compilation.
+_MATMUL_ROWS = 512  # Enough to keep the MXU busy; more only lengthens compilation.
+_PREFILL_KEYS = 512
+_DECODE_KEYS = 2048
+_DECODE_VALUES = 1 << 21  # In a block of K and V. More only lengthens compilation.
+_WRITE_ROWS = 512
 
 
 class Chip(NamedTuple):
-    """One core's memories, in bytes."""
-
-    vmem: int
+    vmem: int  # Bytes in each core.
     smem: int
+    cores: int  # That share one device's memory.
 
     @property
     def vmem_budget(self) -> int:
@@ -32,51 +35,84 @@ class Chip(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_q: int  # 1 for decode.
+    block_q: int  # Rows of Q in a grid step.
     block_kv: int
     chip: Chip
+    dtype: jnp.dtype  # Of the matmuls' operands.
     precision: lax.Precision
     with_lse: bool
     interpret: bool
 
-
-def vmem_needed(
-    form: PageFormat, q_heads: int, q_itemsize: int, block_q: int, block_kv: int
-) -> int:
-    """An upper estimate of a kernel's buffers and spilled values, in bytes."""
-    rows = round_up(block_q * q_heads // form.kv_heads, SUBLANES)
-    d, dv = round_up(form.head_dim, LANES), round_up(form.v_head_dim, LANES)
-    kv = DEPTH * block_kv * (form.k_width + form.v_width) * form.dtype.itemsize
-    q_and_out = form.kv_heads * rows * (3 * d + 2 * dv) * q_itemsize
-    softmax = form.kv_heads * rows * (dv + 4 * LANES) * 4
-    # Scores and weights for the heads in flight, and the pieces of a float32 matmul's operands.
-    values = (6 * rows * block_kv + 4 * (rows + block_kv) * (d + dv)) * 4
-    return kv + q_and_out + softmax + values
+    @property
+    def edge_kv(self) -> int:
+        """The keys taken at a time from a block that is partly hidden."""
+        return LANES if self.block_kv % (2 * LANES) else 2 * LANES
 
 
-def block_sizes(
-    form: PageFormat,
-    chip: Chip,
-    *,
-    q_heads: int,
-    q_itemsize: int,
-    tokens: int,
-    max_kv_len: int,
-    block_q: int | None = None,
-    block_kv: int | None = None,
-) -> tuple[int, int] | None:
-    """The largest useful `(block_q, block_kv)` that fits, or None. Given sizes are kept."""
-    group = q_heads // form.kv_heads
-    most_q = min(round_up(tokens, ROW_TILE), max(_MAX_MATMUL_ROWS // group, ROW_TILE))
-    most_kv = min(round_up(max_kv_len, LANES), _MAX_BLOCK_KV)
-    candidates = [
-        (q, kv)
-        for q in ([block_q] if block_q else _powers_of_two(ROW_TILE, min(most_q, 256)))
-        for kv in ([block_kv] if block_kv else _powers_of_two(LANES, most_kv))
-        if vmem_needed(form, q_heads, q_itemsize, q, kv) <= chip.vmem_budget
+def aligned_counts(form: PageFormat) -> list[int]:
+    """The numbers of KV heads that cut a row into equal parts on lane boundaries."""
+    return [
+        n
+        for n in range(1, form.kv_heads + 1)
+        if form.kv_heads % n == 0
+        and (n == form.kv_heads or n * form.head_dim % LANES == n * form.v_head_dim % LANES == 0)
     ]
-    return max(candidates, key=lambda sizes: (sizes[0] * sizes[1], sizes[0]), default=None)
 
 
-def _powers_of_two(low: int, high: int) -> list[int]:
-    return [low << shift for shift in range((high // low).bit_length())]
+class Problem(NamedTuple):
+    """The shapes that block sizes depend on."""
+
+    form: PageFormat
+    q_heads: int
+    q_itemsize: int
+    tokens: int
+    max_kv_len: int
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.form.kv_heads
+
+    def vmem_needed(self, block_q: int, block_kv: int, *, decode: bool) -> int:
+        """An upper estimate of a kernel's buffers and spilled values, in bytes."""
+        form = self.form
+        d, dv = round_up(form.head_dim, LANES), round_up(form.v_head_dim, LANES)
+        kv = DEPTH * block_kv * (form.k_width + form.v_width) * form.dtype.itemsize
+        q_and_out = block_q * self.q_heads * (d + dv) * (20 if decode else 3 * self.q_itemsize)
+        rows = round_up(self.group * (1 if decode else block_q), SUBLANES)
+        softmax = form.kv_heads * rows * (2 * dv + 3 * LANES) * 4
+        # Scores and weights for the heads in flight, and the pieces of a float32 matmul's operands.
+        values = (4 * rows * block_kv + self.q_itemsize * (rows + block_kv) * (d + dv)) * 4
+        return kv + q_and_out + softmax + values
+
+    def block_sizes(
+        self, chip: Chip, block_q: int | None, block_kv: int | None, *, decode: bool
+    ) -> tuple[int, int] | None:
+        """The largest useful `(block_q, block_kv)` that fits, or None. Given sizes are kept."""
+        most_q = min(round_up(self.tokens, ROW_TILE), _MATMUL_ROWS // self.group, 256)
+        most_kv = _PREFILL_KEYS
+        if decode:
+            block_q = ROW_TILE
+            most_kv = min(_DECODE_VALUES // (self.form.k_width + self.form.v_width), _DECODE_KEYS)
+        most_kv = min(most_kv, round_up(self.max_kv_len, LANES))
+        candidates = [
+            (q, kv)
+            for q in ([block_q] if block_q else _doublings(ROW_TILE, most_q))
+            for kv in ([block_kv] if block_kv else _doublings(LANES, most_kv))
+            if self.vmem_needed(q, kv, decode=decode) <= chip.vmem_budget
+        ]
+        return max(candidates, key=lambda sizes: (sizes[0] * sizes[1], sizes[0]), default=None)
+
+
+def write_rows(form: PageFormat, chip: Chip, tokens: int) -> int | None:
+    """The rows that the write kernel takes in a grid step, or None if it cannot serve."""
+    if form.page_size % ROW_TILE or not 0 < 2 * tokens <= chip.max_scalars:
+        return None
+    # Two input buffers, a widened copy with its margins, and the tiles in flight.
+    per_row = (form.k_width + form.v_width) * (6 * form.dtype.itemsize + 12)
+    sizes = _doublings(ROW_TILE, min(2 * tokens - 1, _WRITE_ROWS))
+    return max((rows for rows in sizes if rows * per_row <= chip.vmem_budget), default=None)
+
+
+def _doublings(low: int, high: int) -> list[int]:
+    """`low`, and its doublings up to `high`."""
+    return [low << shift for shift in range(max(high // low, 1).bit_length())]

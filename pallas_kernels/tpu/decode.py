@@ -1,53 +1,114 @@
-"""Decode: one query per tile, whose heads are the matmul rows."""
+"""Decode: a grid step takes the sequences of `block_q` rows, and a row's heads are matmul rows.
 
-from typing import Any
+The time goes into loading K and V as the MXU's weights. So several KV heads share one matmul:
+each query head is zero outside its own KV head's columns, and keeps only those of the result.
+Small heads then fill the lanes without padding, and no load is off a lane boundary.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.pages import LANES, Pages, pad_to_multiple
+from pallas_kernels.pages import Pages, pad_to_multiple, round_up
 from pallas_kernels.softmax import Attended
-from pallas_kernels.tiles import Tile, Tiles
-from pallas_kernels.tpu.attend import PER_LANE, Queries, SoftmaxScratch, attend_tile
-from pallas_kernels.tpu.config import SUBLANES, Config
-from pallas_kernels.tpu.fetch import PageStream
-from pallas_kernels.tpu.launch import Blocked, launch
+from pallas_kernels.tiles import Sequences, Tile
+from pallas_kernels.tpu.attend import Queries, TileAttention
+from pallas_kernels.tpu.config import SUBLANES, Config, aligned_counts
+from pallas_kernels.tpu.launch import Step, launch
+from pallas_kernels.tpu.plan import plan
+from pallas_kernels.tpu.state import PER_LANE, SoftmaxScratch
 from pallas_kernels.variant import Variant
 
 
+class _Bundles(NamedTuple):
+    """How KV heads share matmuls: `size` to each."""
+
+    size: int
+    group: int
+
+    @property
+    def heads(self) -> int:
+        return self.size * self.group
+
+    def widen(self, q: Float[Array, "heads D"]) -> Float[Array, "rows size*D"]:
+        q = pad_to_multiple(q, SUBLANES)
+        return jnp.concatenate([jnp.where(self._reads(q, i), q, 0) for i in range(self.size)], 1)
+
+    def narrow(self, out: Float[Array, "rows size*Dv"]) -> Float[Array, "heads Dv"]:
+        own, *others = jnp.split(out, self.size, axis=1)
+        for i, other in enumerate(others, 1):
+            own = jnp.where(self._reads(own, i), other, own)
+        return own[: self.heads]
+
+    def _reads(self, like: jax.Array, kv_head: int) -> jax.Array:
+        head = lax.broadcasted_iota(jnp.int32, like.shape, 0) - kv_head * self.group
+        return (head >= 0) & (head < self.group)
+
+
 def decode(
-    q: Float[Array, "tiles Hq D"], pages: Pages, tiles: Tiles, variant: Variant, config: Config
+    q: Float[Array, "T Hq D"],
+    old: Attended,
+    pages: Pages,
+    seqs: Sequences,
+    variant: Variant,
+    config: Config,
 ) -> Attended:
-    """Attends from row `i` of `q` to the keys of tile `i`. Padding tiles give undefined rows."""
-    (count, q_heads, _), form = q.shape, pages.format
-    group = q_heads // form.kv_heads
-    stacked = pad_to_multiple(q.reshape(count, form.kv_heads, group, -1), SUBLANES, axis=2)
+    """`old`, with the result for the last row of each of `seqs` filled in."""
+    (tokens, q_heads, dim), form = q.shape, pages.format
+    group, counts = q_heads // form.kv_heads, aligned_counts(form)
+    bundles = _Bundles(next((n for n in counts if n * group >= SUBLANES), counts[-1]), group)
+    units, rows = form.kv_heads // bundles.size, round_up(bundles.heads, SUBLANES)
 
-    def body(
-        tile: Tile, stream: PageStream, q_ref: Any, out: Any, lse: Any, softmax: SoftmaxScratch
-    ) -> None:
-        queries = Queries(q_ref.at[0], group, split_row=lambda row: (row, jnp.zeros_like(row)))
-        attend_tile(tile, queries, stream, softmax, variant, config)
-        for head in range(form.kv_heads):
-            state = softmax.load(head)
-            out[0, head] = state.output(PER_LANE).astype(out.dtype)
-            if lse is not None:
-                lse[0, head] = state.lse(PER_LANE)
+    def body(step: Step, softmax: SoftmaxScratch, wide_q: Any, q: Any, out: Any) -> None:
+        # Single rows can be picked only from 32-bit values.
+        assert step.old is not None
+        q[...], out[...] = (_by_head(ref[...], q_heads) for ref in (step.q, step.old.out))
+        if step.old.lse is not None:
+            step.new.lse[...] = step.old.lse[...]
 
-    out, lse = launch(
+        @step.for_each_tile
+        def _(tile: Tile) -> None:
+            row = lax.rem(tile.window, jnp.int32(config.block_q))
+            for unit in range(units):
+                wide_q[unit] = bundles.widen(q[pl.ds(unit * bundles.heads, bundles.heads), row])
+                softmax.reset(unit)
+            queries = Queries(wide_q, bundles.size, bundles.heads, 1)
+            TileAttention(tile, queries, step.stream, softmax, variant, config).run()
+            states = [softmax.load(0, unit) for unit in range(units)]
+            for unit, state in enumerate(states):
+                heads = pl.ds(unit * bundles.heads, bundles.heads)
+                out[heads, row] = bundles.narrow(state.output(PER_LANE))
+            if step.new.lse is not None:
+                by_head = [state.lse(PER_LANE)[: bundles.heads] for state in states]
+                step.new.lse[pl.ds(row, 1)] = _as_row(jnp.concatenate(by_head))
+
+        step.new.out[...] = jnp.concatenate(list(out[...]), axis=1).astype(step.new.out.dtype)
+
+    return launch(
         body,
-        Blocked(stacked, 1),
-        Blocked(jax.ShapeDtypeStruct((*stacked.shape[:3], form.v_head_dim), q.dtype), 1),
-        Blocked(jax.ShapeDtypeStruct((*stacked.shape[:3], LANES), jnp.float32), 1),
+        q,
+        old,
         pages,
-        tiles,
+        plan(seqs.last_rows(), variant, config, tokens=tokens, tile_rows=1),
         config,
-        block_of=lambda index, tile: index,
-        scratch=(SoftmaxScratch.types(form, stacked.shape[2]),),
+        scratch=(
+            SoftmaxScratch.types(1, units, rows, bundles.size * form.v_head_dim),
+            pltpu.VMEM((units, rows, bundles.size * dim), jnp.float32),
+            *(pltpu.VMEM((q_heads, config.block_q, d), jnp.float32) for d in (dim, form.v_head_dim)),
+        ),
         name="paged_decode",
     )
-    return Attended(
-        out[:, :, :group].reshape(count, q_heads, -1),
-        None if lse is None else lse[:, :, :group, 0].reshape(count, q_heads),
-    )
+
+
+def _by_head(x: Float[Array, "rows Hq*D"], heads: int) -> Float[Array, "Hq rows D"]:
+    return jnp.stack(jnp.split(x.astype(jnp.float32), heads, axis=1))
+
+
+def _as_row(stat: Float[Array, "Hq LANES"]) -> Float[Array, "1 Hq"]:
+    head, lane = (lax.broadcasted_iota(jnp.int32, (len(stat),) * 2, axis) for axis in (0, 1))
+    return jnp.where(head == lane, PER_LANE.spread(stat, head), 0).sum(axis=0, keepdims=True)

@@ -32,7 +32,7 @@ class StreamScratch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PageStream:
-    """The KV blocks of all tiles, in order, through a ring of `DEPTH` slots.
+    """The KV blocks of a run of tiles, each tile's from last to first, through `DEPTH` slots.
 
     The fetching runs `DEPTH - 1` blocks ahead of the reading and does not stop at the end of a
     tile, so only the very first block is waited for in full. The reader must call `next` once for
@@ -41,61 +41,91 @@ class PageStream:
 
     pages: Pages
     tiles: Tiles
+    stop_tile: jax.Array
     scratch: StreamScratch
+    unroll: bool  # Whether a whole block's copies are issued in straight-line code.
 
     @property
     def block_kv(self) -> int:
         return self.scratch.k.shape[1]
 
     def blocks(self, tile: Tile) -> tuple[jax.Array, jax.Array]:
-        """A tile without keys gets one empty block, so the cursor never has to skip tiles."""
+        """The first block and the last. A tile without keys gets an empty one, so none is skipped."""
         first, stop = tile.blocks(self.block_kv)
-        return first, jnp.maximum(stop, first + 1)
+        return first, lax.max(stop - 1, first)
 
-    def open(self) -> None:
+    def open(self, first_tile: jax.Array) -> None:
         cursor = self.scratch.cursor
-        cursor[_TILE] = cursor[_FILL_SLOT] = cursor[_READ_SLOT] = jnp.int32(0)
-        cursor[_BLOCK] = self.blocks(self.tiles[0])[0]
-        pl.loop(0, DEPTH - 1)(lambda _: self._prefetch())
+        cursor[_FILL_SLOT] = cursor[_READ_SLOT] = jnp.int32(0)
+        self._seek(first_tile)
+        pl.loop(0, DEPTH - 1)(lambda _: self._prefetch(unroll=False))
 
     def next(self, tile: Tile, block: jax.Array) -> tuple[Any, Any]:
         """Refs to a block's K and V, good until the next call. Stale slots hold anything."""
-        self._prefetch()  # Into the slot that the previous call handed out.
+        self._prefetch(self.unroll)  # Into the slot that the previous call handed out.
         slot = self._rotate(_READ_SLOT)
-        self._for_each_copy(tile, block, slot, lambda copy: copy.wait())
-        return self.scratch.k.at[slot], self.scratch.v.at[slot]
+        k, v = self.scratch.k.at[slot], self.scratch.v.at[slot]
 
-    def _prefetch(self) -> None:
+        def await_whole() -> None:  # A semaphore counts bytes, so one wait serves many copies.
+            for ring in k, v:
+                pltpu.make_async_copy(ring, ring, self.scratch.landed.at[slot]).wait()
+
+        def await_part() -> None:
+            self._for_each_chunk(tile, block, slot, lambda copy: copy.wait())
+
+        lax.cond(tile.has_stale_keys(block * self.block_kv, self.block_kv), await_part, await_whole)
+        return k, v
+
+    def _seek(self, index: jax.Array) -> None:
+        cursor = self.scratch.cursor
+        cursor[_TILE] = index
+        cursor[_BLOCK] = self.blocks(self.tiles[lax.min(index, self.tiles.capacity - 1)])[1]
+
+    def _prefetch(self, unroll: bool) -> None:
         cursor = self.scratch.cursor
         index, block = cursor[_TILE], cursor[_BLOCK]
 
-        @pl.when(index < self.tiles.count)
+        @pl.when(index < self.stop_tile)
         def _() -> None:
-            tile = self.tiles[index]
-            self._for_each_copy(tile, block, self._rotate(_FILL_SLOT), lambda copy: copy.start())
-            done = block + 1 == self.blocks(tile)[1]
-            following = self.tiles[jnp.minimum(index + 1, self.tiles.capacity - 1)]
-            cursor[_TILE] = jnp.where(done, index + 1, index)
-            cursor[_BLOCK] = jnp.where(done, self.blocks(following)[0], block + 1)
+            tile, slot = self.tiles[index], self._rotate(_FILL_SLOT)
+
+            def start(whole: bool) -> None:
+                self._for_each_chunk(tile, block, slot, lambda copy: copy.start(), whole)
+
+            if unroll:
+                stale = tile.has_stale_keys(block * self.block_kv, self.block_kv)
+                lax.cond(stale, lambda: start(whole=False), lambda: start(whole=True))
+            else:
+                start(whole=False)
+            cursor[_BLOCK] = block - 1
+            pl.when(block == self.blocks(tile)[0])(lambda: self._seek(index + 1))
 
     def _rotate(self, entry: int) -> jax.Array:
         slot = self.scratch.cursor[entry]
-        self.scratch.cursor[entry] = jnp.where(slot == DEPTH - 1, 0, slot + 1)
+        self.scratch.cursor[entry] = lax.select(slot == DEPTH - 1, jnp.int32(0), slot + 1)
         return slot
 
-    def _for_each_copy(
-        self, tile: Tile, block: jax.Array, slot: jax.Array, act: Callable[[Any], None]
+    def _for_each_chunk(
+        self,
+        tile: Tile,
+        block: jax.Array,
+        slot: jax.Array,
+        act: Callable[[Any], None],
+        whole: bool = False,
     ) -> None:
-        """A copy moves a page, or the part of one that lies in the block, for all heads."""
+        """A chunk is a page, or the part of one that lies in the block, for all heads."""
         chunk = self.pages.format.chunk(self.block_kv)
         start = block * self.block_kv
-        keys = jnp.minimum(tile.key_stop - start, self.block_kv)
 
-        @pl.loop(0, lax.div(keys + (chunk - 1), jnp.int32(chunk)))
-        def _(i: jax.Array) -> None:
-            page, row = self.pages.locate(tile.seq, start + i * chunk)
-            source = page, pl.ds(pl.multiple_of(row, chunk), chunk)
+        def one(i: jax.Array) -> None:
+            page, row = self.pages.locate_chunk(tile.seq, block * (self.block_kv // chunk) + i, chunk)
+            source = page, pl.ds(row, chunk)
             target = slot, pl.ds(pl.multiple_of(i * chunk, chunk), chunk)
             landed = self.scratch.landed.at[slot]
             for pool, ring in (self.pages.k, self.scratch.k), (self.pages.v, self.scratch.v):
                 act(pltpu.make_async_copy(pool.at[source], ring.at[target], landed))
+
+        if whole:
+            pl.loop(0, self.block_kv // chunk, unroll=True)(one)
+        else:
+            pl.loop(*tile.parts(start, self.block_kv, chunk))(one)

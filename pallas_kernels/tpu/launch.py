@@ -1,4 +1,7 @@
-"""The `pallas_call` that decode and prefill share: one grid step per real tile."""
+"""The `pallas_call` that decode and prefill share: a grid step for each block of rows in use.
+
+Q is read and the output written where they lie, with the heads side by side.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,78 +11,108 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float
 
-from pallas_kernels.pages import Pages
+from pallas_kernels.pages import Pages, pad_to_multiple
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Tile, Tiles
-from pallas_kernels.tpu.config import Config
+from pallas_kernels.tpu.config import Chip, Config
 from pallas_kernels.tpu.fetch import PageStream, StreamScratch
+from pallas_kernels.tpu.plan import Steps
 
 
-class Blocked(NamedTuple):
-    """An array, or its type, of which each tile sees `rows` rows."""
+class Step(NamedTuple):
+    """What a kernel has in a grid step. The refs hold `block_q` rows."""
 
-    array: Any
-    rows: int
+    q: Any
+    old: Attended | None  # Refs to the results so far, if the kernel was given any.
+    new: Attended
+    stream: PageStream
+    tile_range: tuple[jax.Array, jax.Array]
+
+    def for_each_tile(self, body: Callable[[Tile], None]) -> None:
+        pl.loop(*self.tile_range)(lambda index: body(self.stream.tiles[index]))
 
 
 def launch(
     body: Callable[..., None],
-    q: Blocked,
-    out: Blocked,
-    lse: Blocked,
+    q: Float[Array, "T Hq D"],
+    old: Attended | None,
     pages: Pages,
-    tiles: Tiles,
+    planned: tuple[Tiles, Steps],
     config: Config,
     *,
-    block_of: Callable[[jax.Array, Tile], jax.Array],
     scratch: tuple[Any, ...],
     name: str,
 ) -> Attended:
-    """Calls `body(tile, stream, q_ref, out_ref, lse_ref, *scratch)` for each tile in order.
+    """Calls `body(step, *scratch)` for each step. Blocks that have none keep their `old` rows."""
+    tokens, q_heads, _ = q.shape
+    tiles, steps = planned
 
-    `block_of(index, tile)` picks the tile's block of Q and of the results. `lse_ref` is None
-    unless the config asks for it.
-    """
-    results = [out, lse] if config.with_lse else [out]
+    def as_blocks(x: jax.Array) -> jax.Array:
+        return pad_to_multiple(x.reshape(tokens, -1), config.block_q)
 
-    def kernel(packed: Any, table: Any, q_ref: Any, k: Any, v: Any, *refs: Any) -> None:
-        out_ref, lse_ref = refs[0], refs[1] if config.with_lse else None
-        ring, *rest = refs[len(results) :]
-        stream = PageStream(dataclasses.replace(pages, k=k, v=v, table=table), Tiles(packed), ring)
-        index = pl.program_id(0)
-        pl.when(index == 0)(stream.open)
-        body(stream.tiles[index], stream, q_ref, out_ref, lse_ref, *rest)
+    flat = as_blocks(q)
+    results = Attended(
+        jax.ShapeDtypeStruct((len(flat), q_heads * pages.format.v_head_dim), q.dtype),
+        jax.ShapeDtypeStruct((len(flat), q_heads), jnp.float32) if config.with_lse else None,
+    )
+    if old is not None:
+        old = jax.tree.map(as_blocks, old if config.with_lse else old._replace(lse=None))
 
-    def spec(blocked: Blocked) -> pl.BlockSpec:
-        tail = blocked.array.shape[1:]
+    def kernel(
+        steps: Steps, tiles: Tiles, table: Any, pools: Any, q: Any, old: Any, *refs: Any
+    ) -> None:
+        out, lse, ring, *rest = refs if config.with_lse else (refs[0], None, *refs[1:])
+        core, nth = pl.program_id(0), pl.program_id(1)
+        first, stop = steps.tiles_of_core(core)
+        in_hbm = dataclasses.replace(pages, k=pools[0], v=pools[1], table=table)
+        stream = PageStream(in_hbm, tiles, stop, ring, unroll=not config.interpret)
+        pl.when(nth == 0)(lambda: stream.open(first))
+        index, is_real = steps.locate(core, nth)
+        step = Step(q, old, Attended(out, lse), stream, steps.tiles_of_step(index))
+        pl.when(is_real)(lambda: body(step, *rest))
+
+    def rows_of(x: Any) -> pl.BlockSpec:
         return pl.BlockSpec(
-            (blocked.rows, *tail),
-            lambda i, packed, _: (block_of(i, Tiles(packed)[i]), *[0] * len(tail)),
+            (config.block_q, x.shape[1]),
+            lambda core, nth, steps, *_: (steps.block[steps.locate(core, nth)[0]], 0),
         )
 
-    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-    outputs = pl.pallas_call(
+    scalars, pools = (steps, tiles, pages.table), (pages.k, pages.v)
+    before_old = len(jax.tree.leaves((scalars, pools, flat)))
+    out, *lse = pl.pallas_call(
         kernel,
-        [result.array for result in results],
+        jax.tree.leaves(results),
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=2,
-            grid=(jnp.maximum(tiles.count, 1),),  # The padding tile that this may run is empty.
-            in_specs=[spec(q), in_hbm, in_hbm],
-            out_specs=[spec(result) for result in results],
+            num_scalar_prefetch=len(scalars),
+            grid=(steps.cores, steps.longest_run[0]),
+            in_specs=[(IN_HBM, IN_HBM), rows_of(flat), jax.tree.map(rows_of, old)],
+            out_specs=[rows_of(x) for x in jax.tree.leaves(results)],
             scratch_shapes=[StreamScratch.types(pages, config.block_kv), *scratch],
         ),
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("arbitrary",),  # The stream carries over from tile to tile.
-            vmem_limit_bytes=config.chip.vmem_budget,
-            disable_bounds_checks=True,  # Page ids and tiles were clamped when they were made.
-        ),
-        interpret=_interpreter() if config.interpret else False,
+        input_output_aliases={before_old + i: i for i in range(len(jax.tree.leaves(old)))},
         name=name,
-    )(tiles.packed, pages.table, q.array, pages.k, pages.v)
-    return Attended(outputs[0], outputs[1] if config.with_lse else None)
+        # The stream carries over from one of a core's steps to the next.
+        **options(config.chip, ("parallel", "arbitrary"), interpret=config.interpret),
+    )(*scalars, pools, flat, old)
+    return Attended(out[:tokens].reshape(tokens, q_heads, -1), lse[0][:tokens] if lse else None)
 
 
-def _interpreter() -> Any:
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+
+
+def options(chip: Chip, semantics: tuple[Any, ...], *, interpret: bool) -> dict[str, Any]:
+    """What every kernel passes to `pallas_call`."""
+    compiler = pltpu.CompilerParams(
+        dimension_semantics=semantics,
+        vmem_limit_bytes=chip.vmem_budget,
+        disable_bounds_checks=True,  # Page ids, slots and tiles were clamped when they were made.
+    )
     # By default all DMAs share one entry of the vector clock, which hides a slot refilled early.
-    return pltpu.InterpretParams(detect_races=True, vector_clock_size=32)
+    checks = pltpu.InterpretParams(
+        detect_races=True,
+        vector_clock_size=32,
+        num_cores_or_threads=chip.cores if "parallel" in semantics else 1,
+    )
+    return {"compiler_params": compiler, "interpret": interpret and checks}

@@ -1,0 +1,131 @@
+"""A batch cut into tiles, the tiles gathered into grid steps, and the steps shared between cores.
+
+The scalar unit does this in one small kernel. As XLA operations it would be some thirty, which
+take longer to compile than attention does.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Int
+
+from pallas_kernels.tiles import Sequences, Tile, Tiles, most_tiles
+from pallas_kernels.tpu.config import Config
+from pallas_kernels.variant import Variant
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """A step serves all the tiles in one block of rows, and a core takes a run of steps.
+
+    Every core has at least one step, if only an empty one, and no block is in two steps. So the
+    cores never write the same block. Inside a kernel the arrays are refs.
+    """
+
+    block: Int[Array, " steps"]
+    first_tile: Int[Array, " steps+1"]
+    first_step: Int[Array, " cores+1"]
+    longest_run: Int[Array, " 1"]
+
+    @property
+    def cores(self) -> int:
+        return self.first_step.shape[0] - 1
+
+    def locate(self, core: jax.Array, nth: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A core's `nth` step, and whether it has one. If not, it stays on its last."""
+        step, last = self.first_step[core] + nth, self.first_step[core + 1] - 1
+        return lax.min(step, last), step <= last
+
+    def tiles_of_step(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.first_tile[step], self.first_tile[step + 1]
+
+    def tiles_of_core(self, core: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.first_tile[self.first_step[core]], self.first_tile[self.first_step[core + 1]]
+
+
+def plan(seqs: Sequences, variant: Variant, config: Config, *, tokens: int, tile_rows: int) -> Any:
+    """`(tiles, steps)`, with tiles of `tile_rows` rows. Entries past their counts are undefined."""
+    blocks = pl.cdiv(tokens, config.block_q)
+    cores = min(config.chip.cores, blocks)
+    capacity = most_tiles(len(seqs.q_len), tokens, tile_rows, align=tile_rows)
+    if tile_rows == 1:  # Decode has one row from each sequence.
+        capacity = min(tokens, len(seqs.q_len))
+
+    def kernel(seqs: Sequences, tiles: Tiles, steps: Steps, work: Any) -> None:
+        count = _list_tiles(seqs, variant, tile_rows, tiles)
+        used = _list_steps(tiles, count, config.block_q, steps, work)
+
+        # These run only if there is at most one real step, whose block they avoid.
+        @pl.loop(used, cores)
+        def _(step: jax.Array) -> None:
+            steps.block[step] = lax.rem(steps.block[0] + step, jnp.int32(blocks))
+            steps.first_tile[step + 1], work[step + 1] = count, work[step]
+
+        _share(lax.max(used, jnp.int32(cores)), work, steps)
+
+    def ints(size: int) -> Any:
+        return jax.ShapeDtypeStruct((size,), jnp.int32)
+
+    types = Tiles(ints(Tiles.size(capacity))), Steps(*map(ints, (blocks, blocks + 1, cores + 1, 1)))
+    in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
+    return pl.pallas_call(
+        kernel,
+        types,
+        in_specs=[jax.tree.map(lambda _: in_smem, seqs)],
+        out_specs=jax.tree.map(lambda _: in_smem, types),
+        scratch_shapes=[pltpu.SMEM((blocks + 1,), jnp.int32)],
+        interpret=config.interpret,  # It has no copy or second core for a checker to watch.
+        name="plan_tiles",
+    )(seqs)
+
+
+def _list_tiles(seqs: Sequences, variant: Variant, rows: int, tiles: Tiles) -> jax.Array:
+    def add_sequence(seq: jax.Array, count: jax.Array) -> jax.Array:
+        own = jax.tree.map(lambda ref: ref[seq], seqs)
+        first = lax.div(own.first_row, jnp.int32(rows))
+        last = lax.div(own.first_row + own.q_len - 1, jnp.int32(rows))
+        windows = lax.select(own.q_len > 0, last + 1 - first, jnp.int32(0))
+
+        @pl.loop(0, windows)
+        def _(nth: jax.Array) -> None:
+            tiles.put(count + nth, Tile.of(seq, own, (first + nth) * rows, rows, variant))
+
+        return count + windows
+
+    return lax.fori_loop(0, seqs.q_len.shape[0], add_sequence, jnp.int32(0))
+
+
+def _list_steps(tiles: Tiles, count: jax.Array, block_q: int, steps: Steps, work: Any) -> jax.Array:
+    """Also leaves in `work[i]` the cost of the steps before `i`, in units of 128 keys."""
+
+    def add_tile(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        used, previous, done = carry
+        tile = tiles[index]
+        block = lax.div(tile.window, jnp.int32(block_q))
+        used += (block != previous).astype(jnp.int32)
+        done += ((tile.key_stop - tile.key_start) >> 7) + 2
+        steps.block[used - 1], steps.first_tile[used], work[used] = block, index + 1, done
+        return used, block, done
+
+    zero = steps.block[0] = steps.first_tile[0] = work[0] = jnp.int32(0)
+    return lax.fori_loop(0, count, add_tile, (zero, jnp.int32(-1), zero))[0]
+
+
+def _share(used: jax.Array, work: Any, steps: Steps) -> None:
+    """Gives the first of two cores each step whose middle lies in the first half of the work."""
+    middle = used
+    if steps.cores == 2:
+        middle = lax.while_loop(
+            lambda step: (step < used - 1) & (work[step] + work[step + 1] < work[used]),
+            lambda step: step + 1,
+            jnp.int32(1),
+        )
+    steps.first_step[0], steps.first_step[1] = jnp.int32(0), middle
+    steps.first_step[steps.cores] = used
+    steps.longest_run[0] = lax.max(middle, used - middle)

@@ -1,0 +1,65 @@
+"""A tile's running softmax, held in VMEM."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.pages import LANES
+from pallas_kernels.softmax import LOWEST, RowStats, Softmax
+
+Index = jax.Array | int
+
+
+class LaneStats(RowStats):
+    """Row statistics as `[rows, LANES]`, which keeps all but one reduction within a lane."""
+
+    def max(self, x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(x.max(axis=1, keepdims=True), (len(x), LANES))
+
+    def partial_sum(self, x: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.add, jnp.split(x, x.shape[1] // LANES, axis=1))
+
+    def total(self, partial: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(partial.sum(axis=1, keepdims=True), partial.shape)
+
+    def spread(self, stat: jax.Array, like: jax.Array) -> jax.Array:
+        width = like.shape[1]
+        return jnp.concatenate([stat] * pl.cdiv(width, LANES), axis=1)[:, :width]
+
+
+PER_LANE = LaneStats()
+
+
+class SoftmaxScratch(NamedTuple):
+    """A `Softmax` for each matmul of a block.
+
+    With two sides, the sums of a block can be written beside the old ones, and thrown away.
+    """
+
+    max: Any  # [units, rows, LANES]
+    sum: Any  # [sides, units, rows, LANES]
+    acc: Any  # [sides, units, rows, width]
+
+    @classmethod
+    def types(cls, sides: int, units: int, rows: int, width: int) -> "SoftmaxScratch":
+        shapes = (units, rows, LANES), (sides, units, rows, LANES), (sides, units, rows, width)
+        return cls(*(pltpu.VMEM(shape, jnp.float32) for shape in shapes))
+
+    def reset(self, unit: Index) -> None:
+        empty = self.max.shape[1:], self.sum.shape[2:], self.acc.shape[2:]
+        values = LOWEST, 0.0, 0.0
+        self.store(0, unit, Softmax(*map(functools.partial(jnp.full, dtype="float32"), empty, values)))
+
+    def load(self, side: Index, unit: Index) -> Softmax:
+        return Softmax(self.max[unit], self.sum[side, unit], self.acc[side, unit])
+
+    def store(self, side: Index, unit: Index, state: Softmax) -> None:
+        self.max[unit] = state.max
+        self.store_sums(side, unit, state)
+
+    def store_sums(self, side: Index, unit: Index, state: Softmax) -> None:
+        self.sum[side, unit], self.acc[side, unit] = state.sum, state.acc
