@@ -32,6 +32,7 @@ PEERS = {
     "jax dot_product_attention": Peer("jax_peers", "dense", ("cpu", "gpu", "tpu"), False),
     "cuDNN paged": Peer("jax_peers", "cudnn_paged", ("gpu",), True),
     "Pallas Triton paged": Peer("jax_peers", "pallas_triton", ("gpu",), True),
+    "jax ragged_paged_attention": Peer("jax_peers", "ragged_paged", ("tpu",), True),
     "torch SDPA": Peer("torch_peers", "sdpa", ("cpu", "gpu"), False),
     "torch flex_attention": Peer("torch_peers", "flex", ("cpu", "gpu"), False),
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.data import Data, Group
@@ -93,3 +94,27 @@ def pallas_triton(group: Group) -> Prepared:
 
     k, v = (pages.transpose(2, 0, 1, 3) for pages in (group.k_pages, group.v_pages))
     return attend, (group.q, k, v, group.table, group.kv_lens)
+
+
+def ragged_paged(data: Data) -> Runnable:
+    """JAX's TPU kernel, with the block sizes of its own tuned table."""
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    w = data.workload
+    if w.head_dim % 128:
+        raise Unsupported("its heads are multiples of 128 wide")
+    q_lens, kv_lens = np.array(w.lengths, np.int32).T
+    # It keeps each KV head's K and V next to each other.
+    pages = jnp.stack([data.k_pages, data.v_pages], axis=3)
+    operands = jax.device_put(
+        (
+            data.q,
+            pages.reshape(*pages.shape[:2], -1, w.head_dim),
+            kv_lens,
+            data.table,
+            np.cumsum([0, *q_lens], dtype=np.int32),
+            np.array([len(q_lens)], np.int32),
+        )
+    )
+    attend = jax.jit(lambda *x: ragged_paged_attention(*x, sm_scale=w.head_dim**-0.5))
+    return Runnable(lambda: attend(*operands), lambda out: np.asarray(out, np.float32))

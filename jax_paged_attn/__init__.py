@@ -1,6 +1,6 @@
 """Paged KV-cache attention for JAX."""
 
-from jax_paged_attn import backends, models, nn
+from jax_paged_attn import backends, diagnostics, models, nn
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.ops.attention import merge_attention, paged_attention
@@ -21,6 +21,7 @@ __all__ = [
     "apply_rope",
     "backends",
     "copy_pages",
+    "diagnostics",
     "make_step",
     "merge_attention",
     "models",

@@ -1,4 +1,8 @@
-"""Differences between jax versions."""
+"""Differences between jax versions, and the private jax names that this package needs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,3 +13,25 @@ def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
     if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11):
         return jnp.dtype(jnp.uint16)
     return dtype
+
+
+@contextlib.contextmanager
+def gpu_launches() -> Iterator[list[tuple[str, int]]]:
+    """Lists the Mosaic GPU kernels lowered meanwhile, with their dynamic shared memory in bytes.
+
+    Neither ptxas nor XLA ever sees that figure.
+    """
+    from unittest import mock
+
+    from jax.experimental.mosaic.gpu import core
+
+    launch, seen = core._gpu_ops_gen.LaunchOp, []
+    build = launch.__init__
+
+    def watch(op: Any, *args: Any, **kwargs: Any) -> None:
+        build(op, *args, **kwargs)
+        size = kwargs["dynamicSharedMemorySize"].owner.attributes["value"].value
+        seen.append((op.parent.attributes["sym_name"].value, size))
+
+    with mock.patch.object(launch, "__init__", watch):
+        yield seen

@@ -170,7 +170,9 @@ def _to_rows(x: Float[Array, "*B Hkv D"], dtype: jnp.dtype) -> jax.Array:
         largest = float(jnp.finfo(dtype).max)
         x = jnp.clip(x.astype(jnp.float32), -largest, largest)
     rows = x.astype(dtype).reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
-    return pad_to_multiple(lax.bitcast_convert_type(rows, _compat.storage_dtype(dtype)), LANES, -1)
+    if (stored := _compat.storage_dtype(dtype)) != dtype:
+        rows = lax.bitcast_convert_type(rows, stored)
+    return pad_to_multiple(rows, LANES, -1)
 
 
 def _check_slots(pages: int, page_size: int) -> None:

@@ -12,12 +12,18 @@ import jax
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import BY_NAME, Implementation
 from jax_paged_attn.diagnostics.check import check
+from jax_paged_attn.diagnostics.chips import CHIPS
+from jax_paged_attn.diagnostics.report import compile_report
+from jax_paged_attn.models.checkpoint import _read_config
+from jax_paged_attn.models.config import from_hugging_face
 from jax_paged_attn.serving.llm import LLM
 from jax_paged_attn.serving.request import SamplingParams
 
 _PROGRAM = "jax-paged-attn"
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _INTERPRETED_POOL_TOKENS = 2048  # The interpreters copy the pool for every kernel.
+_DTYPES = "bfloat16", "float16", "float32"
+_LLAMA_3_8B = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         "--interpret", action="store_true", help="run mosaic_tpu or mosaic_gpu on the CPU, slowly"
     )
     parser = _Parser(prog=_PROGRAM, description="Paged attention for JAX.")
-    commands = parser.add_subparsers(required=True, metavar="{generate,check}")
+    commands = parser.add_subparsers(required=True, metavar="{generate,check,compile}")
 
     generate = commands.add_parser(
         "generate", parents=[backend], help="continue prompts in one batch"
@@ -47,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument(
         "--dtype",
-        choices=["bfloat16", "float16", "float32"],
+        choices=_DTYPES,
         help="default: float32 on a CPU without --interpret, else bfloat16",
     )
     generate.add_argument(
@@ -66,7 +72,24 @@ def _parser() -> argparse.ArgumentParser:
         "check", parents=[backend], help="compare a backend with the reference"
     )
     compare.set_defaults(run=_check)
+    _add_compile(commands.add_parser("compile", help="compile for a chip that need not be here"))
     return parser
+
+
+def _add_compile(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", required=True, choices=CHIPS, help="a TPU generation or a GPU architecture")
+    add("--model", help="a Hub name or a folder, for its heads (default: Llama-3-8B's)")
+    for name in *_LLAMA_3_8B, "v_head_dim":
+        add(f"--{name.replace('_', '-')}", type=int, help="in place of the model's")
+    add("--dtype", choices=_DTYPES, help="default: bfloat16")
+    add("--page-size", type=int, help="default: 128 on a TPU, else 64")
+    add("--max-tokens", type=int, help="rows in a step (default: 512)")
+    add("--max-seqs", type=int, help="sequences in a step (default: 64)")
+    add("--max-kv-len", type=int, help="the longest context (default: 8192)")
+    add("--mode", choices=["mixed", "decode", "extend"], help="default: mixed")
+    add("--implementation", choices=BY_NAME, help="the backend (default: the fastest there)")
+    parser.set_defaults(run=_compile)
 
 
 def _implementation(args: argparse.Namespace) -> Implementation:
@@ -114,8 +137,20 @@ def _check(args: argparse.Namespace) -> int:
     return int(passed < len(findings))
 
 
+def _compile(args: argparse.Namespace) -> int:
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    heads = _LLAMA_3_8B
+    if model := given.pop("model", None):
+        config = from_hugging_face(_read_config(model))
+        heads = {name: getattr(config, name) for name in heads}
+    del given["run"]
+    report = compile_report(**heads | given)
+    print(report)
+    return int(not report.compiles or bool(report.copies_cache))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0, with 1 for a mismatch, or with 2 and one line for any error."""
+    """Exits with 0, with 1 for a fault that it found, or with 2 and one line for any error."""
     args = _parser().parse_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It laments the lack of torch.
     if not sys.stderr.isatty():

@@ -24,7 +24,9 @@ def make_backend(name):
     """On its own hardware where that is present, and otherwise in the interpreter."""
     name, _, chip = name.partition("-")
     if name == "mosaic_tpu":
-        return jpa.backends.MosaicTPU(interpret=jax.default_backend() != "tpu")
+        if not chip and jax.default_backend() == "tpu":
+            return jpa.backends.MosaicTPU()
+        return jpa.backends.MosaicTPU(interpret=True, interpret_as=chip or "v6e")
     if name == "mosaic_gpu":
         if not compat.HAS_GPU_KERNELS:
             pytest.skip("the GPU kernels need jax 0.11.2, and so Python 3.12")

@@ -1,5 +1,6 @@
 """The benchmark harness at toy size. Nothing here asserts a time."""
 
+import functools
 import json
 import os
 import time
@@ -8,11 +9,12 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import jax_peers, report, run, sweep
+from benchmarks import bundles, jax_peers, report, run, sweep, tpu_schedule
 from benchmarks.data import Data, reference
 from benchmarks.timing import Runnable, timed_and_checked
 from benchmarks.worker import Worker
 from benchmarks.workloads import Workload, workloads
+from tests.absent_chips import require
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="on an accelerator, run the benchmark itself"
@@ -80,3 +82,34 @@ def test_the_triton_peer_is_called_correctly():
     w = Workload("w", ((1, 256), (1, 100)), head_dim=128, q_heads=4, kv_heads=2)
     runnable = jax_peers.pallas_triton(Data.random(w))
     np.testing.assert_allclose(runnable.to_rows(runnable.run()), reference(w).ravel(), atol=0.01)
+
+
+@pytest.mark.slow
+def test_the_tpu_peer_is_called_correctly(monkeypatch):
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
+
+    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+    monkeypatch.setattr(kernel, "get_tuned_block_sizes", lambda *_: (1, 8))  # It asks the chip.
+    w = Workload("w", ((1, 70), (7, 20)), q_heads=4, kv_heads=2)
+    runnable = jax_peers.ragged_paged(Data.random(w))
+    np.testing.assert_allclose(runnable.to_rows(runnable.run()), reference(w), atol=0.02)
+
+
+def test_a_schedule_is_read_as_nested_loops():
+    back = "sbr.rel (%p1) target bundleno = {} (0x0)".format
+    text = ["", "", "", back(2), "", back(9), back(1), "", "", ""]
+    dump = "\n".join(f"  {hex(at) if at else 0}   : > {{ {x} }}" for at, x in enumerate(text))
+    whole = bundles.parse(dump, delay_slots=1)
+    (outer,) = whole.children(1)
+    assert (whole.own, outer.own, outer.children(1)[0].own) == (3, 4, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["decode, v6e, page 128", "prefill, v6e", "write"])
+def test_the_schedule_benchmark_finds_its_loops(case, capsys):
+    require("v6e")
+    assert tpu_schedule.main(["--only", case, *["--no-peer"] * case.startswith("prefill")]) == 0
+    _, _, _, ours, peer, floor, _ = capsys.readouterr().out.splitlines()[2].split("|")
+    assert float(ours) > (float(floor) if case.startswith("prefill") else 0)
+    assert bool(peer.strip()) == case.startswith("decode")

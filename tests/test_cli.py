@@ -1,9 +1,15 @@
+import re
+import types
+
+import jax
 import jax.numpy as jnp
 import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn import cli
 from jax_paged_attn.backends import selection
+from jax_paged_attn.diagnostics import compiler
+from tests.absent_chips import require
 
 tokenizers = pytest.importorskip("tokenizers", reason="the command needs the `models` extra")
 from tests import tiny  # noqa: E402
@@ -31,6 +37,48 @@ def test_generate(model, capsys):
     assert capsys.readouterr().out == f"w3 w4{first}\n\nw9{second}\n"
 
 
+@pytest.mark.parametrize(
+    ("target", "flags", "lines"),
+    [
+        ("cpu", [], ["backend +xla$"]),
+        pytest.param(
+            "v5e", ["--head-dim", "64"], ["backend +mosaic_tpu", r"write kernel +\d.* of VMEM"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "sm_80", ["--head-dim", "64", "--mode", "decode"],
+            [r"decode kernel +\d+ KiB of shared memory, \d+ registers, 0 bytes spilled"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("v6e", [], [r"backend +xla \(head_dim is 8"], marks=pytest.mark.slow),
+    ],
+)  # fmt: skip
+def test_compile(target, flags, lines, model, capsys):
+    require(target)
+    assert cli.main(["compile", "--target", target, "--model", model, *flags]) == 0
+    out = capsys.readouterr().out
+    for line in *lines, "compiles +yes", "cache +updated in place":
+        assert re.search(line, out, re.M), out
+
+
+def test_compile_reports_a_refusal(capsys):
+    assert cli.main(["compile", "--target", "cpu", "--implementation", "mosaic_tpu"]) == 1
+    assert re.search("compiles +no: mosaic_tpu cannot serve", capsys.readouterr().out)
+
+
+def test_compile_notices_a_copied_cache(monkeypatch):
+    honest = compiler.write_kv
+
+    def reversing(cache, *args, **options):
+        return jax.tree.map(lambda pool: pool[::-1], honest(cache, *args, **options))
+
+    monkeypatch.setattr(compiler, "write_kv", reversing)
+    sizes = "num_heads", "num_kv_heads", "head_dim", "v_head_dim", "page_size", "max_kv_len"
+    request = dict.fromkeys([*sizes, "max_tokens", "max_seqs"], 16)
+    options = {"target": "cpu", "dtype": "float32", "mode": "decode", "implementation": None}
+    assert "COPIED" in str(compiler.report(types.SimpleNamespace(**request, **options)))
+
+
 def test_check_passes(capsys):
     assert cli.main(["check"]) == 0
     assert "6 of 6 batches match" in capsys.readouterr().out
@@ -53,6 +101,8 @@ def test_check_fails_on_a_wrong_backend(fault, monkeypatch, capsys):
     [
         ([], "required"),
         (["generate", "--implementation", "flash", "w1"], "invalid choice"),
+        (["compile", "--target", "v3"], "invalid choice"),
+        (["compile", "--target", "cpu", "--num-heads", "9"], "no multiple of num_kv_heads 8"),
         (["check", "--interpret"], "--interpret needs --implementation"),
         (["generate", "--model", "./nowhere", "w1"], "nowhere is not a folder"),
         (["generate", "--model", "MODEL", ""], "prompts[0] is empty"),

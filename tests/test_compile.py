@@ -9,7 +9,8 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from tests.absent_chips import TPUS, compile_for, kernels_in, ptxas_complaints
+from jax_paged_attn.diagnostics.chips import TPUS
+from tests.absent_chips import compile_for, kernels_in, ptxas_complaints, require
 
 
 def config(hidden, inner, heads, kv_heads, vocab, layers=2):
@@ -75,7 +76,7 @@ def ptxas(monkeypatch, capfd):
 )
 def test_the_step_compiles_for_tpu(chip, model):
     compiled = compile_step(chip, MODELS[model], padded_batch(512, 128, 8192))
-    assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill"]
+    assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill", "write", "write"]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -98,14 +99,31 @@ SHAPES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("chip", ["v4", "v6e"])
+@pytest.mark.parametrize("chip", TPUS)
 def test_supported_shapes_compile_for_tpu(chip, shape):
     heads, kv_heads, dim, v_dim, page_size, dtype = shape
     sizes = {"num_kv_heads": kv_heads, "head_dim": dim, "v_head_dim": v_dim, "dtype": dtype}
     cache = jax.eval_shape(lambda: jpa.KVCache.create(num_pages=64, page_size=page_size, **sizes))
-    q, batch = jax.ShapeDtypeStruct((300, heads, dim), dtype), padded_batch(300, page_size, 4096)
-    attend = jax.jit(lambda *x: jpa.paged_attention(*x, return_lse=True))
-    assert kernels_in(compile_for(chip, attend, q, cache, batch)) == ["decode", "prefill"]
+    q, k, v = (
+        jax.ShapeDtypeStruct((300, *x), dtype)
+        for x in ((heads, dim), (kv_heads, dim), (kv_heads, v_dim))
+    )
+
+    def layer(cache, batch, q, k, v):
+        return jpa.paged_attention(q, jpa.write_kv(cache, k, v, batch), batch, return_lse=True)
+
+    compiled = compile_for(chip, jax.jit(layer), cache, padded_batch(300, page_size, 4096), q, k, v)
+    assert kernels_in(compiled) == ["decode", "prefill", "write"]
+
+
+@pytest.mark.slow
+def test_256_sequences_of_131072_tokens_fit_in_scalar_memory():
+    require("v4")
+    report = jpa.diagnostics.compile_report(
+        "v4", num_heads=4, num_kv_heads=1, head_dim=128, page_size=256, max_tokens=8192,
+        max_seqs=256, max_kv_len=131072,
+    )  # fmt: skip
+    assert (report.backend, report.error, report.copies_cache) == ("mosaic_tpu", None, False)
 
 
 def assert_pool_is_not_copied(build):

@@ -7,13 +7,14 @@ import json
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import jax
 import pytest
 
 import jax_paged_attn as jpa
-from tests.absent_chips import GPUS, compile_for, device, kernels_in, ptxas_complaints
+from jax_paged_attn import _compat
+from jax_paged_attn.diagnostics.chips import GPUS
+from tests.absent_chips import compile_for, kernels_in, ptxas_complaints, require
 
 # Heads, KV heads, head_dim, v_head_dim, page_size and dtype.
 TUNED = [
@@ -48,23 +49,15 @@ def compile_attention(chip, shape, tokens=512, seqs=16, context=4096, mode="mixe
 
 def report(chip, shapes):
     """ptxas prints its report, and this the dynamic shared memory, which ptxas never sees."""
-    from jax.experimental.mosaic.gpu import core
-
-    launch = core._gpu_ops_gen.LaunchOp
-    build = launch.__init__
-
-    def spy(*args, **kwargs):
-        print("smem", kwargs["dynamicSharedMemorySize"].owner.attributes["value"].value, flush=True)
-        build(*args, **kwargs)
-
-    with mock.patch.object(launch, "__init__", spy):
+    with _compat.gpu_launches() as launches:
         for shape in shapes:
             compiled = compile_attention(chip, shape, return_lse=shape[0] < 32)
             assert kernels_in(compiled) == ["decode", "prefill"]
+    print(*(f"\nsmem {size}" for _, size in launches), flush=True)
 
 
 def compile_in_a_process(chip, shapes):
-    device(chip)  # Skips if the compiler is missing.
+    require(chip)
     command = [sys.executable, "-m", "tests.test_gpu_resources", chip, json.dumps(shapes)]
     env = os.environ | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
     run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=500)
@@ -72,7 +65,7 @@ def compile_in_a_process(chip, shapes):
     assert run.stdout.count(f"for '{chip}'") == 2 * len(shapes)
     smem = [int(line.split()[1]) for line in run.stdout.splitlines() if line.startswith("smem")]
     # Static shared memory, which Mosaic pads to 1 KiB, comes on top.
-    assert len(smem) == 2 * len(shapes) and max(smem) <= (GPUS[chip][3] - 1) << 10
+    assert len(smem) == 2 * len(shapes) and max(smem) <= (GPUS[chip].smem_kib - 1) << 10
     return run.stdout
 
 

@@ -21,13 +21,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels.pages import LANES, PageFormat
 from pallas_kernels.softmax import SAFE_SUM
 from pallas_kernels.tiles import Tile
-from pallas_kernels.tpu.config import SUBLANES, Config, aligned_counts
+from pallas_kernels.tpu.config import SUBLANES, Config, units_per_trip
 from pallas_kernels.tpu.fetch import PageStream
 from pallas_kernels.tpu.state import PER_LANE, Index, SoftmaxScratch
 from pallas_kernels.tpu.units import Unit, fold_trips, staggered
 from pallas_kernels.variant import At, Variant
 
-_UNROLLED_SCORES = 1 << 20  # In one trip of the loop over units. Compile time follows this.
 _SCORES_AHEAD = 1 << 17  # Computed before their softmax is due.
 
 
@@ -129,10 +128,8 @@ class TileAttention:
         return self._fold_units(keys, trip, jnp.int32(1))
 
     def _fold_units(self, keys: _Keys, trip: Callable[..., Any], carry: Any) -> Any:
-        bundle = self.queries.bundle
-        counts = [n // bundle for n in aligned_counts(self._form) if n % bundle == 0]
-        few = [n for n in counts if n * self._rows * keys.count <= _UNROLLED_SCORES]
-        return fold_trips(counts[-1], max(few, default=counts[0]), trip, carry)
+        per_trip = units_per_trip(self._form, self.queries.bundle, self._rows * keys.count)
+        return fold_trips(self.queries.ref.shape[0], per_trip, trip, carry)
 
     def _logits(self, keys: _Keys, unit: Unit) -> jax.Array:
         shape = self._rows, keys.count

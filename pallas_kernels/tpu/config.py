@@ -15,6 +15,7 @@ _MATMUL_ROWS = 512  # Enough to keep the MXU busy; more only lengthens compilati
 _PREFILL_KEYS = 512
 _DECODE_KEYS = 2048
 _DECODE_VALUES = 1 << 21  # In a block of K and V. More only lengthens compilation.
+_UNROLLED_SCORES = 1 << 20  # Twice as many schedule 4% tighter, and compile 35% slower.
 _WRITE_ROWS = 512
 
 
@@ -57,6 +58,12 @@ def aligned_counts(form: PageFormat) -> list[int]:
         if form.kv_heads % n == 0
         and (n == form.kv_heads or n * form.head_dim % LANES == n * form.v_head_dim % LANES == 0)
     ]
+
+
+def units_per_trip(form: PageFormat, bundle: int, scores: int) -> int:
+    """How many matmuls to unroll, when each serves `bundle` KV heads and has `scores` results."""
+    counts = [n // bundle for n in aligned_counts(form) if n % bundle == 0]
+    return max((n for n in counts if n * scores <= _UNROLLED_SCORES), default=counts[0])
 
 
 class Problem(NamedTuple):

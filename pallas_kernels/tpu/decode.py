@@ -99,7 +99,10 @@ def decode(
         scratch=(
             SoftmaxScratch.types(1, units, rows, bundles.size * form.v_head_dim),
             pltpu.VMEM((units, rows, bundles.size * dim), jnp.float32),
-            *(pltpu.VMEM((q_heads, config.block_q, d), jnp.float32) for d in (dim, form.v_head_dim)),
+            *(
+                pltpu.VMEM((q_heads, config.block_q, d), jnp.float32)
+                for d in (dim, form.v_head_dim)
+            ),
         ),
         name="paged_decode",
     )

@@ -50,7 +50,7 @@ class PageStream:
         return self.scratch.k.shape[1]
 
     def blocks(self, tile: Tile) -> tuple[jax.Array, jax.Array]:
-        """The first block and the last. A tile without keys gets an empty one, so none is skipped."""
+        """The first and the last. A tile without keys gets an empty one, so no tile is skipped."""
         first, stop = tile.blocks(self.block_kv)
         return first, lax.max(stop - 1, first)
 
@@ -118,7 +118,9 @@ class PageStream:
         start = block * self.block_kv
 
         def one(i: jax.Array) -> None:
-            page, row = self.pages.locate_chunk(tile.seq, block * (self.block_kv // chunk) + i, chunk)
+            page, row = self.pages.locate_chunk(
+                tile.seq, block * (self.block_kv // chunk) + i, chunk
+            )
             source = page, pl.ds(row, chunk)
             target = slot, pl.ds(pl.multiple_of(i * chunk, chunk), chunk)
             landed = self.scratch.landed.at[slot]

@@ -59,7 +59,10 @@ def prefill(
         pages,
         plan(seqs, variant, config, tokens=tokens, tile_rows=block_q),
         config,
-        scratch=(SoftmaxScratch.types(2, form.kv_heads, group * block_q, form.v_head_dim), pltpu.VMEM((form.kv_heads, group * block_q, dim), q.dtype),),
+        scratch=(
+            SoftmaxScratch.types(2, form.kv_heads, group * block_q, form.v_head_dim),
+            pltpu.VMEM((form.kv_heads, group * block_q, dim), q.dtype),
+        ),
         name="paged_prefill",
     )
 

@@ -52,7 +52,9 @@ class SoftmaxScratch(NamedTuple):
     def reset(self, unit: Index) -> None:
         empty = self.max.shape[1:], self.sum.shape[2:], self.acc.shape[2:]
         values = LOWEST, 0.0, 0.0
-        self.store(0, unit, Softmax(*map(functools.partial(jnp.full, dtype="float32"), empty, values)))
+        self.store(
+            0, unit, Softmax(*map(functools.partial(jnp.full, dtype="float32"), empty, values))
+        )
 
     def load(self, side: Index, unit: Index) -> Softmax:
         return Softmax(self.max[unit], self.sum[side, unit], self.acc[side, unit])

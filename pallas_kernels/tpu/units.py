@@ -45,7 +45,9 @@ def fold_trips(count: int, per_trip: int, body: Callable[[list[Unit], T], T], ca
     def one(trip: jax.Array | None, carry: T) -> T:
         return body([Unit(trip, nth, per_trip) for nth in range(per_trip)], carry)
 
-    return one(None, carry) if count == per_trip else lax.fori_loop(0, count // per_trip, one, carry)
+    return (
+        one(None, carry) if count == per_trip else lax.fori_loop(0, count // per_trip, one, carry)
+    )
 
 
 def staggered(

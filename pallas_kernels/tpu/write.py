@@ -30,7 +30,9 @@ def write(
     used = jnp.where(slots < 0, 0, jnp.arange(tokens, dtype=jnp.int32)).max() + 1
     rows = pad_to_multiple(rows[0], block), pad_to_multiple(rows[1], block)
 
-    def kernel(slots: Any, run_stop: Any, rows: Pair, _: Pair, k: Any, v: Any, scratch: Any) -> None:
+    def kernel(
+        slots: Any, run_stop: Any, rows: Pair, _: Pair, k: Any, v: Any, scratch: Any
+    ) -> None:
         first = pl.program_id(0) * block
         stop = lax.min(first + block, jnp.int32(tokens))
         writer = _Writer(slots, run_stop, (k, v), scratch, first, stop)

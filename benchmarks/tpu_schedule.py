@@ -1,0 +1,308 @@
+"""Counts VLIW bundles in our TPU kernels and in JAX's ragged_paged_attention. Needs no TPU.
+
+The shapes are Llama-3-8B's heads in bfloat16. A bundle takes about a cycle, but these are the
+compiler's plans and not times: they leave out the latency and bandwidth of HBM.
+"""
+
+import argparse
+import functools
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+
+import jax_paged_attn as jpa
+from benchmarks.bundles import Loop, dump_settings, schedule
+from benchmarks.worker import Worker
+from jax_paged_attn.backends.base import describe_call
+from jax_paged_attn.diagnostics import chips
+from pallas_kernels.tpu.config import ROW_TILE, Config, units_per_trip, write_rows
+
+HEADS, KV_HEADS, DIM = 32, 8, 128
+TOKENS, SEQS, CONTEXT = 512, 64, 8192
+_KERNELS = "paged_", "plan_tiles"
+_TILE = 128, 512  # The queries and keys that prefill figures are scaled to.
+
+
+class Peaks(NamedTuple):
+    """Published rates, over the clock that they imply."""
+
+    hbm_bytes: float
+    mxu_flops: int  # At heads of 128, which fill half of a 256 x 256 MXU.
+
+
+PEAKS = {
+    "v5e": Peaks(819e9 / 1.5e9, 131072),
+    "v6e": Peaks(1640e9 / 1.75e9, 262144),
+    "tpu7x": Peaks(3700e9 / 2.2e9, 262144),
+}
+Figures = dict[str, float]
+
+
+def _array(*shape: int, dtype: str = "bfloat16") -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _paged(page_size: int, mode: Any, tokens: int = TOKENS) -> tuple[jpa.KVCache, jpa.Batch]:
+    sizes = {"num_pages": 8192, "page_size": page_size, "num_kv_heads": KV_HEADS, "head_dim": DIM}
+    padding = {"max_tokens": tokens, "max_seqs": SEQS, "max_pages": CONTEXT // page_size}
+    cache = jax.eval_shape(lambda: jpa.KVCache.create(**sizes))  # type: ignore[arg-type]
+    return cache, jpa.Batch.create([], [], [], page_size=page_size, mode=mode, **padding)  # type: ignore[arg-type]
+
+
+@jax.jit
+def _attend(cache: jpa.KVCache, batch: jpa.Batch, q: jax.Array) -> jax.Array:
+    """Rows may come and go flat, as they do between a model's projections."""
+    return jpa.paged_attention(q.reshape(len(q), HEADS, DIM), cache, batch).reshape(q.shape)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(cache: jpa.KVCache, batch: jpa.Batch, *rows: jax.Array) -> jpa.KVCache:
+    k, v = (x.reshape(len(x), KV_HEADS, DIM) for x in rows)
+    return jpa.write_kv(cache, k, v, batch)
+
+
+def _config(chip: str, cache: jpa.KVCache, batch: jpa.Batch) -> Config:
+    with chips.targeting(chip) as place:
+        call = describe_call(*place((_array(batch.max_tokens, HEADS, DIM), cache, batch)))
+    return jpa.backends.MosaicTPU()._config(call, decode=batch.mode == "decode")
+
+
+def _take(operations: dict[str, Loop], prefix: str) -> Loop:
+    (name,) = (name for name in operations if name.startswith(prefix))
+    return operations.pop(name)
+
+
+def _glue(operations: dict[str, Loop]) -> int:
+    for name, operation in operations.items():
+        if operation.inner:
+            raise ValueError(f"{name} has a loop, and the schedule does not say how long")
+    return sum(operation.own for operation in operations.values())
+
+
+def _planning(operations: dict[str, Loop]) -> tuple[int, int]:
+    """Once for all of a model's layers: per call, with every sequence's test, and per tile."""
+    plan = _take(operations, "plan_tiles")
+    sequence, step, empty = plan.children(3)
+    return plan.own + SEQS * sequence.own + empty.own, sequence.children(1)[0].own + step.own
+
+
+def ours_decode(chip: str, page_size: int) -> Figures:
+    operands = _paged(page_size, "decode", SEQS)
+    operations = schedule(chip, _attend, *operands, _array(SEQS, HEADS * DIM))
+    kernel, config = _take(operations, "paged_decode"), _config(chip, *operands)
+    (step,) = kernel.children(1)
+    opening, sequence = step.children(2)
+    (block,) = sequence.children(1)
+    start, wait, edge = block.children(3)  # A whole block runs none of these.
+    plan_call, plan_tile = _planning(operations)
+    first_fetch = 2 * (opening.own + opening.children(1)[0].own * config.block_kv // page_size)
+    return {
+        "per KV token": block.own / config.block_kv,
+        "per KV token, in a partly filled block": edge.own / config.edge_kv
+        + (start.own + wait.own) / min(page_size, config.edge_kv),
+        "per sequence": sequence.own + step.own / config.block_q + plan_tile,
+        "per call, glue included": kernel.own + first_fetch + plan_call + _glue(operations),
+    }
+
+
+def ours_prefill(chip: str, page_size: int) -> Figures:
+    operands = _paged(page_size, "extend")
+    operations = schedule(chip, _attend, *operands, _array(TOKENS, HEADS * DIM))
+    kernel, config = _take(operations, "paged_prefill"), _config(chip, *operands)
+    (step,) = kernel.children(1)
+    opening, tile = step.children(2)
+    begin, block, end = tile.children(3)
+    start, wait, trial, edge = block.children(4)
+    scores = config.block_q * HEADS // KV_HEADS * config.block_kv
+    trips = KV_HEADS // units_per_trip(operands[0]._format, 1, scores)
+    edge.children(0)  # All heads are unrolled there.
+    pages, parts = config.block_kv // page_size, config.block_kv // config.edge_kv
+    to_tile = math.prod(_TILE) / (config.block_q * config.block_kv)
+    plan_call, plan_tile = _planning(operations)
+    first_fetch = 2 * (opening.own + opening.children(1)[0].own * pages)
+    masked = block.own + parts * edge.own + pages * (start.own + wait.own)
+    return {
+        "per unmasked tile": (block.own + trips * trial.own) * to_tile,
+        "per masked tile": masked * to_tile,
+        "per 128 queries": step.own + tile.own + KV_HEADS * (begin.own + end.own) + plan_tile,
+        "per call, glue included": kernel.own + first_fetch + plan_call + _glue(operations),
+    }
+
+
+def ours_write(chip: str, page_size: int) -> Figures:
+    cache, batch = _paged(page_size, "extend")
+    rows = [_array(TOKENS, KV_HEADS * DIM)] * 2
+    operations = schedule(chip, _write, cache, batch, *rows)
+    kernel = _take(operations, "paged_write")
+    (step,) = kernel.children(1)
+    stage, group = step.children(2)
+    block = write_rows(cache._format, _config(chip, cache, batch).chip, TOKENS) or math.nan
+    run = sum(loop.own for loop in group.children(4))  # As if each also had to read its tile.
+    return {
+        "per token of K and V, in prefill": (stage.own + run) / ROW_TILE
+        + (step.own + group.own) / block,
+        "per token of K and V, in decode": stage.own / ROW_TILE
+        + run
+        + group.own * ROW_TILE / (2 * block),
+        "per call, glue included": kernel.own + _glue(operations),
+    }
+
+
+def ours_relayout(chip: str, page_size: int) -> Figures:
+    """What XLA adds when the operands are stored as `[tokens, heads, dim]`, in other tiles."""
+    cache, batch = _paged(page_size, "extend")
+    figures = {}
+    for label, program, heads in (
+        ("Q and the output", _attend, [HEADS]),
+        ("K and V", _write, [KV_HEADS] * 2),
+    ):
+        by_head, flat = (
+            schedule(chip, program, cache, batch, *(_array(TOKENS, *shape(n)) for n in heads))
+            for shape in (lambda n: (n, DIM), lambda n: (n * DIM,))
+        )
+        with_copies, without = (
+            _glue({name: x for name, x in operations.items() if not name.startswith(_KERNELS)})
+            for operations in (by_head, flat)
+        )
+        figures[f"per token of {label}"] = (with_copies - without) / TOKENS
+    return figures
+
+
+def _peer(page_size: int, **blocks: int) -> tuple[Any, ...]:
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    ints = (SEQS,), (SEQS, CONTEXT // page_size), (SEQS + 1,), (1,)
+    return (
+        jax.jit(functools.partial(ragged_paged_attention, vmem_limit_bytes=60 << 20, **blocks)),
+        _array(TOKENS, HEADS, DIM),
+        _array(8192, page_size, 2 * KV_HEADS, DIM),
+        *(_array(*shape, dtype="int32") for shape in ints),
+    )
+
+
+def _peer_loops(chip: str, page_size: int, queries: int, keys: int) -> tuple[int, ...]:
+    """The bundles of a call, a block of queries, a sequence and a block of keys."""
+    blocks = {"num_queries_per_block": queries, "num_kv_pages_per_block": keys // page_size}
+    operations = schedule(chip, *_peer(page_size, **blocks))
+    kernel = _take(operations, "ragged_paged_attention")
+    (step,) = kernel.children(1)
+    (sequence,) = step.children(1)
+    (block,) = sequence.children(1)
+    block.children(0)
+    return kernel.own + _glue(operations), step.own, sequence.own, block.own
+
+
+def peer_decode(chip: str, page_size: int) -> Figures:
+    queries, keys = 8, 1024
+    call, step, sequence, block = _peer_loops(chip, page_size, queries, keys)
+    return {
+        "per KV token": block / keys,
+        "per sequence": sequence + step / queries,
+        "per call, glue included": call,
+    }
+
+
+def peer_prefill(chip: str, page_size: int) -> Figures:
+    call, step, sequence, block = _peer_loops(chip, page_size, *_TILE)
+    return {
+        "per unmasked tile": block,
+        "per masked tile": block,
+        "per 128 queries": step + sequence,
+        "per call, glue included": call,
+    }
+
+
+def _seconds_to_compile(chip: str, jitted: Any, *args: Any) -> Figures:
+    """Tracing and lowering included; loading the compiler and importing Pallas not."""
+    import jax.experimental.pallas.tpu
+
+    chips.compile_for(chip, jax.jit(lambda x: x + 1), _array(8))
+    began = time.process_time()
+    chips.compile_for(chip, jitted, *args)
+    return {"CPU seconds for a mixed batch": time.process_time() - began}
+
+
+def ours_compile(chip: str, page_size: int) -> Figures:
+    operands = _array(TOKENS, HEADS, DIM), *_paged(page_size, "mixed")
+    return _seconds_to_compile(chip, jax.jit(jpa.paged_attention), *operands)
+
+
+def peer_compile(chip: str, page_size: int) -> Figures:
+    return _seconds_to_compile(chip, *_peer(page_size))
+
+
+class Case(NamedTuple):
+    what: str
+    chip: str
+    page_size: int
+    ours: Callable[[str, int], Figures]
+    peer: Callable[[str, int], Figures] | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.what}, {self.chip}, page {self.page_size}"
+
+    @property
+    def floors(self) -> Figures:
+        peaks, token_bytes = PEAKS[self.chip], 2 * 2 * KV_HEADS * DIM
+        return {
+            "per KV token": token_bytes / peaks.hbm_bytes,
+            "per unmasked tile": 4 * math.prod(_TILE) * HEADS * DIM / peaks.mxu_flops,
+            "per token of K and V, in prefill": 2 * token_bytes / peaks.hbm_bytes,
+        }
+
+
+CASES = [
+    *(Case("decode", chip, 128, ours_decode, peer_decode) for chip in PEAKS),
+    Case("decode", "v6e", 16, ours_decode, peer_decode),
+    *(Case("prefill", chip, 128, ours_prefill, peer_prefill) for chip in ("v5e", "v6e")),
+    Case("write", "v6e", 128, ours_write, None),
+    Case("relayout", "v6e", 128, ours_relayout, None),
+    Case("compile", "v6e", 128, ours_compile, peer_compile),
+]
+
+
+def _measure(count: Callable[[str, int], Figures], chip: str, page_size: int) -> dict[str, Any]:
+    return {"status": "ok", "figures": count(chip, page_size)}
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="keep the cases whose label has this text")
+    parser.add_argument("--no-peer", action="store_true", help="its prefill compiles for minutes")
+    args = parser.parse_args(argv)
+    if not (cases := [case for case in CASES if args.only in case.label]):
+        parser.error(f"--only {args.only!r} matches no case")
+    if missing := chips.missing_compiler("v6e"):
+        parser.error(missing)
+
+    print("| Case | Bundles | Ours | JAX's | Floor |\n|---|---|---|---|---|")
+    for case in cases:
+        counts = [case.ours, *([case.peer] if case.peer and not args.no_peer else [])]
+        with tempfile.TemporaryDirectory() as folder:
+            dumps = {} if case.what == "compile" else dump_settings(folder)  # They take time.
+            with mock.patch.dict(os.environ, chips.ENVIRONMENT | dumps):
+                worker = Worker(seconds=1800)
+                results = [worker.run(900, _measure, f, case.chip, case.page_size) for f in counts]
+                worker.close()
+        for failure in (result for result in results if result["status"] != "ok"):
+            raise SystemExit(f"{case.label}: {failure['note']}")
+        ours, peer, *_ = *(result["figures"] for result in results), {}
+        for nth, (name, value) in enumerate(ours.items()):
+            cells = map(_cell, (value, peer.get(name), case.floors.get(name)))
+            print("|", " | ".join(["" if nth else case.label, name, *cells]), "|", flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
