@@ -6,18 +6,22 @@ of pages is gathered at a time.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import LOWEST, Attended, Softmax
 from pallas_kernels.splits import split_keys
 from pallas_kernels.tiles import Sequences, Tile, Tiles, plan_tiles
 from pallas_kernels.variant import At, Variant
+
+_FEW_ROWS = 32
+_CPU_SCORES = 384 * 1024  # The most scores in a step: with their exponentials, two cores' L2.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,43 +30,31 @@ class Config:
     block_kv: int
     precision: lax.Precision
     decode_width: int = 1  # Decode tiles in one trip of the loop.
+    for_cpu: bool = False  # Whether to arrange gathers and matmuls as XLA's CPU compiler likes.
 
 
 def decode(
     q: Float[Array, "tiles Hq D"], pages: Pages, tiles: Tiles, variant: Variant, config: Config
 ) -> Attended:
-    """Attends from row `i` of `q` to the keys of tile `i`."""
-    if config.decode_width > 1:
-        return _decode_side_by_side(q, pages, tiles, variant, config)
+    """Attends from row `i` of `q` to the keys of tile `i`.
 
-    def attend(i: jax.Array, result: Attended) -> Attended:
-        new = _attend_tile(lax.dynamic_slice_in_dim(q, i, 1), pages, tiles[i], variant, config)
-        return _put_rows(result, new, i)
-
-    return lax.fori_loop(0, tiles.count, attend, _empty(q.shape[:2], pages, q.dtype))
-
-
-def _decode_side_by_side(
-    q: jax.Array, pages: Pages, tiles: Tiles, variant: Variant, config: Config
-) -> Attended:
-    """For accelerators, where each trip of a loop costs as much as a great deal of arithmetic.
-
-    Tiles that share a trip run as long as the longest, so long ones are split first.
+    One tile is too little work for a trip of the loop, so several share it. They all run as long
+    as the longest, so long tiles are split, and pieces of like length go together.
     """
     block_kv, width = _block_kv(pages, config), config.decode_width
     splits = split_keys(tiles, block_kv=block_kv, max_kv_len=pages.max_kv_len, target=width)
     pieces, width = splits.pieces, min(width, splits.pieces.capacity)
+    every = pieces.all()
+    order = jnp.argsort(every.key_start - every.key_stop, stable=True)  # Padding stays last.
 
-    def attend(index: jax.Array) -> Attended:
-        piece = pieces[index]
+    def attend(piece: Tile) -> Attended:
         row = _attend_tile(q[piece.window][None], pages, piece, variant, config)
         return jax.tree.map(lambda x: x[0], row)
 
     def trip(i: jax.Array, result: Attended) -> Attended:
-        first = jnp.minimum(i * width, pieces.capacity - width)
-        return _put_rows(
-            result, jax.vmap(attend)(first + jnp.arange(width, dtype=jnp.int32)), first
-        )
+        chosen = lax.dynamic_slice_in_dim(order, i * width, width)
+        rows = jax.vmap(attend)(jax.tree.map(lambda field: field[chosen], every))
+        return jax.tree.map(lambda whole, part: whole.at[chosen].set(part), result, rows)
 
     empty = _empty((pieces.capacity, q.shape[1]), pages, jnp.float32)
     return splits.merge(lax.fori_loop(0, -(-pieces.count // width), trip, empty))
@@ -95,41 +87,70 @@ def prefill(
 def _attend_tile(
     q: Float[Array, "rows Hq D"], pages: Pages, tile: Tile, variant: Variant, config: Config
 ) -> Attended:
-    (rows, q_heads, _), form = q.shape, pages.format
-    group = q_heads // form.kv_heads
-    block_kv = _block_kv(pages, config)
-    dtype = jnp.promote_types(q.dtype, form.dtype)
+    (rows, q_heads, _), kv_heads = q.shape, pages.format.kv_heads
+    group = q_heads // kv_heads
+    together = _heads_together(rows * group, pages, config)
+
+    # The query heads of a KV head become rows of one matmul: [parts, together, rows * group, ...].
+    def by_kv_head(x: jax.Array) -> jax.Array:
+        x = x.reshape(rows, kv_heads, group, -1).swapaxes(0, 1)
+        return x.reshape(kv_heads // together, together, rows * group, -1)
+
+    def by_row(x: jax.Array) -> jax.Array:
+        x = x.reshape(kv_heads, rows, group, -1).swapaxes(0, 1)
+        return x.reshape(rows, q_heads, -1)
+
+    def attend(part: tuple[jax.Array, ...]) -> Attended:
+        queries, row, head = part
+        at = functools.partial(At, tile.seq, head, tile.position + row)
+        return _attend_heads(queries, head[:, 0, 0] // group, at, pages, tile, variant, config)
+
+    parts = tuple(map(by_kv_head, (q, *jnp.indices((rows, q_heads), jnp.int32))))
+    whole = together == kv_heads
+    out, lse = attend(tuple(x[0] for x in parts)) if whole else lax.map(attend, parts)
+    assert lse is not None
+    return Attended(by_row(out), by_row(lse)[..., 0])
+
+
+def _attend_heads(
+    queries: Float[Array, "heads rows D"],
+    kv_heads: Int[Array, " heads"],
+    at_keys: Callable[[jax.Array], At],
+    pages: Pages,
+    tile: Tile,
+    variant: Variant,
+    config: Config,
+) -> Attended:
+    """The online softmax of some KV heads over a tile's blocks."""
+    block_kv, form = _block_kv(pages, config), pages.format
+    dtype = jnp.promote_types(queries.dtype, form.dtype)
+    queries = queries.astype(dtype)
     einsum = functools.partial(
         jnp.einsum, precision=config.precision, preferred_element_type=jnp.float32
     )
 
-    # The query heads of a KV head become rows of one matmul: [kv_heads, rows * group, ...].
-    def by_kv_head(x: jax.Array) -> jax.Array:
-        x = x.reshape(rows, form.kv_heads, group, -1).swapaxes(0, 1)
-        return x.reshape(form.kv_heads, rows * group, -1)
-
-    def by_row(x: jax.Array) -> jax.Array:
-        x = x.reshape(form.kv_heads, rows, group, -1).swapaxes(0, 1)
-        return x.reshape(rows, q_heads, -1)
-
-    queries = by_kv_head(q).astype(dtype)
-    row, head = (by_kv_head(index) for index in jnp.indices((rows, q_heads), jnp.int32))
+    def dots(k: jax.Array) -> jax.Array:
+        if config.for_cpu and queries.shape[1] < _FEW_ROWS:
+            # A CPU matmul repacks its right operand, so that should be the small one. Without
+            # the barrier XLA would swap the operands back.
+            keys_first = einsum("hkd,hdq->hkq", k, queries.swapaxes(1, 2))
+            return lax.optimization_barrier(keys_first).swapaxes(1, 2)
+        return einsum("hqd,hkd->hqk", queries, k)
 
     def attend_block(block: jax.Array, state: Softmax) -> Softmax:
         kv_pos = block * block_kv + jnp.arange(block_kv, dtype=jnp.int32)
-        k, v = (x.astype(dtype) for x in _gather(pages, tile, kv_pos))
+        k, v = (x.astype(dtype) for x in _gather(pages, tile, kv_pos, kv_heads, config))
         v = tile.zero_stale(v, kv_pos[:, None])
-        at = At(tile.seq, head, tile.position + row, kv_pos)
-        logits = variant.logits(einsum("hqd,hkd->hqk", queries, k), at)
+        at = at_keys(kv_pos)
         return state.update(
-            variant.mask(logits, at, tile.kv_len),
+            variant.mask(variant.logits(dots(k), at), at, tile.kv_len),
             lambda acc, p: acc + einsum("hqk,hkd->hqd", p.astype(dtype), v),
         )
 
     zeros = jnp.zeros(queries.shape[:2], jnp.float32)
     start = Softmax(zeros + LOWEST, zeros, jnp.zeros((*zeros.shape, form.v_head_dim), jnp.float32))
     state = lax.fori_loop(*tile.blocks(block_kv), attend_block, start)
-    return Attended(by_row(state.output()), by_row(state.lse())[..., 0])
+    return Attended(state.output(), state.lse())
 
 
 def _block_kv(pages: Pages, config: Config) -> int:
@@ -138,16 +159,37 @@ def _block_kv(pages: Pages, config: Config) -> int:
     return min(max(config.block_kv // page_size, 1), pages.max_pages) * page_size
 
 
-def _gather(pages: Pages, tile: Tile, kv_pos: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _heads_together(rows: int, pages: Pages, config: Config) -> int:
+    """All KV heads; but on a CPU, only as many as keep their scores in cache."""
+    heads = pages.format.kv_heads
+    most = max(_CPU_SCORES // (rows * _block_kv(pages, config)), 1) if config.for_cpu else heads
+    return max(n for n in range(1, min(most, heads) + 1) if heads % n == 0)
+
+
+def _gather(
+    pages: Pages, tile: Tile, kv_pos: jax.Array, kv_heads: jax.Array, config: Config
+) -> tuple[jax.Array, jax.Array]:
     """K and V at a block of positions, as `[kv_heads, keys, dim]`."""
     form = pages.format
     ids, _ = pages.locate(tile.seq, jnp.minimum(kv_pos[:: form.page_size], tile.key_stop - 1))
 
     def load(pool: jax.Array, dim: int) -> jax.Array:
+        if config.for_cpu:
+            return form.values(_gather_by_head(pool, ids, kv_heads, dim))
         stored = pool.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return form.heads(stored.reshape(len(kv_pos), -1), dim).swapaxes(0, 1)
 
     return load(pages.k, form.head_dim), load(pages.v, form.v_head_dim)
+
+
+def _gather_by_head(pool: jax.Array, ids: jax.Array, heads: jax.Array, dim: int) -> jax.Array:
+    """Takes each head's columns of each page, which spares a CPU the transposition."""
+    corners = jnp.stack(jnp.broadcast_arrays(ids, dim * heads[:, None]), axis=-1)
+    axes = lax.GatherDimensionNumbers(
+        offset_dims=(2, 3), collapsed_slice_dims=(0,), start_index_map=(0, 2)
+    )
+    slabs = lax.gather(pool, corners, axes, (1, pool.shape[1], dim), mode="promise_in_bounds")
+    return slabs.reshape(len(heads), -1, dim)
 
 
 def _empty(rows_and_heads: tuple[int, ...], pages: Pages, dtype: DTypeLike) -> Attended:

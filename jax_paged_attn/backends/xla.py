@@ -19,15 +19,18 @@ class XLA(TiledBackend):
     """Tiled attention in plain XLA, for any device, head size and page size.
 
     `block_kv` is rounded down to whole pages. On a CPU the blocks default to 128 rows by 256 keys,
-    which stay in cache. On an accelerator they are 512 by 1024, and decode takes 32 sequences'
-    blocks of 256 keys at once, since there each trip of a loop is costly.
+    which stay in cache, and decode takes 4 sequences' blocks of 128 keys at once. On an
+    accelerator, where each trip of a loop is costly, they are 512 by 1024, and 32 of 256.
     """
 
     name: ClassVar[str] = "xla"
 
     def _config(self, call: Call, *, decode: bool) -> xla.Config:
         if call.target.platform == "cpu":
-            return xla.Config(self.block_q or 128, self.block_kv or 256, call.precision)
+            block_kv = self.block_kv or (128 if decode else 256)
+            return xla.Config(
+                self.block_q or 128, block_kv, call.precision, decode_width=4, for_cpu=True
+            )
         block_kv = self.block_kv or (256 if decode else 1024)
         return xla.Config(self.block_q or 512, block_kv, call.precision, decode_width=32)
 
