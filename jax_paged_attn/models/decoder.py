@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks
 from jax_paged_attn.backends.selection import Implementation
@@ -21,6 +21,18 @@ def _norm(config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNor
     return nnx.RMSNorm(
         config.hidden_size, epsilon=config.norm_epsilon, dtype=dtype, param_dtype=dtype, rngs=rngs
     )
+
+
+def _with_embeds(x: jax.Array, embeds: jax.Array | None, mask: jax.Array | None) -> jax.Array:
+    if embeds is None:
+        if mask is not None:
+            raise ValueError("embed_mask chooses rows of embeds, but embeds is None")
+        return x
+    _checks.float_array("embeds", embeds, tokens=len(x), hidden=x.shape[1])
+    chosen = np.ones(len(x), bool) if mask is None else _checks.bool_array("embed_mask", mask, 1)
+    if len(chosen) != len(x):
+        raise ValueError(f"embed_mask has {len(chosen)} rows, but the batch has {len(x)}")
+    return jnp.where(chosen[:, None], embeds.astype(x.dtype), x)
 
 
 class _Block(nnx.Module):
@@ -92,9 +104,19 @@ class Decoder(nnx.Module):
         ]
 
     def __call__(
-        self, token_ids: Int[Array, " T"], caches: Sequence[KVCache], batch: Batch
+        self,
+        token_ids: Int[Array, " T"],
+        caches: Sequence[KVCache],
+        batch: Batch,
+        *,
+        embeds: Float[Array, "T hidden"] | None = None,
+        embed_mask: Bool[Array, " T"] | None = None,
     ) -> tuple[Float[Array, "T hidden"], list[KVCache]]:
-        """The final hidden state of every row, and the caches with this step written."""
+        """The final hidden state of every row, and the caches with this step written.
+
+        Rows where `embed_mask` is true take their input from `embeds`, not from their token.
+        Without a mask, all rows do.
+        """
         ids = _checks.int_array("token_ids", token_ids, 1)
         if len(ids) != batch.max_tokens:
             raise ValueError(f"token_ids has {len(ids)} rows, but the batch has {batch.max_tokens}")
@@ -104,7 +126,7 @@ class Decoder(nnx.Module):
         _checks.instance("caches", caches, Sequence)
         if len(caches) != len(self.layers):
             raise ValueError(f"caches has {len(caches)} entries for {len(self.layers)} layers")
-        x, written = self.embed(ids), []
+        x, written = _with_embeds(self.embed(ids), embeds, embed_mask), []
         for layer, cache in zip(self.layers, caches, strict=True):
             x, cache = layer(x, cache, batch)
             written.append(cache)
