@@ -19,7 +19,7 @@ import jax
 import jax_paged_attn as jpa
 from benchmarks.bundles import Loop, dump_settings, schedule
 from benchmarks.worker import Worker
-from jax_paged_attn.backends.base import describe_call
+from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.diagnostics import chips
 from pallas_kernels.tpu.config import ROW_TILE, Config, units_per_trip, write_rows
 
@@ -234,7 +234,9 @@ def ours_compile(chip: str, page_size: int) -> Figures:
 
 
 def peer_compile(chip: str, page_size: int) -> Figures:
-    return _seconds_to_compile(chip, *_peer(page_size))
+    """With the blocks of its tuned table, which it looks up for the first device."""
+    with mock.patch.object(jax, "devices", return_value=[chips.device(chip)]):
+        return _seconds_to_compile(chip, *_peer(page_size))
 
 
 class Case(NamedTuple):

@@ -1,10 +1,13 @@
 """Paged KV-cache attention for JAX."""
 
-from jax_paged_attn import backends, diagnostics, models, nn
+from jax_paged_attn import backends, diagnostics, masks, models, nn
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
-from jax_paged_attn.ops.attention import merge_attention, paged_attention
-from jax_paged_attn.ops.kv import copy_pages, read_kv, write_kv
+from jax_paged_attn.ops.alibi import alibi_slopes
+from jax_paged_attn.ops.attention import merge_attention, paged_attention, shared_prefix_attention
+from jax_paged_attn.ops.kv import copy_pages, copy_slots, read_kv, write_kv
+from jax_paged_attn.ops.quantize import calibrate_scale
+from jax_paged_attn.ops.ragged import attention_weights, ragged_attention
 from jax_paged_attn.ops.rope import apply_rope
 from jax_paged_attn.serving.engine import Engine
 from jax_paged_attn.serving.llm import LLM
@@ -18,15 +21,22 @@ __all__ = [
     "KVCache",
     "RequestOutput",
     "SamplingParams",
+    "alibi_slopes",
     "apply_rope",
+    "attention_weights",
     "backends",
+    "calibrate_scale",
     "copy_pages",
+    "copy_slots",
     "diagnostics",
     "make_step",
+    "masks",
     "merge_attention",
     "models",
     "nn",
     "paged_attention",
+    "ragged_attention",
     "read_kv",
+    "shared_prefix_attention",
     "write_kv",
 ]

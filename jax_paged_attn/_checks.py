@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.formats import EIGHT_BIT
+
 INT32_MAX = 2**31 - 1
 _FLOATS = tuple(jnp.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
 
@@ -57,25 +59,90 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
 
 
 def float_dtype(name: str, dtype: Any) -> jnp.dtype:
+    return _dtype(name, dtype, _FLOATS)
+
+
+def stored_dtype(name: str, dtype: Any) -> jnp.dtype:
+    """One that a cache can hold."""
+    return _dtype(name, dtype, _FLOATS + EIGHT_BIT)
+
+
+def _dtype(name: str, dtype: Any, allowed: tuple[jnp.dtype, ...]) -> jnp.dtype:
     try:
         parsed = None if dtype is None else jnp.dtype(dtype)
     except TypeError:
         parsed = None
-    if parsed is None or parsed not in _FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {parsed or dtype}")
+    if parsed is None or parsed not in allowed:
+        narrow = "" if allowed == _FLOATS else f", or of 8 bits ({', '.join(map(str, EIGHT_BIT))})"
+        raise TypeError(
+            f"{name} must be bfloat16, float16 or float32{narrow}, got {parsed or dtype}"
+        )
     return parsed
 
 
 def float_array(name: str, x: Any, **axes: int | None) -> None:
     """Checks an array's dtype and its named axes. An axis given as None may have any size."""
+    _array(name, x, _FLOATS, axes)
+
+
+def stored_array(name: str, x: Any, **axes: int | None) -> None:
+    """The same, with the 8-bit dtypes allowed."""
+    _array(name, x, _FLOATS + EIGHT_BIT, axes)
+
+
+def _array(name: str, x: Any, dtypes: tuple[jnp.dtype, ...], axes: dict[str, int | None]) -> None:
     if not (hasattr(x, "shape") and hasattr(x, "dtype")):
         raise TypeError(f"{name} must be an array, got {type(x).__name__}")
-    float_dtype(name, jax.dtypes.canonicalize_dtype(x.dtype))
+    _dtype(name, jax.dtypes.canonicalize_dtype(x.dtype), dtypes)
     if len(x.shape) != len(axes) or any(
         want not in (None, got) for want, got in zip(axes.values(), x.shape, strict=True)
     ):
         wanted = ", ".join(axis if n is None else f"{axis}={n}" for axis, n in axes.items())
         raise ValueError(f"{name} must have shape [{wanted}], got {list(x.shape)}")
+
+
+def per_head(name: str, x: Any, heads: int, allow: float = np.nan) -> Any:
+    """None, or one finite number for each head, as float32. `allow` is one more value."""
+    if x is None:
+        return None
+    x = _numbers(name, x)
+    if x.shape != (heads,):
+        raise ValueError(
+            f"{name} must have one entry for each of {heads} heads, got shape {list(x.shape)}"
+        )
+    if is_concrete(x):
+        for value in x[~np.isfinite(x) & (x != allow)][:1]:
+            raise ValueError(f"{name} must be finite, but holds {value}")
+    return x
+
+
+def scales(name: str, x: Any, heads: int, layers: int | None = None) -> Any:
+    """None, or positive factors as `f32[heads]`, or with `layers` as `f32[layers, heads]`."""
+    if x is None:
+        return None
+    x, shape = _numbers(name, x), (heads,) if layers is None else (layers, heads)
+    if x.shape not in ((), (1,), (heads,), shape, (*shape[:-1], 1)):
+        raise ValueError(
+            f"{name} must be a scalar or have one entry for each of {heads} heads, "
+            f"got shape {list(x.shape)}"
+        )
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(shape=shape)
+    if not is_concrete(x):
+        return jnp.broadcast_to(x, shape)
+    for value in x[~(np.isfinite(x) & (x >= np.finfo(np.float32).tiny))][:1]:
+        raise ValueError(f"{name} must be positive and finite, got {value}; None switches it off")
+    return np.broadcast_to(x, shape)
+
+
+def _numbers(name: str, x: Any) -> Any:
+    """As float32: a NumPy array if it is concrete."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(dtype=jnp.float32)
+    array = np.asarray(x) if is_concrete(x) else jnp.asarray(x)
+    if not jnp.issubdtype(array.dtype, jnp.number) or array.dtype.kind == "c":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    return array.astype(np.float32)
 
 
 def int_array(name: str, x: Any, ndim: int) -> Any:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 
 
 def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
-    """How a pool holds `dtype`. Before jax 0.11, XLA:CPU copies a bfloat16 pool to write it."""
+    """How a pool holds `dtype`. XLA:CPU copies a float8 pool to write it, and once a bfloat16 one."""
+    if dtype.itemsize == 1 and dtype != jnp.int8:
+        return jnp.dtype(jnp.uint8)
     if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11):
         return jnp.dtype(jnp.uint16)
     return dtype

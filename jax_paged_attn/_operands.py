@@ -7,6 +7,7 @@ import numpy as np
 from jax_paged_attn import _checks
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from pallas_kernels.variant import Window
 
 
 def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
@@ -38,17 +39,46 @@ def _used_entries(batch: Batch, seq: int | None = None) -> np.ndarray:
     return starts < np.where(chosen, np.asarray(batch.kv_lens), 0)[:, None]
 
 
-def check_reads(cache: KVCache, batch: Batch, seq: int | None = None) -> None:
-    """The pages of one sequence, or of all that have queries, lie in the pool."""
+def check_reads(
+    cache: KVCache, batch: Batch, seq: int | None = None, window: Window | None = None
+) -> None:
+    """The pages of one sequence, or of all that have queries, lie in the pool.
+
+    Those behind the window of every query need not.
+    """
     if not _checks.is_concrete(batch):
         return
     table, kv_lens = np.asarray(batch.page_table), np.asarray(batch.kv_lens)
     used = _used_entries(batch, seq)
+    if window is not None and window[0] is not None:
+        first_key = kv_lens - np.diff(np.asarray(batch.cu_q_lens)) - window[0]
+        used &= np.arange(table.shape[1]) >= first_key[:, None] // cache.page_size
     for row, column in np.argwhere(used & ((table < 0) | (table >= cache.num_pages)))[:1]:
         raise ValueError(
             f"page_table row {row} needs entry {column} for kv_len {kv_lens[row]}, but it is "
             f"{table[row, column]} and the cache has pages 0 to {cache.num_pages - 1}"
         )
+
+
+def check_prefix(batch: Batch, prefix_len: Any) -> Any:
+    """All sequences with queries have that many keys, in the same pages. Returns it as int32."""
+    length = _checks.int_array("prefix_len", prefix_len, 0)
+    if _checks.is_concrete(length) and length < 0:
+        raise ValueError(f"prefix_len must be at least 0, got {length}")
+    if not _checks.is_concrete(batch, length):
+        return length
+    active = np.flatnonzero(np.diff(np.asarray(batch.cu_q_lens)) > 0)
+    kv_lens = np.asarray(batch.kv_lens)
+    for seq in active[kv_lens[active] < length][:1]:
+        raise ValueError(f"prefix_len is {length}, but sequence {seq} has only {kv_lens[seq]} keys")
+    assert batch.page_size is not None
+    pages = np.asarray(batch.page_table)[active, : -(-length // batch.page_size)]
+    for row, column in np.argwhere((pages >= 0) & (pages != pages.max(axis=0, initial=-1)))[:1]:
+        raise ValueError(
+            f"prefix_len is {length}, but entry {column} of page_table is {pages[row, column]} for "
+            f"sequence {active[row]} and {pages[:, column].max()} for another"
+        )
+    return length
 
 
 def check_writes(cache: KVCache, batch: Batch) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,9 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _compat
+from pallas_kernels.formats import saturate
 from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
 
 Layout = Literal["HND", "NHD"]
+Scales = ArrayLike | Sequence[float] | None
 
 
 @jax.tree_util.register_dataclass
@@ -31,6 +34,9 @@ class KVCache:
     _v: jax.Array
     _format: PageFormat = dataclasses.field(metadata={"static": True})
     num_layers: int | None = dataclasses.field(metadata={"static": True})
+    # A value is what is stored times its scale. Each is [Hkv], or [layers, Hkv] when stacked.
+    k_scale: jax.Array | None = None
+    v_scale: jax.Array | None = None
 
     @classmethod
     def create(
@@ -42,26 +48,40 @@ class KVCache:
         head_dim: int,
         v_head_dim: int | None = None,
         dtype: DTypeLike = jnp.bfloat16,
+        k_scale: Scales = None,
+        v_scale: Scales = None,
         num_layers: int | None = None,
     ) -> "KVCache":
-        """A cache of zeros. With `num_layers`, each layer has `num_pages` pages."""
+        """A cache of zeros. With `num_layers`, each layer has `num_pages` pages.
+
+        `dtype` may also be float8_e4m3fn, float8_e5m2 or int8. Writes divide by the scales, which
+        are scalars or one per KV head (or `[num_layers, Hkv]`). They default to 1 for float8, and
+        int8 needs them.
+        """
         form = PageFormat(
             _checks.integer("page_size", page_size),
             _checks.integer("num_kv_heads", num_kv_heads),
             _checks.integer("head_dim", head_dim),
             _checks.integer("v_head_dim", head_dim if v_head_dim is None else v_head_dim),
-            _checks.float_dtype("dtype", dtype),
+            _checks.stored_dtype("dtype", dtype),
         )
         layers = None if num_layers is None else _checks.integer("num_layers", num_layers)
         pages = _checks.integer("num_pages", num_pages) * (layers or 1)
         _check_slots(pages, form.page_size)
         stored = _compat.storage_dtype(form.dtype)
         k, v = (jnp.zeros((pages, page_size, w), stored) for w in (form.k_width, form.v_width))
-        return cls(k, v, form, layers)
+        return cls(k, v, form, layers)._first_scales(k_scale, v_scale)
 
     @classmethod
-    def from_pages(cls, k_pages: Any, v_pages: Any, layout: Layout = "HND") -> "KVCache":
-        """A copy of pages in another engine's layout.
+    def from_pages(
+        cls,
+        k_pages: Any,
+        v_pages: Any,
+        layout: Layout = "HND",
+        k_scale: Scales = None,
+        v_scale: Scales = None,
+    ) -> "KVCache":
+        """A copy of pages in another engine's layout. They hold stored values, not yet scaled.
 
         `"HND"` is `[pages, kv_heads, page_size, dim]` and `"NHD"` is
         `[pages, page_size, kv_heads, dim]`. A further leading axis gives a stacked cache.
@@ -70,9 +90,9 @@ class KVCache:
         stacked = getattr(k_pages, "ndim", None) == 5
         middle = ("kv_heads", "page_size") if layout == "HND" else ("page_size", "kv_heads")
         axes = (*(["layers"] if stacked else []), "pages", *middle)
-        _checks.float_array("k_pages", k_pages, **dict.fromkeys(axes), head_dim=None)
+        _checks.stored_array("k_pages", k_pages, **dict.fromkeys(axes), head_dim=None)
         sizes = dict(zip(axes, k_pages.shape, strict=False))
-        _checks.float_array("v_pages", v_pages, **sizes, v_head_dim=None)
+        _checks.stored_array("v_pages", v_pages, **sizes, v_head_dim=None)
         if k_pages.dtype != v_pages.dtype:
             raise TypeError(f"v_pages is {v_pages.dtype}, but k_pages is {k_pages.dtype}")
         if 0 in (*k_pages.shape, *v_pages.shape):
@@ -85,7 +105,23 @@ class KVCache:
         if layout == "HND":
             k, v = k.swapaxes(-2, -3), v.swapaxes(-2, -3)
         k, v = (_to_rows(x, form.dtype).reshape(pages, form.page_size, -1) for x in (k, v))
-        return cls(k, v, form, sizes.get("layers"))
+        return cls(k, v, form, sizes.get("layers"))._first_scales(k_scale, v_scale)
+
+    def with_scales(self, k_scale: Scales = None, v_scale: Scales = None) -> "KVCache":
+        """The same stored values under other scales. None keeps a scale as it is."""
+        changed = {
+            # A copy, since donating the cache donates its scales.
+            name: jnp.array(_checks.scales(name, scale, self.num_kv_heads, self.num_layers))
+            for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
+            if scale is not None
+        }
+        return dataclasses.replace(self, **changed)  # type: ignore[arg-type]
+
+    def _first_scales(self, k_scale: Scales, v_scale: Scales) -> "KVCache":
+        if self.dtype == jnp.int8 and (k_scale is None or v_scale is None):
+            raise TypeError("dtype int8 needs k_scale and v_scale; calibrate_scale finds them")
+        default = 1.0 if self.dtype.itemsize == 1 else None
+        return self.with_scales(*(default if x is None else x for x in (k_scale, v_scale)))
 
     def to_pages(self, layout: Layout = "HND") -> tuple[jax.Array, jax.Array]:
         """The inverse of `from_pages`."""
@@ -144,10 +180,23 @@ class KVCache:
             return pages
         return pages + jnp.clip(layer, 0, self.num_layers - 1) * self.num_pages
 
+    def _scales(self, layer: ArrayLike | None) -> tuple[Any, Any]:
+        """One layer's, each as `[Hkv]` or None."""
+        scales = self.k_scale, self.v_scale
+        if self.num_layers is None or layer is None:
+            return scales
+        index = jnp.clip(layer, 0, self.num_layers - 1)
+        return jax.tree.map(lambda x: x[index], scales)
+
     def _gather(self, pages: jax.Array, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
-        """The pages end to end, as `[keys, kv_heads, dim]`."""
+        """The pages end to end, as `[keys, kv_heads, dim]`. Scaled values come as float32."""
         ids = self._read_ids(pages, layer)
-        return self._to_heads(*(x[ids].reshape(-1, x.shape[-1]) for x in (self._k, self._v)))
+        stored = self._to_heads(*(x[ids].reshape(-1, x.shape[-1]) for x in (self._k, self._v)))
+        k, v = (
+            x if scale is None else x.astype(jnp.float32) * scale[:, None]
+            for x, scale in zip(stored, self._scales(layer), strict=True)
+        )
+        return k, v
 
     def _pool_slots(self, slots: jax.Array, layer: ArrayLike | None) -> jax.Array:
         """Where a layer's slots lie in the pool, with -1 for bad ones."""
@@ -157,8 +206,12 @@ class KVCache:
             slots += jnp.asarray(layer) * (self.num_pages * self.page_size)
         return jnp.where(valid, slots, -1)
 
-    def _as_stored(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _to_rows(k, self.dtype), _to_rows(v, self.dtype)
+    def _as_stored(self, k: Any, v: Any, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
+        k, v = (
+            _to_rows(x if scale is None else x.astype(jnp.float32) / scale[:, None], self.dtype)
+            for x, scale in zip((k, v), self._scales(layer), strict=True)
+        )
+        return k, v
 
     def _to_heads(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._format.heads(k, self.head_dim), self._format.heads(v, self.v_head_dim)
@@ -166,10 +219,7 @@ class KVCache:
 
 def _to_rows(x: Float[Array, "*B Hkv D"], dtype: jnp.dtype) -> jax.Array:
     """Values as a pool stores them: rounded, saturated, and with the heads side by side."""
-    if x.dtype != dtype and dtype != jnp.float32:
-        largest = float(jnp.finfo(dtype).max)
-        x = jnp.clip(x.astype(jnp.float32), -largest, largest)
-    rows = x.astype(dtype).reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+    rows = saturate(x, dtype).reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
     if (stored := _compat.storage_dtype(dtype)) != dtype:
         rows = lax.bitcast_convert_type(rows, stored)
     return pad_to_multiple(rows, LANES, -1)

@@ -9,8 +9,8 @@ HAS_GPU_KERNELS = jax.__version_info__ >= GPU_MIN_JAX
 INTERPRETS_WGMMA_FROM_REGISTERS = jax.__version_info__ >= (0, 12)
 
 
-def describe_tpu(device_kind: str) -> tuple[int, int, int] | None:
-    """A core's VMEM and SMEM in bytes, and the cores that one device can have.
+def describe_tpu(device_kind: str) -> tuple[int, int, int, bool] | None:
+    """A core's VMEM and SMEM in bytes, the most cores in a device, and whether it has float8.
 
     None for chips before v4, and for those that jax lacks.
     """
@@ -20,7 +20,8 @@ def describe_tpu(device_kind: str) -> tuple[int, int, int] | None:
     info = version and tpu_info.get_tpu_info_for_chip(version, 1)
     if not version or not info or info.generation < 4:
         return None
-    return info.vmem_capacity_bytes, info.smem_capacity_bytes, 2 if version.supports_megacore else 1
+    cores = 2 if version.supports_megacore else 1
+    return info.vmem_capacity_bytes, info.smem_capacity_bytes, cores, info.generation > 4
 
 
 def can_interpret_warpgroups(count: int) -> bool:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
+from pallas_kernels.formats import widen_float8
+
 LANES = 128
 Pair = tuple[Any, Any]  # Something of K, and the same of V.
 
@@ -22,6 +24,12 @@ def pad_to_multiple(x: jax.Array, multiple: int, axis: int = 0) -> jax.Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return jnp.pad(x, widths) if x.shape[axis] % multiple else x
+
+
+def by_head_in_blocks(x: Shaped[Array, "T H keys"], rows: int, keys: int) -> jax.Array:
+    """A bias or a mask as a kernel reads it: `[H, T, keys]`, in 32 bits and whole blocks."""
+    wide = x.astype(jnp.int32 if x.dtype == bool else jnp.float32)
+    return pad_to_multiple(pad_to_multiple(wide.swapaxes(0, 1), rows, 1), keys, 2)
 
 
 def scatter(pools: Pair, rows: Pair, slots: Int[Array, " T"]) -> Pair:
@@ -58,6 +66,23 @@ class PageFormat:
             return stored
         return lax.bitcast_convert_type(stored, self.dtype)
 
+    def widened(self, stored: jax.Array, dtype: Any, *, has_float8: bool = True) -> jax.Array:
+        """Loaded bits as a matmul's operand, still without their scale. This is exact."""
+        if self.dtype.itemsize > 1:
+            return self.values(stored).astype(dtype)
+        if self.dtype == jnp.int8:
+            return stored.astype(jnp.int32).astype(jnp.float32).astype(dtype)
+        if has_float8:
+            return self.values(stored).astype(jnp.float32).astype(dtype)
+        return widen_float8(stored, self.dtype).astype(dtype)
+
+    def matmul_dtype(self, q_dtype: Any) -> jnp.dtype:
+        return (
+            jnp.dtype(q_dtype)
+            if self.dtype.itemsize == 1
+            else jnp.promote_types(q_dtype, self.dtype)
+        )
+
     def heads(self, stored: Shaped[Array, "*B W"], dim: int) -> Shaped[Array, "*B Hkv dim"]:
         """Splits loaded rows into heads of `dim` values."""
         values = self.values(stored[..., : self.kv_heads * dim])
@@ -78,21 +103,21 @@ class Pages:
     table: Int[Array, " seqs*max_pages"]  # Flat, since TPU scalar memory pads rows. All in range.
     max_pages: int = dataclasses.field(metadata={"static": True})
     format: PageFormat = dataclasses.field(metadata={"static": True})
+    # Whether each sequence's pages are consecutive. Then `table` lists only the first of each.
+    consecutive: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def max_kv_len(self) -> int:
         return self.max_pages * self.format.page_size
 
-    def locate(self, seq: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The page that holds a key, and the key's row in it."""
-        page_size = jnp.int32(self.format.page_size)
-        page = self.table[seq * self.max_pages + lax.div(position, page_size)]
-        return page, lax.rem(position, page_size)
+    def page(self, seq: jax.Array, column: jax.Array) -> jax.Array:
+        if self.consecutive:
+            return self.table[seq] + column
+        return self.table[seq * self.max_pages + column]
 
-    def locate_chunk(self, seq: jax.Array, index: jax.Array, chunk: int) -> tuple[jax.Array, Any]:
-        """The same for the first key of the `index`th run of `chunk` keys, which divides a page."""
-        per_page = jnp.int32(self.format.page_size // chunk)
+    def locate(self, seq: jax.Array, index: jax.Array, chunk: int) -> tuple[jax.Array, Any]:
+        """The page and the first row of a sequence's `index`th chunk. `chunk` divides a page."""
         if chunk == self.format.page_size:
-            return self.table[seq * self.max_pages + index], 0
-        page = self.table[seq * self.max_pages + lax.div(index, per_page)]
-        return page, lax.rem(index, per_page) * chunk
+            return self.page(seq, index), 0
+        per_page = jnp.int32(self.format.page_size // chunk)
+        return self.page(seq, lax.div(index, per_page)), lax.rem(index, per_page) * chunk

@@ -1,14 +1,14 @@
 """A ragged batch cut into work items, on the device."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from pallas_kernels.variant import Variant
+from pallas_kernels.variant import At, Variant
 
 
 class Sequences(NamedTuple):
@@ -17,6 +17,8 @@ class Sequences(NamedTuple):
     first_row: Int[Array, " seqs"]
     q_len: Int[Array, " seqs"]
     kv_len: Int[Array, " seqs"]
+    kv_start: Any = None  # The first key to attend to, if not 0.
+    positions: Any = None  # The lowest and the highest, for rows that are not consecutive ones.
 
     def where(self, chosen: Bool[Array, " seqs"]) -> "Sequences":
         return self._replace(q_len=jnp.where(chosen, self.q_len, 0))
@@ -28,8 +30,9 @@ class Sequences(NamedTuple):
 
     def with_padding(self, first_row: jax.Array, tokens: int) -> "Sequences":
         """Adds the padding rows as a sequence with no keys, for which a kernel writes zeros."""
+        padding = jax.tree.map(lambda _: jnp.int32(0), self)
         return jax.tree.map(
-            jnp.append, self, Sequences(first_row, tokens - first_row, jnp.int32(0))
+            jnp.append, self, padding._replace(first_row=first_row, q_len=tokens - first_row)
         )
 
 
@@ -45,7 +48,6 @@ class Tile(NamedTuple):
     row_start: jax.Array
     row_stop: jax.Array
     position: jax.Array  # Of the window's first row.
-    kv_len: jax.Array
     key_start: jax.Array  # These four are the tile's `KeyRange`.
     key_stop: jax.Array
     clear_start: jax.Array
@@ -59,8 +61,18 @@ class Tile(NamedTuple):
         stop_row = own.first_row + own.q_len
         row_start, row_stop = lax.max(window, own.first_row), lax.min(window + block_q, stop_row)
         shift = own.kv_len - stop_row  # From a row to its position.
-        keys = variant.key_range(row_start + shift, row_stop - 1 + shift, own.kv_len)
-        return cls(seq, window, row_start, row_stop, window + shift, own.kv_len, *keys)
+        first, last = own.positions or (row_start + shift, row_stop - 1 + shift)
+        keys = variant.key_range(first, last, own.kv_len)
+        if own.kv_start is not None:
+            keys = keys._replace(
+                start=lax.max(keys.start, own.kv_start),
+                clear_start=lax.max(keys.clear_start, own.kv_start),
+            )
+        if own.kv_start is not None or variant.window[0] is not None:
+            # An empty range moves to 0, where it touches no block.
+            start, stop = (jnp.where(keys.start < keys.stop, x, 0) for x in keys[:2])
+            keys = keys._replace(start=start, stop=stop)
+        return cls(seq, window, row_start, row_stop, window + shift, *keys)
 
     def blocks(self, block_kv: int) -> tuple[jax.Array, jax.Array]:
         """The half-open range of KV blocks that hold a visible key."""
@@ -76,6 +88,11 @@ class Tile(NamedTuple):
     def needs_mask(self, start: jax.Array, block_kv: int) -> jax.Array:
         """Whether some query misses some key of the block at position `start`."""
         return (start < self.clear_start) | (start + block_kv > self.clear_stop)
+
+    def mask(self, logits: jax.Array, at: At, variant: Variant) -> jax.Array:
+        """Hides keys by selection, not by addition, so that a NaN key is hidden too."""
+        visible = variant.visible(at, self.key_start, self.key_stop, logits)
+        return jnp.where(visible, logits, -jnp.inf)
 
     def has_stale_keys(self, start: jax.Array, block_kv: int) -> jax.Array:
         """Whether the block at position `start` has slots that are not the tile's to read."""

@@ -2,16 +2,23 @@
 
 Every tiled backend traces these same functions, so an attention option is written here once:
 as a step in `logits`, as a rule in `visible`, and, where it hides whole blocks, in `key_range`.
+An option that is off is None, and leaves no trace.
 """
 
 import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import dropout
+from pallas_kernels.softmax import LOWEST, PER_ROW, Attended, RowStats
 
 LOG2_E = math.log2(math.e)
+Window = tuple[int | None, int | None]  # How far a query sees to its left and its right.
 
 
 class At(NamedTuple):
@@ -32,32 +39,149 @@ class KeyRange(NamedTuple):
     clear_stop: jax.Array
 
 
+class PerHead(NamedTuple):
+    """Each is `[Hq]`."""
+
+    gain: Any = None  # On the scores: the scales of Q and K.
+    slope: Any = None
+    sink: Any = None
+    out_gain: Any = None  # On the output: the scale of V, over that of the output.
+    seed: Any = None  # For dropout.
+
+
+class PerRow(NamedTuple):
+    """Each is `[T]`, for a tile whose rows come from many sequences."""
+
+    seq: Any = None
+    q_pos: Any = None
+
+
+class PerScore(NamedTuple):
+    """Each is `[T, Hq or 1, keys]`."""
+
+    bias: Any = None
+    mask: Any = None  # 0 hides a key.
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """The static options of an attention call."""
+    """The options of an attention call. A kernel takes it as an operand, and `cut`s its arrays."""
 
-    scale: float
-    is_causal: bool = True
+    scale: float = dataclasses.field(metadata={"static": True})
+    is_causal: bool = _static(True)
+    window: Window = _static((None, None))
+    soft_cap: float | None = _static(None)
+    sqrt_alibi: bool = _static(False)
+    score_mod: Callable[[jax.Array, At], jax.Array] | None = _static(None)
+    mask_mod: Callable[[At], jax.Array] | None = _static(None)
+    dropout_rate: float = _static(0.0)
+    max_keys: int | None = _static(None)  # Those that `per_score` describes. The rest are hidden.
+    skips_prefix: bool = _static(False)  # Whether sequences have a `kv_start`.
+    always_masks: bool = _static(False)  # Whether no block counts as clear.
+    per_head: PerHead = PerHead()  # noqa: RUF009
+    per_row: PerRow = PerRow()  # noqa: RUF009
+    per_score: PerScore = PerScore()  # noqa: RUF009
 
-    def logits(self, dots: jax.Array, at: At) -> jax.Array:
+    def cut(self, **parts: Callable[[Any], Any] | None) -> "Variant":
+        """Applies a function to each array of `per_head`, `per_row` or `per_score`; None drops them.
+
+        The methods below take the first two as row statistics, and the last as scores.
+        """
+        changed = {
+            name: jax.tree.map(take or (lambda _: None), getattr(self, name))
+            for name, take in parts.items()
+        }
+        return dataclasses.replace(self, **changed)
+
+    def without_arrays(self) -> "Variant":
+        """Enough for `key_range`."""
+        return self.cut(per_head=None, per_row=None, per_score=None)
+
+    def locate(self, at: At, like: jax.Array, stats: RowStats = PER_ROW) -> At:
+        """Corrects `at` for rows that do not belong to their tile's sequence."""
+        given = {name: x for name, x in self.per_row._asdict().items() if x is not None}
+        return at._replace(**{name: stats.spread(x, like) for name, x in given.items()})
+
+    def logits(self, dots: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:
         """Turns `dot(q, k)` into logits in base 2, the base that the chips exponentiate in."""
-        return dots * (self.scale * LOG2_E)
+        heads, cap = self.per_head, self.soft_cap
+        unit = LOG2_E if self.score_mod is None else 1.0  # Until then it folds into constants.
+        factor = self.scale * (unit if cap is None else 1 / cap)
+        scores = dots * (factor if heads.gain is None else stats.spread(heads.gain * factor, dots))
+        if cap is not None:
+            scores = jnp.tanh(scores) * (cap * unit)
+        if heads.slope is not None:
+            distance = abs(at.q_pos - at.kv_pos).astype(jnp.float32)
+            distance = jnp.sqrt(distance) if self.sqrt_alibi else distance
+            scores -= stats.spread(heads.slope * unit, dots) * distance
+        if self.per_score.bias is not None:
+            scores += self.per_score.bias.astype(jnp.float32) * unit
+        if self.score_mod is not None:
+            changed = self.score_mod(scores, _like(at, dots))
+            scores = jnp.broadcast_to(changed, dots.shape).astype(jnp.float32) * LOG2_E
+        return scores
 
-    def visible(self, at: At, kv_len: jax.Array) -> jax.Array:
-        """Which keys each query sees."""
-        visible = at.kv_pos < kv_len
-        if self.is_causal:
-            visible &= at.kv_pos <= at.q_pos
+    def visible(
+        self, at: At, key_start: jax.Array, key_stop: jax.Array, like: jax.Array
+    ) -> jax.Array:
+        """Which keys each query sees, given its tile's range."""
+        left, right = self._reach
+        visible = at.kv_pos < key_stop
+        if self.skips_prefix:
+            visible &= at.kv_pos >= key_start
+        if left is not None:
+            visible &= at.kv_pos >= at.q_pos - left
+        if right is not None:
+            visible &= at.kv_pos <= (at.q_pos + right if right else at.q_pos)
+        if self.per_score.mask is not None:
+            visible &= self.per_score.mask.astype(jnp.int32) != 0
+        if self.mask_mod is not None:
+            visible &= self.mask_mod(_like(at, like))
         return visible
 
     def key_range(self, first_pos: jax.Array, last_pos: jax.Array, kv_len: jax.Array) -> KeyRange:
         """Bounds `visible` for the queries at `first_pos` to `last_pos`, both included."""
-        zero = jnp.zeros_like(kv_len)
-        if self.is_causal:
-            stop, clear_stop = (jnp.clip(pos + 1, 0, kv_len) for pos in (last_pos, first_pos))
-            return KeyRange(zero, stop, zero, clear_stop)
-        return KeyRange(zero, kv_len, zero, kv_len)
+        if self.max_keys is not None:
+            kv_len = jnp.minimum(kv_len, self.max_keys)
+        (left, right), zero = self._reach, jnp.zeros_like(kv_len)
+        start, stop, clear_start, clear_stop = zero, kv_len, zero, kv_len
+        if right is not None:
+            stop, clear_stop = (jnp.clip(p + (right + 1), 0, kv_len) for p in (last_pos, first_pos))
+        if left is not None:
+            start, clear_start = (jnp.clip(p - left, 0, stop) for p in (first_pos, last_pos))
+        if self.always_masks or self.mask_mod is not None or self.max_keys is not None:
+            clear_stop = zero
+        return KeyRange(start, stop, clear_start, clear_stop)
 
-    def mask(self, logits: jax.Array, at: At, kv_len: jax.Array) -> jax.Array:
-        """Hides keys by selection, not by addition, so that a NaN key is hidden too."""
-        return jnp.where(self.visible(at, kv_len), logits, -jnp.inf)
+    def drop(self, weights: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:
+        """The weights as they multiply V. The normaliser takes them whole."""
+        if not self.dropout_rate:
+            return weights
+        seed = stats.spread(self.per_head.seed, weights)
+        kept = dropout.keeps(seed, at.seq, at.q_pos, at.kv_pos, self.dropout_rate)
+        return jnp.where(kept, weights * (1 / (1 - self.dropout_rate)), 0)
+
+    def finish(self, out: jax.Array, lse: jax.Array, stats: RowStats = PER_ROW) -> Attended:
+        """What is applied once to a row, after all its keys."""
+        gain, sink = self.per_head.out_gain, self.per_head.sink
+        if sink is not None:
+            top = jnp.maximum(jnp.maximum(lse, sink), LOWEST)
+            own = jnp.exp(lse - top)
+            total = own + jnp.exp(sink - top)
+            share, lse = own / jnp.maximum(total, 0.5), top + jnp.log(total)
+            gain = share if gain is None else gain * share
+        return Attended(out if gain is None else out * stats.spread(gain, out), lse)
+
+    @property
+    def _reach(self) -> Window:
+        return self.window[0], 0 if self.is_causal else self.window[1]
+
+
+def _like(at: At, scores: jax.Array) -> At:
+    """For a user's function: a TPU's scalar unit lacks most of what it might call."""
+    return At(*(lax.broadcast(x, scores.shape) if x.ndim == 0 else x for x in at))

@@ -87,9 +87,12 @@ def test_the_triton_peer_is_called_correctly():
 @pytest.mark.slow
 def test_the_tpu_peer_is_called_correctly(monkeypatch):
     from jax.experimental import pallas as pl
+    from jax.experimental.pallas import tpu as pltpu
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
-    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+    monkeypatch.setattr(
+        pl, "pallas_call", functools.partial(pl.pallas_call, interpret=pltpu.InterpretParams())
+    )
     monkeypatch.setattr(kernel, "get_tuned_block_sizes", lambda *_: (1, 8))  # It asks the chip.
     w = Workload("w", ((1, 70), (7, 20)), q_heads=4, kv_heads=2)
     runnable = jax_peers.ragged_paged(Data.random(w))

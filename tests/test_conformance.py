@@ -12,14 +12,12 @@ import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from pallas_kernels.gpu.config import ARCHS
-from pallas_kernels.variant import LOG2_E, KeyRange, Variant
 from tests import oracle
 from tests.conftest import OTHER_TILINGS
 
 # Interpreting is slow and so is each new configuration: cases are small and share their shapes.
 SMALL = Shapes(q_heads=2, kv_heads=1)
 LONG = Shapes(2, 1, page_size=32, max_tokens=200, max_seqs=4, max_kv_len=1024, pool_tokens=2048)
-TILED = ["xla", "xla-accelerator", "mosaic_tpu", "mosaic_gpu"]
 like = dataclasses.replace
 
 
@@ -48,12 +46,17 @@ def interpreted(backend):
     return getattr(backend, "interpret", False)
 
 
-def probe(backend, lengths, first_value=0):
+def widest(backend):
+    return jnp.float16 if backend.name == "mosaic_gpu" else jnp.float32
+
+
+def probe(backend, lengths, first_value=0, mode="mixed", **options):
     """With q = 0 and V[j] = j, the output is the mean visible position and the LSE ln(count)."""
-    widest = jnp.float16 if backend.name == "mosaic_gpu" else jnp.float32
-    scenario = Scenario.random(like(SMALL, dtype=widest), lengths)
+    scenario = Scenario.random(like(SMALL, dtype=widest(backend), mode=mode), lengths)
     values = [np.indices(v.shape)[0] + first_value for v in scenario.v]
-    out, lse = attend(backend, like(scenario, q=[0 * q for q in scenario.q], v=values).paged())
+    out, lse = attend(
+        backend, like(scenario, q=[0 * q for q in scenario.q], v=values).paged(), **options
+    )
     rows = sum(q_len for q_len, _ in lengths)
     assert (out == out[:, :1, :1]).all()
     return out[:rows, 0, 0], lse[:rows, 0]
@@ -308,40 +311,6 @@ def test_pages_beyond_4_gib(backend):
     near, far = (attend(backend, (q, cache, batch)) for batch in (start, end))
     oracle.assert_matches(scenario, *far)
     assert near[0].tobytes() == far[0].tobytes()
-
-
-@dataclasses.dataclass(frozen=True)
-class SlopedWindow(Variant):
-    """The last 100 keys, less a penalty that depends on the head and the distance."""
-
-    def logits(self, dots, at):
-        penalty = ((at.head + 1) * (at.q_pos - at.kv_pos)).astype(jnp.float32)
-        return super().logits(dots, at) - penalty * (LOG2_E / 64)
-
-    def visible(self, at, kv_len):
-        return super().visible(at, kv_len) & (at.kv_pos > at.q_pos - 100)
-
-    def key_range(self, first_pos, last_pos, kv_len):
-        causal = super().key_range(first_pos, last_pos, kv_len)
-        start, clear_start = (jnp.maximum(pos - 99, 0) for pos in (first_pos, last_pos))
-        return KeyRange(start, causal.stop, clear_start, causal.clear_stop)
-
-
-@pytest.mark.parametrize("backend", TILED, indirect=True)
-def test_a_variant_is_written_once(backend):
-    class Varied(type(backend)):
-        def _variant(self, call):
-            return SlopedWindow(call.scale)
-
-    def adjust(scores, head, q_pos, kv_pos):
-        return np.where(kv_pos > q_pos - 100, scores - (head + 1) * (q_pos - kv_pos) / 64, -np.inf)
-
-    scenario = Scenario.random(like(LONG, q_heads=4, kv_heads=2), [(1, 400), (20, 330)])
-    hidden = [np.where(np.indices(v.shape)[0] <= len(v) - 120, np.nan, v) for v in scenario.v]
-    varied = Varied(**dataclasses.asdict(small_blocks(backend)))
-    oracle.assert_matches(
-        scenario, *attend(varied, like(scenario, v=hidden).paged()), adjust=adjust
-    )
 
 
 @pytest.mark.parametrize("dropped", [0, 500, 1023])

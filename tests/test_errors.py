@@ -105,7 +105,7 @@ VALUE_ERRORS = {
 }
 TYPE_ERRORS = {
     "page_size must be a Python int": lambda: cache(page_size=4.0),
-    "dtype must be bfloat16, float16 or float32, got int8": lambda: cache(dtype=jnp.int8),
+    "dtype int8 needs k_scale and v_scale": lambda: cache(dtype=jnp.int8),
     "q_lens must hold integers": lambda: batch(q_lens=[2.0, 1.0]),
     "under jit use Batch.from_arrays": lambda: jax.jit(batch)(np.array([2, 1])),
     "max_tokens is required": lambda: jax.jit(jpa.Batch.unpaged)(np.array([2, 1])),

@@ -50,7 +50,9 @@ def test_two_cores(backend, lengths):
 
 
 def test_two_cores_share_a_causal_prompt_by_its_work():
-    config = Config(128, 512, Chip(0, 0, cores=2), jnp.bfloat16, None, False, interpret=True)
+    config = Config(
+        128, 512, Chip(0, 0, cores=2), jnp.bfloat16, jnp.bfloat16, None, False, interpret=True
+    )
     seqs = Sequences(*jnp.array([[0], [4096], [4096]]))
     tiles, steps = plan(seqs, Variant(1.0), config, tokens=4096, tile_rows=128)
     keys = np.split(np.asarray(tiles.all().key_stop), steps.first_step[1:2])

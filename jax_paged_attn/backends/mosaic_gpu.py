@@ -6,14 +6,14 @@ from typing import ClassVar
 import jax
 
 from jax_paged_attn import _checks
-from jax_paged_attn.backends.base import Call
+from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.pallas import PallasBackend
 from pallas_kernels import compat
 from pallas_kernels.gpu import config as gpu
 from pallas_kernels.gpu.config import ARCHS, ROWS, Config
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
-from pallas_kernels.tiles import Sequences, Tiles
+from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import Variant
 
 _INTERPRETED_MULTIPROCESSORS = 4  # Few, since the interpreter runs thread blocks one by one.
@@ -55,19 +55,20 @@ class MosaicGPU(PallasBackend):
         return super().unsupported(call) or self._unsupported_sizes(call)
 
     def _unsupported_sizes(self, call: Call) -> str | None:
-        if call.q.dtype != call.cache.dtype:
+        if call.q.dtype != call.cache.dtype and call.cache.dtype.itemsize > 1:
             return f"q is {call.q.dtype} and the cache {call.cache.dtype}, but they must match"
-        if self.block_q == 2 * ROWS and (reason := self._cannot_pair(call)):
-            return reason
+        for launched, _ in self._launches(call):
+            if self.block_q == 2 * ROWS and (reason := self._cannot_pair(launched)):
+                return reason
         tiles = 2 * call.batch.max_seqs + len(call.q) // ROWS + gpu.MOST_SPLIT_TARGET
         if tiles > gpu.MAX_TILES:
             return f"the batch may need more than the {gpu.MAX_TILES} tiles that a launch holds"
-        config = self._config(call, decode=call.batch.mode == "decode")
-        if config.stages < 2:
-            return (
-                f"two blocks of {config.block_kv} keys do not fit in {config.arch.smem >> 10} KiB "
-                f"of shared memory at head_dim {call.cache.head_dim}"
-            )
+        for config in (self._config(x, decode=decode) for x, decode in self._launches(call)):
+            if config.stages < 2:
+                return (
+                    f"two blocks of {config.block_kv} keys do not fit in {config.arch.smem >> 10} "
+                    f"KiB of shared memory at head_dim {call.cache.head_dim}"
+                )
         return None
 
     def _arch(self, call: Call) -> gpu.Arch:
@@ -77,13 +78,17 @@ class MosaicGPU(PallasBackend):
         """Why two consumers and their producer cannot run, if they cannot."""
         if not self._arch(call).wgmma:
             return "block_q=128 needs a Hopper GPU"
+        if call.cache.dtype.itemsize == 1 or call.result_dtype.itemsize > 2:
+            return "block_q=128 needs a cache and an output of 16 bits"
         if self.interpret and not compat.can_interpret_warpgroups(3):
             return "interpreting block_q=128 needs 5 CPU threads: start Python with PJRT_NPROC=8"
         return None
 
     def _config(self, call: Call, *, decode: bool) -> Config:
         form, arch = call.cache._format, self._arch(call)
-        paired = len(call.q) > ROWS and not self._cannot_pair(call)
+        # A mask, a bias and dropout need the registers that a second consumer would.
+        plain = not call.options & {"mask", "bias", "dropout_rate"} and not self.batch_invariant
+        paired = len(call.q) > ROWS and plain and not self._cannot_pair(call)
         consumers = 1 if decode else (self.block_q or (1 + paired) * ROWS) // ROWS
         block_kv = self.block_kv or gpu.default_block_kv(form, consumers)
         real = None if self.interpret else call.target.multiprocessors
@@ -93,6 +98,8 @@ class MosaicGPU(PallasBackend):
             consumers=consumers,
             block_kv=block_kv,
             stages=gpu.stages_that_fit(form, arch, consumers, block_kv),
+            dtype=call.q.dtype,
+            out_dtype=call.result_dtype,
             with_lse=call.return_lse,
             interpret=self.interpret,
         )
@@ -100,11 +107,11 @@ class MosaicGPU(PallasBackend):
     # Mosaic GPU is imported on first use: it is slow to import, and older jax lacks parts of it.
 
     def _decode_kernel(
-        self, call: Call, q: jax.Array, pages: Pages, tiles: Tiles, variant: Variant
+        self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended:
         from pallas_kernels.gpu.decode import decode
 
-        return decode(q, pages, tiles, variant, self._config(call, decode=True))
+        return decode(call.q, old, pages, seqs, variant, self._config(call, decode=True))
 
     def _prefill_kernel(
         self, call: Call, pages: Pages, seqs: Sequences, variant: Variant

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_paged_attn import _checks
-from jax_paged_attn.backends.base import Call
+from jax_paged_attn._rows import MAX_KV_LEN
+from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.target import Target
 from jax_paged_attn.backends.tiled import max_kv_len
@@ -27,6 +28,7 @@ DEVICE_KINDS = {
     "v6e": "TPU v6 lite",
     "tpu7x": "TPU7x",
 }
+_INVARIANT_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,13 +67,13 @@ class MosaicTPU(PallasBackend):
         if reason := super().unsupported(call):
             return reason
         tiles = call.batch.max_seqs + 1 + len(call.q) // ROW_TILE
-        if call.page_table.size > (room := chip.max_scalars - tiles * (len(Tile._fields) + 2)):
+        entries = call.batch.max_seqs if call.consecutive_pages else call.page_table.size
+        if entries > (room := chip.max_scalars - tiles * (len(Tile._fields) + 2)):
             return (
-                f"page_table has {call.page_table.size} entries, and scalar memory holds {room}; "
+                f"page_table has {entries} entries, and scalar memory holds {room}; "
                 "use larger pages"
             )
-        kernels = {"decode": [True], "extend": [False], "mixed": [True, False]}[call.batch.mode]
-        if not all(self._block_sizes(call, chip, decode=decode) for decode in kernels):
+        if not all(self._block_sizes(x, chip, decode=decode) for x, decode in self._launches(call)):
             return f"a block of all heads does not fit in {chip.vmem >> 20} MiB of VMEM"
         return None
 
@@ -84,9 +86,14 @@ class MosaicTPU(PallasBackend):
         return chip if self.interpret else chip._replace(cores=min(chip.cores, target.cores))
 
     def _block_sizes(self, call: Call, chip: Chip, *, decode: bool) -> tuple[int, int] | None:
-        tokens, q_heads, _ = call.q.shape
-        itemsize = call.q.dtype.itemsize
-        problem = Problem(call.cache._format, q_heads, itemsize, tokens, max_kv_len(call))
+        (tokens, q_heads, _), form, keys = call.q.shape, call.cache._format, max_kv_len(call)
+        itemsize = max(form.matmul_dtype(call.q.dtype).itemsize, call.result_dtype.itemsize)
+        planes = (0 if call.bias is None else call.bias.shape[1]) + (call.mask is not None)
+        if self.batch_invariant:
+            tokens, keys = _INVARIANT_ROWS, MAX_KV_LEN
+        elif call.batch.mode == "decode" and not self._shares_prefix(call):
+            tokens = 1  # Even prefill has only that many rows in a tile.
+        problem = Problem(form, q_heads, itemsize, tokens, keys, 4 * planes)
         return problem.block_sizes(chip, self.block_q, self.block_kv, decode=decode)
 
     def _config(self, call: Call, *, decode: bool) -> Config:
@@ -96,15 +103,12 @@ class MosaicTPU(PallasBackend):
         # Mosaic has no three-pass matmul, so HIGH gets the full six.
         exact = call.precision != lax.Precision.DEFAULT
         precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
-        dtype = jnp.promote_types(call.q.dtype, call.cache.dtype)
-        return Config(*sizes, chip, dtype, precision, call.return_lse, self.interpret)
+        dtype = call.cache._format.matmul_dtype(call.q.dtype)
+        return Config(
+            *sizes, chip, dtype, call.result_dtype, precision, call.return_lse, self.interpret
+        )
 
     # Pallas is imported on first use: it is slow to import.
-
-    def _decode_into(self, result, call, seqs):
-        from jax_paged_attn.backends.tiled import _pages
-
-        return self._decode_kernel(call, result, _pages(call), seqs, self._variant(call))
 
     def _decode_kernel(
         self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant

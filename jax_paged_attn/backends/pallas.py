@@ -4,8 +4,9 @@ import dataclasses
 from typing import ClassVar
 
 from jax_paged_attn import _checks
-from jax_paged_attn.backends.base import Call
+from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.tiled import TiledBackend
+from pallas_kernels import mods
 
 HEAD_DIMS = (64, 80, 96, 128, 192, 256)
 PAGE_MULTIPLE = 16
@@ -27,11 +28,18 @@ class PallasBackend(TiledBackend):
         if call.target.partitioned:
             return "XLA cannot split a kernel over a mesh; call it inside jax.shard_map"
         for name, dtype in ("q", call.q.dtype), ("the cache", cache.dtype):
-            if dtype.name not in self._dtypes:
+            if dtype.name not in self._dtypes and dtype.itemsize > 1:
                 return f"{name} is {dtype}, and the kernels take {' or '.join(self._dtypes)}"
         for name, dim in ("head_dim", cache.head_dim), ("v_head_dim", cache.v_head_dim):
             if dim not in HEAD_DIMS:
                 return f"{name} is {dim}, and the kernels take {', '.join(map(str, HEAD_DIMS))}"
         if cache.page_size % PAGE_MULTIPLE:
             return f"page_size is {cache.page_size}, not a multiple of {PAGE_MULTIPLE}"
+        for name, mod in ("score_mod", call.score_mod), ("mask_mod", call.mask_mod):
+            if mod and (reason := mods.why_not_in_a_kernel(mod, takes_scores=name == "score_mod")):
+                return f"{name} {reason}"
         return None
+
+    def _can_decode(self, call: Call) -> bool:
+        """A mask or a bias is read in blocks of rows, which only prefill has."""
+        return super()._can_decode(call) and call.mask is None and call.bias is None

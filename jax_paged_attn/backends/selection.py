@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from jax_paged_attn import _checks
-from jax_paged_attn.backends.base import Backend, Call, describe_call
+from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.mosaic_gpu import MosaicGPU
 from jax_paged_attn.backends.mosaic_tpu import MosaicTPU
 from jax_paged_attn.backends.reference import Reference
@@ -33,16 +34,22 @@ def named_backend(implementation: Implementation) -> Backend | None:
     return BY_NAME[implementation]
 
 
+def _refusal(backend: Backend, call: Call) -> str | None:
+    if missing := call.options - backend.supported_options:
+        return f"its supported_options lack {', '.join(sorted(missing))}"
+    return backend.unsupported(call)
+
+
 def select(implementation: Implementation, call: Call) -> Backend:
     """The backend asked for, which never falls back, or else the fastest that supports the call."""
     if (asked := named_backend(implementation)) is not None:
-        if reason := asked.unsupported(call):
+        if reason := _refusal(asked, call):
             raise NotImplementedError(f"{asked.name} cannot serve this call: {reason}")
         return asked
     if (kernels := KERNELS_FOR.get(call.target.platform)) is not None:
         if (reason := kernels.unsupported(call)) is None:
             return kernels
-        message = f"paged_attention falls back from {kernels.name} to the slower xla: {reason}"
+        message = f"attention falls back from {kernels.name} to the slower xla: {reason}"
         if message not in _warned:
             _warned.add(message)
             warnings.warn(message, stacklevel=3)
@@ -59,4 +66,4 @@ def explain(q: jax.Array, cache: KVCache, batch: Batch, **options: Any) -> dict[
     asked = named_backend(options.pop("implementation", None))
     call = describe_call(q, cache, batch, **options)
     backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}
-    return {name: backend.unsupported(call) for name, backend in backends.items()}
+    return {name: _refusal(backend, call) for name, backend in backends.items()}

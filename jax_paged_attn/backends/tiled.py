@@ -2,33 +2,47 @@
 
 import abc
 import dataclasses
+import functools
+import operator
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jax_paged_attn import _checks
-from jax_paged_attn.backends.base import Backend, Call, Result
+from jax_paged_attn.backends.base import Backend, Result
+from jax_paged_attn.backends.call import OPTIONS, Call
 from pallas_kernels.pages import Pages
-from pallas_kernels.softmax import Attended
-from pallas_kernels.tiles import Sequences, Tiles, plan_decode
-from pallas_kernels.variant import Variant
+from pallas_kernels.softmax import Attended, merge
+from pallas_kernels.tiles import Sequences
+from pallas_kernels.variant import PerHead, PerRow, PerScore, Variant
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TiledBackend(Backend):
-    """`block_q` is the query rows in a prefill tile, and `block_kv` the keys in a block."""
+    """The knobs that all but `Reference` have.
 
+    Attributes:
+        block_q: The query rows in a prefill tile.
+        block_kv: The keys in a block.
+        batch_invariant: Whether a token's bits must not depend on its batch or its chunking. All
+            rows then take the prefill kernel, in fixed blocks, which is slower.
+    """
+
+    supported_options: ClassVar[frozenset[str]] = OPTIONS
     block_q: int | None = None
     block_kv: int | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
+        _checks.flag("batch_invariant", self.batch_invariant)
         for name in "block_q", "block_kv":
             if getattr(self, name) is not None:
                 _checks.integer(name, getattr(self, name))
 
     @abc.abstractmethod
     def _decode_kernel(
-        self, call: Call, q: jax.Array, pages: Pages, tiles: Tiles, variant: Variant
+        self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended: ...
 
     @abc.abstractmethod
@@ -36,54 +50,140 @@ class TiledBackend(Backend):
         self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended: ...
 
-    def _variant(self, call: Call) -> Variant:
-        return Variant(call.scale, call.is_causal)
+    def _can_decode(self, call: Call) -> bool:
+        return not self.batch_invariant
+
+    def _kernels(self, call: Call, mode: str) -> list[str]:
+        """Those that take the sequences."""
+        if mode == "extend" or not self._can_decode(call):
+            return ["prefill"]
+        return ["decode"] if mode == "decode" or len(call.q) == 1 else ["prefill", "decode"]
+
+    def _launches(self, call: Call) -> list[tuple[Call, bool]]:
+        """Each kernel that the call needs, as the call that it sees and whether it is decode."""
+        kernels = self._kernels(call, call.batch.mode)
+        if self._shares_prefix(call):
+            return [(_partial(call), kernel == "decode") for kernel in ["prefill", *kernels]]
+        return [(call, kernel == "decode") for kernel in kernels]
+
+    def _shares_prefix(self, call: Call) -> bool:
+        return call.prefix_len is not None and not self.batch_invariant
 
     def extend(self, call: Call) -> Result:
-        return self._prefill(call, _sequences(call))
+        return self._attend(call, "extend")
 
     def decode(self, call: Call) -> Result:
-        shape = call.q.shape[:2]
-        out = jnp.zeros((*shape, call.cache.v_head_dim), call.q.dtype)
-        empty = Attended(out, jnp.full(shape, -jnp.inf, jnp.float32))
-        return self._decode_into(empty, call, _sequences(call))
+        return self._attend(call, "decode")
 
     def mixed(self, call: Call) -> Result:
-        if len(call.q) == 1:
-            return self.decode(call)
-        seqs = _sequences(call)
+        return self._attend(call, "mixed")
+
+    def _attend(self, call: Call, mode: str) -> Result:
+        seqs = sequences_of(call)
+        variant = dataclasses.replace(variant_of(call), always_masks=self.batch_invariant)
+        if self._shares_prefix(call):
+            out, lse = self._around_prefix(call, mode, seqs, variant)
+        else:
+            out, lse = self._split(call, mode, seqs, variant)
+        if lse is not None and call.sinks is not None:  # Padding has no sink.
+            lse = jnp.where(call.batch.token_mask[:, None], lse, -jnp.inf)
+        return out, lse
+
+    def _split(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+        kernels, pages, shape = self._kernels(call, mode), pages_of(call), call.q.shape[:2]
         long = seqs.q_len > 1
-        return self._decode_into(self._prefill(call, seqs.where(long)), call, seqs.where(~long))
+        if "prefill" in kernels:
+            chosen = seqs.where(long) if "decode" in kernels else seqs
+            result = self._prefill(call, pages, chosen, variant)
+        else:
+            out = jnp.zeros((*shape, call.cache.v_head_dim), call.result_dtype)
+            result = Attended(out, jnp.full(shape, -jnp.inf, jnp.float32))
+        if "decode" in kernels:
+            chosen = seqs.where(~long) if "prefill" in kernels else seqs
+            result = self._decode_kernel(call, result, pages, chosen, variant)
+        return result
 
-    def _prefill(self, call: Call, seqs: Sequences) -> Attended:
+    def _prefill(self, call: Call, pages: Pages, seqs: Sequences, variant: Variant) -> Attended:
         seqs = seqs.with_padding(call.batch.cu_q_lens[-1], len(call.q))
-        return self._prefill_kernel(call, _pages(call), seqs, self._variant(call))
+        return self._prefill_kernel(call, pages, seqs, variant)
 
-    def _decode_into(self, result: Attended, call: Call, seqs: Sequences) -> Result:
-        variant = self._variant(call)
-        tiles = plan_decode(seqs, variant, tokens=len(call.q))
-        rows = tiles.all().row_start
-        decoded = self._decode_kernel(call, call.q[rows], _pages(call), tiles, variant)
-        rows = jnp.where(tiles.real(), rows, len(call.q))
-        out = result.out.at[rows].set(decoded.out.astype(call.q.dtype), mode="drop")
-        if result.lse is None or decoded.lse is None:
-            return out, None
-        return out, result.lse.at[rows].set(decoded.lse, mode="drop")
+    def _around_prefix(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+        """All rows read the prefix as one sequence; then each sequence reads the rest of its keys."""
+        assert call.prefix_len is not None
+        partial, batch = _partial(call), call.batch
+        active = seqs.q_len > 0
+        shortest = jnp.where(active, seqs.kv_len, max_kv_len(call)).min()
+        length = jnp.clip(call.prefix_len, 0, shortest)
+
+        # A sequence may have freed pages of the prefix that another still needs, and lists -1.
+        table = jnp.where(active[:, None], call.page_table, -1).max(axis=0, keepdims=True)
+        pages = pages_of(call, table)
+        stop_row = seqs.first_row + seqs.q_len
+        q_pos = jnp.arange(len(call.q), dtype=jnp.int32) + (seqs.kv_len - stop_row)[batch.seq_ids]
+        lowest = jnp.where(batch.token_mask, q_pos, max_kv_len(call)).min()
+        highest = jnp.where(batch.token_mask, q_pos, 0).max()
+        whole = Sequences(jnp.int32(0), batch.cu_q_lens[-1], length, positions=(lowest, highest))
+        any_row = dataclasses.replace(
+            variant,
+            per_head=variant.per_head._replace(sink=None),
+            per_row=PerRow(batch.seq_ids, q_pos),
+        )
+        shared = self._prefill(partial, pages, jax.tree.map(jnp.ravel, whole), any_row)
+
+        rest = seqs._replace(kv_start=jnp.full_like(seqs.kv_len, length))
+        own = self._split(partial, mode, rest, dataclasses.replace(variant, skips_prefix=True))
+        out, lse = merge(*jax.tree.map(lambda *x: jnp.stack(x), shared, own))
+        return Attended(out.astype(call.result_dtype), lse)
+
+
+def _partial(call: Call) -> Call:
+    """For a result that is still to be merged."""
+    return dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32), return_lse=True)
 
 
 def max_kv_len(call: Call) -> int:
     return call.page_table.shape[1] * call.cache.page_size
 
 
-def _pages(call: Call) -> Pages:
-    cache, table = call.cache, call.page_table
-    ids = cache._read_ids(table, call.layer).ravel()
-    return Pages(cache._k, cache._v, ids, table.shape[1], cache._format)
+def pages_of(call: Call, table: jax.Array | None = None) -> Pages:
+    cache, table = call.cache, call.page_table if table is None else table
+    ids = cache._read_ids(table[:, 0] if call.consecutive_pages else table, call.layer).ravel()
+    return Pages(cache._k, cache._v, ids, table.shape[1], cache._format, call.consecutive_pages)
 
 
-def _sequences(call: Call) -> Sequences:
+def sequences_of(call: Call) -> Sequences:
     batch = call.batch
     # Under jit a length can outrun its row of the table, and must not reach into the next.
     return Sequences(
         batch.cu_q_lens[:-1], batch.q_lens, jnp.minimum(batch.kv_lens, max_kv_len(call))
     )
+
+
+def variant_of(call: Call) -> Variant:
+    group = call.q.shape[1] // call.cache.num_kv_heads
+    k_scale, v_scale = jax.tree.map(lambda x: jnp.repeat(x, group), call.cache._scales(call.layer))
+    per_score = PerScore(call.bias, None if call.mask is None else call.mask[:, None])
+    return Variant(
+        call.scale,
+        call.is_causal,
+        window=call.local_window_size or (None, None),
+        soft_cap=call.logits_soft_cap,
+        sqrt_alibi=call.sqrt_alibi,
+        score_mod=call.score_mod,
+        mask_mod=call.mask_mod,
+        dropout_rate=call.dropout_rate or 0.0,
+        max_keys=min((x.shape[2] for x in jax.tree.leaves(per_score)), default=None),
+        per_head=PerHead(
+            gain=_product(call.q_scale, k_scale),
+            slope=call.alibi_slopes,
+            sink=call.sinks,
+            out_gain=_product(v_scale, jax.tree.map(jnp.reciprocal, call.output_scale)),
+            seed=call.dropout_seeds,
+        ),
+        per_score=per_score,
+    )
+
+
+def _product(*factors: Any) -> Any:
+    given = jax.tree.leaves(factors)
+    return functools.reduce(operator.mul, given) if given else None

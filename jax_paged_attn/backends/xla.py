@@ -3,15 +3,16 @@
 import dataclasses
 from typing import ClassVar
 
-import jax
-
-from jax_paged_attn.backends.base import Call
+from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.tiled import TiledBackend
-from pallas_kernels import xla
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
-from pallas_kernels.tiles import Sequences, Tiles
+from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import Variant
+from pallas_kernels.xla import forward
+from pallas_kernels.xla.block import Config
+
+_INVARIANT_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,21 +26,25 @@ class XLA(TiledBackend):
 
     name: ClassVar[str] = "xla"
 
-    def _config(self, call: Call, *, decode: bool) -> xla.Config:
-        if call.target.platform == "cpu":
-            block_kv = self.block_kv or (128 if decode else 256)
-            return xla.Config(
-                self.block_q or 128, block_kv, call.precision, decode_width=4, for_cpu=True
+    def _config(self, call: Call, *, decode: bool) -> Config:
+        on_cpu, page_size = call.target.platform == "cpu", call.cache.page_size
+        rows, keys, decode_keys, width = (128, 256, 128, 4) if on_cpu else (512, 1024, 256, 32)
+        pages = max((self.block_kv or (decode_keys if decode else keys)) // page_size, 1)
+        if self.batch_invariant:
+            rows = self.block_q or _INVARIANT_ROWS
+        else:
+            rows, pages = (
+                min(self.block_q or rows, len(call.q)),
+                min(pages, call.page_table.shape[1]),
             )
-        block_kv = self.block_kv or (256 if decode else 1024)
-        return xla.Config(self.block_q or 512, block_kv, call.precision, decode_width=32)
+        return Config(rows, pages * page_size, call.precision, call.result_dtype, width, on_cpu)
 
     def _decode_kernel(
-        self, call: Call, q: jax.Array, pages: Pages, tiles: Tiles, variant: Variant
+        self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended:
-        return xla.decode(q, pages, tiles, variant, self._config(call, decode=True))
+        return forward.decode(call.q, old, pages, seqs, variant, self._config(call, decode=True))
 
     def _prefill_kernel(
         self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended:
-        return xla.prefill(call.q, pages, seqs, variant, self._config(call, decode=False))
+        return forward.prefill(call.q, pages, seqs, variant, self._config(call, decode=False))

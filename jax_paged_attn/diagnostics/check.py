@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn.backends.base import describe_call
+from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.backends.selection import Implementation, select
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from jax_paged_attn.ops.attention import paged_attention

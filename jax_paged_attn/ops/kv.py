@@ -17,6 +17,7 @@ from jax_paged_attn.backends.selection import BY_NAME, KERNELS_FOR, Implementati
 from jax_paged_attn.backends.target import Target, find_target
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.cache import KVCache
+from pallas_kernels.pages import scatter
 
 
 def write_kv(
@@ -27,7 +28,7 @@ def write_kv(
     layer: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> KVCache:
-    """A cache with each real row of `k` and `v` in its slot, rounded and saturated to its dtype.
+    """A cache with each real row of `k` and `v` in its slot: scaled, rounded and saturated.
 
     Under `jit` with the cache donated, the write is in place. There, a row whose page id is out
     of range is dropped. `mosaic_tpu` writes by a kernel where it can, and the other backends by
@@ -47,7 +48,7 @@ def write_kv(
 def _write(
     backend: Backend, target: Target, cache: KVCache, k: Any, v: Any, slots: Any, layer: Any
 ) -> KVCache:
-    rows, slots = cache._as_stored(k, v), cache._pool_slots(slots, layer)
+    rows, slots = cache._as_stored(k, v, layer), cache._pool_slots(slots, layer)
     k_pool, v_pool = backend._write((cache._k, cache._v), rows, slots, cache._format, target)
     return dataclasses.replace(cache, _k=k_pool, _v=v_pool)
 
@@ -55,7 +56,7 @@ def _write(
 def read_kv(
     cache: KVCache, batch: Batch, seq: ArrayLike, layer: ArrayLike | None = None
 ) -> tuple[Float[Array, "kv_len Hkv D"], Float[Array, "kv_len Hkv Dv"]]:
-    """One sequence's K and V, contiguous.
+    """One sequence's K and V, contiguous. From a cache with scales they come as float32.
 
     Where `batch` or `seq` is traced, the length cannot be a shape: the result then has
     `max_pages * page_size` rows, with zeros from `kv_len` on.
@@ -85,11 +86,14 @@ def copy_pages(cache: KVCache, src: Ints, dst: Ints, source: KVCache | None = No
     _checks.instance("source", source, KVCache)
     if (source._format, source.num_layers) != (cache._format, cache.num_layers):
         raise ValueError(f"source may differ from cache only in num_pages: {source} and {cache}")
-    src, dst = _checks.int_array("src", src, 1), _checks.int_array("dst", dst, 1)
-    if len(src) != len(dst):
-        raise ValueError(f"src has {len(src)} pages, but dst has {len(dst)}")
-    if _checks.is_concrete(src, dst):
-        _check_copies(src, source.num_pages, dst, cache.num_pages)
+    scales = [[x.k_scale, x.v_scale] for x in (source, cache)]
+    if (
+        source is not cache
+        and _checks.is_concrete(scales)
+        and not all(map(np.array_equal, *scales))
+    ):
+        raise ValueError("source has other scales than cache, so its pages would change in value")
+    src, dst = _pairs("page", src, source.num_pages, dst, cache.num_pages)
 
     pages = _take_pages(source, src)
     if _checks.is_concrete(pages, cache) and pages[0].sharding != cache._k.sharding:
@@ -97,13 +101,37 @@ def copy_pages(cache: KVCache, src: Ints, dst: Ints, source: KVCache | None = No
     return _put_pages(cache, pages, jnp.where((src >= 0) & (src < source.num_pages), dst, -1))
 
 
-def _check_copies(src: Any, source_pages: int, dst: Any, cache_pages: int) -> None:
+def copy_slots(cache: KVCache, src: Ints, dst: Ints) -> KVCache:
+    """The same as `copy_pages` for single tokens: it keeps the accepted path of a draft tree.
+
+    A slot is `page * page_size + offset`, as in `batch.slots`.
+    """
+    _checks.instance("cache", cache, KVCache)
+    slots = cache.num_pages * cache.page_size
+    return _move_slots(cache, *_pairs("slot", src, slots, dst, slots))
+
+
+def _pairs(unit: str, src: Any, sources: int, dst: Any, targets: int) -> tuple[Any, Any]:
+    src, dst = _checks.int_array("src", src, 1), _checks.int_array("dst", dst, 1)
+    if len(src) != len(dst):
+        raise ValueError(f"src has {len(src)} {unit}s, but dst has {len(dst)}")
+    if not _checks.is_concrete(src, dst):
+        return src, dst
     real = (src >= 0) & (dst >= 0)
-    for name, ids, pages in ("src", src, source_pages), ("dst", dst, cache_pages):
-        for i in np.flatnonzero(real & (ids >= pages))[:1]:
-            raise ValueError(f"{name}[{i}] is {ids[i]}, but its cache has pages 0 to {pages - 1}")
+    for name, ids, count in ("src", src, sources), ("dst", dst, targets):
+        for i in np.flatnonzero(real & (ids >= count))[:1]:
+            raise ValueError(f"{name}[{i}] is {ids[i]}, but its cache has {unit}s 0 to {count - 1}")
     if pair := _checks.first_repeat(np.where(real, dst, -1)):
-        raise ValueError(f"dst writes page {dst[pair[0]]} twice: at {pair[0]} and {pair[1]}")
+        raise ValueError(f"dst writes {unit} {dst[pair[0]]} twice: at {pair[0]} and {pair[1]}")
+    return src, dst
+
+
+@jax.jit
+def _move_slots(cache: KVCache, src: jax.Array, dst: jax.Array) -> KVCache:
+    src, dst = (cache._pool_slots(x, _every_layer(cache)).ravel() for x in (src, dst))
+    at = jnp.divmod(jnp.maximum(src, 0), cache.page_size)
+    k, v = scatter((cache._k, cache._v), (cache._k[at], cache._v[at]), jnp.where(src < 0, -1, dst))
+    return dataclasses.replace(cache, _k=k, _v=v)
 
 
 def _every_layer(cache: KVCache) -> jax.Array | None:

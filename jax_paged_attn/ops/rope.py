@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,14 @@ def rope_frequencies(rotary_dim: int, base: float) -> np.ndarray:
     return base ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
 
 
+def check_rotary_dim(rotary_dim: int, head_dim: int) -> int:
+    if _checks.integer("rotary_dim", rotary_dim) % 2 or rotary_dim > head_dim:
+        raise ValueError(
+            f"rotary_dim must be even and at most head_dim {head_dim}, got {rotary_dim}"
+        )
+    return int(rotary_dim)
+
+
 def apply_rope(
     x: Float[Array, "T H D"],
     positions: ArrayLike | Sequence[int],
@@ -23,6 +32,7 @@ def apply_rope(
     rotary_dim: int | None = None,
     *,
     frequencies: ArrayLike | Sequence[float] | None = None,
+    tables: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> Float[Array, "T H D"]:
     """Rotates pairs of each head's features by the token's position, in float32.
 
@@ -34,19 +44,23 @@ def apply_rope(
             `(i, i + rotary_dim / 2)`, as Llama does.
         rotary_dim: How many leading features rotate; all by default.
         frequencies: Radians per position for each pair, in place of `base`: for scaled RoPE.
+        tables: `(cos, sin)` in place of either, each `[positions, pairs]`. Their width sets
+            `rotary_dim`. Under `jit`, a position past their end takes the nearest row.
     """
     positions = _checks.int_array("positions", positions, 1)
     _checks.float_array("x", x, tokens=len(positions), heads=None, head_dim=None)
-    dim = x.shape[-1] if rotary_dim is None else _checks.integer("rotary_dim", rotary_dim)
-    if dim % 2 or dim > x.shape[-1]:
-        raise ValueError(f"rotary_dim must be even and at most head_dim {x.shape[-1]}, got {dim}")
-    if frequencies is None:
-        frequencies = rope_frequencies(dim, _checks.positive_number("base", base))
-    speeds = jnp.asarray(frequencies, jnp.float32)
-    _checks.float_array("frequencies", speeds, pairs=dim // 2)
+    if tables is not None and (frequencies is not None or len(tables) != 2):
+        raise ValueError("tables must be (cos, sin), and stands in place of frequencies")
+    if rotary_dim is None:
+        rotary_dim = x.shape[-1] if tables is None else 2 * np.shape(tables[0])[-1]
+    dim = check_rotary_dim(rotary_dim, x.shape[-1])
+    if tables is None:
+        if frequencies is None:
+            frequencies = rope_frequencies(dim, _checks.positive_number("base", base))
+        cos, sin = _from_frequencies(frequencies, positions, dim // 2)
+    else:
+        cos, sin = _from_tables(tables, positions, dim // 2)
 
-    angles = jnp.asarray(positions, jnp.float32)[:, None, None] * speeds
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
     x = jnp.asarray(x)
     turning = x[..., :dim].astype(jnp.float32)
     a, b = (
@@ -54,3 +68,19 @@ def apply_rope(
     )
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
     return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), x[..., dim:]], axis=-1)
+
+
+def _from_frequencies(frequencies: Any, positions: Any, pairs: int) -> list[Array]:
+    speeds = jnp.asarray(frequencies, jnp.float32)
+    _checks.float_array("frequencies", speeds, pairs=pairs)
+    angles = jnp.asarray(positions, jnp.float32)[:, None, None] * speeds
+    return [jnp.cos(angles), jnp.sin(angles)]
+
+
+def _from_tables(tables: Any, positions: Any, pairs: int) -> list[Array]:
+    for table in tables:
+        _checks.float_array("tables", table, positions=len(tables[0]), pairs=pairs)
+    _checks.below("positions", positions, len(tables[0]), "the rows of tables")
+    return [
+        jnp.take(x, positions, axis=0, mode="clip")[:, None].astype(jnp.float32) for x in tables
+    ]

@@ -2,20 +2,35 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.config import ROWS
-from pallas_kernels.gpu.protocol.cores import Cores
+from pallas_kernels.gpu.protocol.cores import Cores, rows_from
 from pallas_kernels.gpu.protocol.rings import Ring, iota
 from pallas_kernels.softmax import LOWEST, Softmax
 from pallas_kernels.variant import At, Variant
 
-Describe = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # A row's head and position.
+
+class Rows(NamedTuple):
+    """What a consumer's rows are."""
+
+    q: Any  # A ref to them.
+    describe: Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # A row's head and position.
+    variant: Variant  # With `per_head` and `per_row` cut to these rows.
+    per_score: Callable[[Any, Any], jax.Array] | None = None  # Loads a ref's block at some keys.
+
+
+def load_per_row(ref: Any, first: jax.Array) -> jax.Array:
+    """`ROWS` values, laid out as a row statistic."""
+    return plgpu.load(
+        ref.at[rows_from(first, ROWS)], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,28 +42,31 @@ class Consumer:
     ring: Ring
     cores: Cores
 
-    def attend(self, source: Any, describe: Describe, variant: Variant) -> Softmax:
+    def attend(self, rows: Rows) -> Softmax:
         ring, cores, tile = self.ring, self.cores, self.ring.tile
         form, block_kv = ring.pages.format, ring.config.block_kv
-        q = cores.load_q(source, meanwhile=ring.open)
+        q = cores.load_q(rows.q, meanwhile=ring.open)
 
         def attend_block(block: jax.Array, state: Softmax) -> Softmax:
             start = block * block_kv
+            keys = pl.ds(pl.multiple_of(start, block_kv), block_kv)
 
-            def at() -> At:
+            def at(like: jax.Array) -> At:
                 row, key = iota((ROWS, block_kv), 0), iota((ROWS, block_kv), 1)
-                return At(tile.seq, *describe(row), start + key)
+                return rows.variant.locate(At(tile.seq, *rows.describe(row), start + key), like)
 
             def add_values(acc: jax.Array, p: jax.Array) -> jax.Array:
-                p = p.astype(form.dtype)
+                p = variant.drop(p, at(p)).astype(ring.config.dtype)
                 ring.take_turn()
                 return cores.add_pv(acc, p, v)
 
             k, v = ring.acquire(block)
-            logits = variant.logits(cores.qk(q, k, meanwhile=ring.take_turn), at())
+            dots = cores.qk(q, k, meanwhile=ring.take_turn)
+            variant = rows.variant.cut(per_score=lambda ref: rows.per_score(ref, keys))  # type: ignore[misc]
+            logits = variant.logits(dots, at(dots))
             logits = lax.cond(
                 tile.needs_mask(start, block_kv),
-                lambda: variant.mask(logits, at(), tile.kv_len),
+                lambda: tile.mask(logits, at(logits), variant),
                 lambda: logits,
             )
             state = state.update(logits, add_values)

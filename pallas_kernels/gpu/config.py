@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from pallas_kernels.pages import PageFormat
 
 ROWS = 64  # Query rows per consumer warpgroup: 16 for each warp.
@@ -17,12 +19,13 @@ class Arch(NamedTuple):
     smem: int  # Bytes of shared memory on a multiprocessor.
     tma: bool  # Else pages come by cp.async.
     wgmma: bool  # Else the matmuls are by mma.
+    has_float8: bool = True  # Else it is widened by integer arithmetic.
 
 
 # By compute capability.
 ARCHS = {
-    "8.0": Arch(164 << 10, tma=False, wgmma=False),  # A100
-    "8.6": Arch(100 << 10, tma=False, wgmma=False),  # A10, RTX 30
+    "8.0": Arch(164 << 10, tma=False, wgmma=False, has_float8=False),  # A100
+    "8.6": Arch(100 << 10, tma=False, wgmma=False, has_float8=False),  # A10, RTX 30
     "8.9": Arch(100 << 10, tma=False, wgmma=False),  # L4, L40, RTX 40
     "9.0": Arch(228 << 10, tma=True, wgmma=True),  # H100, H200
     "10.0": Arch(228 << 10, tma=True, wgmma=False),  # B200
@@ -38,6 +41,8 @@ class Config:
     consumers: int  # Warpgroups that compute, with `ROWS` rows each.
     block_kv: int
     stages: int  # KV blocks in shared memory at once.
+    dtype: jnp.dtype  # Of Q and of the matmuls.
+    out_dtype: jnp.dtype
     with_lse: bool
     interpret: bool
 
@@ -63,14 +68,16 @@ def stages_that_fit(form: PageFormat, arch: Arch, consumers: int, block_kv: int)
     """A lone consumer keeps to half of shared memory if that holds two stages."""
     both = form.head_dim + form.v_head_dim
     if not arch.wgmma:
-        other = ROWS * block_kv  # P. The output reuses the ring's memory.
+        others = ROWS * block_kv  # P. The output reuses the ring's memory.
     elif consumers == 1 or form.head_dim == form.v_head_dim:
-        other = consumers * ROWS * form.head_dim  # The output reuses the ring's memory, or Q's.
+        others = consumers * ROWS * form.head_dim  # The output reuses the ring's memory, or Q's.
     else:
-        other = consumers * ROWS * both
+        others = consumers * ROWS * both
+    if form.dtype.itemsize == 1:
+        others += block_kv * both  # A widened block.
     whole, half = (
-        ((arch.smem // blocks - _RESERVED_BYTES) // form.dtype.itemsize - other)
-        // (block_kv * both)
+        (arch.smem // blocks - _RESERVED_BYTES - 2 * others)
+        // (block_kv * both * form.dtype.itemsize)
         for blocks in (1, 2)
     )
     return min(half if consumers == 1 and half >= 2 else whole, _MAX_STAGES)

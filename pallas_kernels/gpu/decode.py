@@ -3,6 +3,8 @@
 Long sequences are split along their keys, and the float32 pieces merged by their LSE.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,21 +13,42 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from pallas_kernels.gpu.attend import Consumer
+from pallas_kernels.gpu.attend import Consumer, Rows, load_per_row
 from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.protocol.cores import rows_from
 from pallas_kernels.pages import Pages, pad_to_multiple, round_up
 from pallas_kernels.softmax import Attended
-from pallas_kernels.splits import split_keys
-from pallas_kernels.tiles import Tiles
+from pallas_kernels.splits import decode_in_pieces
+from pallas_kernels.tiles import Sequences, Tiles
 from pallas_kernels.variant import Variant
 
 
 def decode(
-    q: Float[Array, "tiles Hq D"], pages: Pages, tiles: Tiles, variant: Variant, config: Config
+    q: Float[Array, "T Hq D"],
+    old: Attended,
+    pages: Pages,
+    seqs: Sequences,
+    variant: Variant,
+    config: Config,
 ) -> Attended:
-    """Attends from row `i` of `q` to the keys of tile `i`. Padding tiles give undefined rows."""
+    """`old`, with the result for the last row of each of `seqs` filled in."""
+    parts = pages.format.kv_heads * -(-q.shape[1] // pages.format.kv_heads // ROWS)
+    return decode_in_pieces(
+        functools.partial(_attend_pieces, pages, variant, config),
+        q,
+        old,
+        seqs,
+        variant,
+        block_kv=config.block_kv,
+        max_kv_len=pages.max_kv_len,
+        target=config.split_target(parts),
+    )
+
+
+def _attend_pieces(
+    pages: Pages, variant: Variant, config: Config, q: Float[Array, "tiles Hq D"], pieces: Tiles
+) -> Attended:
     (_, q_heads, dim), form = q.shape, pages.format
     group = q_heads // form.kv_heads
     rows = min(round_up(group, ROW_TILE), ROWS)
@@ -35,24 +58,23 @@ def decode(
     # mma loads `ROWS` rows, its own and then its neighbours'. Their results are dropped.
     loaded = rows if config.arch.wgmma else ROWS
     stacked = jnp.pad(stacked.reshape(-1, dim), ((0, loaded - rows), (0, 0)))
-    splits = split_keys(
-        tiles,
-        block_kv=config.block_kv,
-        max_kv_len=pages.max_kv_len,
-        target=config.split_target(parts),
+    unfinished = variant.per_head._replace(sink=None, out_gain=None)
+    variant = dataclasses.replace(variant, per_head=unfinished).cut(
+        per_head=lambda x: pad_to_multiple(x.reshape(form.kv_heads, group), ROWS, axis=1).ravel()
     )
 
-    def body(consumer: Consumer, q_ref: Any, out: Any, lse: Any) -> None:
+    def body(consumer: Consumer, q_ref: Any, variant: Variant, out: Any, lse: Any) -> None:
         piece, part = consumer.ring.tile, consumer.part
         head = consumer.ring.kv_head * group + lax.rem(part, jnp.int32(parts_per_kv_head)) * ROWS
         own_rows = q_ref.at[rows_from((piece.window * parts + part) * rows, loaded)]
-        state = consumer.attend(own_rows, lambda i: (head + i, piece.position), variant)
+        variant = variant.cut(per_head=lambda ref: load_per_row(ref, part * ROWS))
+        state = consumer.attend(Rows(own_rows, lambda i: (head + i, piece.position), variant))
         consumer.cores.stage_out(state.output())
         for i in range(rows // ROW_TILE):
             consumer.cores.store_out(i, out.at[consumer.index, part, pl.ds(i * ROW_TILE, ROW_TILE)])
         lse[consumer.index, part] = state.lse()
 
-    count = splits.pieces.capacity
+    count = pieces.capacity
     out, lse = launch(
         body,
         stacked,
@@ -61,7 +83,8 @@ def decode(
             jax.ShapeDtypeStruct((count, parts, ROWS), jnp.float32),
         ],
         pages,
-        splits.pieces,
+        pieces,
+        variant,
         config,
         parts_per_kv_head=parts_per_kv_head,
         by_kv_head=False,  # A token's heads lie side by side, so they are best read together.
@@ -69,4 +92,4 @@ def decode(
     )
     out = out.reshape(count, form.kv_heads, -1, form.v_head_dim)[:, :, :group]
     lse = lse.reshape(count, form.kv_heads, -1)[:, :, :group]
-    return splits.merge(Attended(out.reshape(count, q_heads, -1), lse.reshape(count, q_heads)))
+    return Attended(out.reshape(count, q_heads, -1), lse.reshape(count, q_heads))

@@ -21,6 +21,7 @@ from pallas_kernels.gpu.protocol.cores import cores_type
 from pallas_kernels.gpu.protocol.rings import SharedRing, ring_type
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Tiles
+from pallas_kernels.variant import Variant
 
 # Three warpgroups start with 168 registers a thread. The producer hands most of its own over.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
@@ -32,26 +33,28 @@ def launch(
     out_types: Sequence[jax.ShapeDtypeStruct],
     pages: Pages,
     tiles: Tiles,
+    variant: Variant,
     config: Config,
     *,
     parts_per_kv_head: int,
     by_kv_head: bool,
     name: str,
 ) -> Sequence[jax.Array]:
-    """Calls `body(consumer, q_ref, *out_refs)` in each consumer of each real tile's blocks.
+    """Calls `body(consumer, q_ref, variant_of_refs, *out_refs)` in each consumer of each real tile's blocks.
 
     Thread blocks start in the order of the tiles: for one KV head after another with `by_kv_head`,
     and else for all heads together.
     """
     passes = pages.format.kv_heads if by_kv_head else 1
     parts_per_pass = pages.format.kv_heads * parts_per_kv_head // passes
+    options, structure = jax.tree.flatten(variant)
 
     def kernel(
-        q_ref: Any, k_pool: Any, v_pool: Any, table: Any, packed: Any, *outs: Any, **scratch: Any
+        q_ref: Any, k_pool: Any, v_pool: Any, table: Any, packed: Any, *refs: Any, **scratch: Any
     ) -> None:
         index, warpgroup = lax.axis_index("tile"), lax.axis_index("warpgroup")
         part = lax.axis_index("pass") * parts_per_pass + lax.axis_index("part")
-        smem = memory.unpack(scratch)
+        smem, outs = memory.unpack(scratch), refs[len(options) :]
 
         @pl.when(index < Tiles(packed).count)  # Thread blocks of padding tiles exit at once.
         def _() -> None:
@@ -63,7 +66,12 @@ def launch(
             cores = cores_type(config)(smem, warpgroup)
 
             def consume() -> None:
-                body(Consumer(index, part, ring, cores), q_ref, *outs)
+                body(
+                    Consumer(index, part, ring, cores),
+                    q_ref,
+                    structure.unflatten(refs[: len(options)]),
+                    *outs,
+                )
                 cores.finish()
 
             if isinstance(ring, SharedRing):
@@ -74,7 +82,7 @@ def launch(
     return plgpu.kernel(
         kernel,
         out_type=out_types,
-        scratch_types=memory.scratch_types(pages.format, out_types[0].dtype, config),
+        scratch_types=memory.scratch_types(pages, out_types[0].dtype, config),
         grid=(passes, tiles.capacity, parts_per_pass),
         grid_names=("pass", "tile", "part"),
         num_threads=config.consumers + config.has_producer,
@@ -82,7 +90,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if config.interpret else None,
         kernel_name=name,
-    )(q, pages.k, pages.v, pages.table, tiles.packed)
+    )(q, pages.k, pages.v, pages.table, tiles.packed, *options)
 
 
 def _specialise(

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.gpu.attend import Consumer
+from pallas_kernels.gpu.attend import Consumer, Rows, load_per_row
 from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.protocol.cores import rows_from
-from pallas_kernels.pages import Pages, pad_to_multiple
+from pallas_kernels.pages import Pages, by_head_in_blocks, pad_to_multiple
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tiles, plan_tiles
 from pallas_kernels.variant import Variant
@@ -33,13 +34,30 @@ def prefill(
     tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=config.block_q, align=ROW_TILE)
     tiles = tiles.within(len(flat), config.block_q).longest_first()
 
-    def body(consumer: Consumer, q_ref: Any, out: Any, starts: Any, *lse: Any) -> None:
+    variant = variant.cut(
+        per_row=lambda x: pad_to_multiple(x, len(flat)),
+        per_score=lambda x: by_head_in_blocks(x, len(flat), config.block_kv),
+    )
+
+    def body(
+        consumer: Consumer, q_ref: Any, variant: Variant, out: Any, starts: Any, *lse: Any
+    ) -> None:
         tile, head, cores = consumer.ring.tile, consumer.part, consumer.cores
         offset = cores.consumer * ROWS
         first, columns = tile.window + offset, pl.ds(head * v_dim, v_dim)
         own_rows = q_ref.at[rows_from(first, ROWS), pl.ds(head * dim, dim)]
-        state = consumer.attend(own_rows, lambda i: (head, tile.position + offset + i), variant)
-        cores.stage_out(state.output())
+        variant = variant.cut(
+            per_head=lambda ref: ref[head], per_row=lambda ref: load_per_row(ref, first)
+        )
+
+        def per_score(ref: Any, keys: Any) -> jax.Array:
+            block = ref.at[head if ref.shape[0] > 1 else 0, rows_from(first, ROWS), keys]
+            return plgpu.load(block, layout=plgpu.Layout.WGMMA, optimized=False)
+
+        rows = Rows(own_rows, lambda i: (head, tile.position + offset + i), variant, per_score)
+        state = consumer.attend(rows)
+        result = variant.finish(state.output(), state.lse())
+        cores.stage_out(result.out)
 
         @pl.loop(0, ROWS // ROW_TILE)
         def _(i: jax.Array) -> None:
@@ -54,11 +72,11 @@ def prefill(
                 cores.store_out(i, starts.at[tile.seq, :, columns])
 
         for ref in lse:
-            ref[consumer.index, head, pl.ds(offset, ROWS)] = state.lse()
+            ref[consumer.index, head, pl.ds(offset, ROWS)] = result.lse
 
     out_types = [
-        jax.ShapeDtypeStruct((len(flat), q_heads * v_dim), q.dtype),
-        jax.ShapeDtypeStruct((len(seqs.q_len), ROW_TILE, q_heads * v_dim), q.dtype),
+        jax.ShapeDtypeStruct((len(flat), q_heads * v_dim), config.out_dtype),
+        jax.ShapeDtypeStruct((len(seqs.q_len), ROW_TILE, q_heads * v_dim), config.out_dtype),
     ]
     if config.with_lse:
         out_types.append(
@@ -70,6 +88,7 @@ def prefill(
         out_types,
         pages,
         tiles,
+        variant,
         config,
         parts_per_kv_head=q_heads // pages.format.kv_heads,
         by_kv_head=True,  # One head's K and V stay in L2 while all its tiles read them.

@@ -19,10 +19,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.pages import LANES, PageFormat
-from pallas_kernels.softmax import SAFE_SUM
+from pallas_kernels.softmax import SAFE_SUM, Attended
 from pallas_kernels.tiles import Tile
 from pallas_kernels.tpu.config import SUBLANES, Config, units_per_trip
-from pallas_kernels.tpu.fetch import PageStream
+from pallas_kernels.tpu.fetch import Block, PageStream
 from pallas_kernels.tpu.state import PER_LANE, Index, SoftmaxScratch
 from pallas_kernels.tpu.units import Unit, fold_trips, staggered
 from pallas_kernels.variant import At, Variant
@@ -38,14 +38,35 @@ class Queries(NamedTuple):
     heads: int  # Query heads in a unit.
     rows: int  # Of each head, which lie one head after another.
 
+    def options(self, variant: Variant, unit: Index) -> Variant:
+        """The variant for one unit, with a value for each matmul row."""
+
+        def per_head(ref: Any) -> jax.Array:
+            if self.rows == 1:
+                return ref[unit]
+            heads = ref[unit][: self.heads, None]
+            return jnp.broadcast_to(heads, (self.heads, self.rows, LANES)).reshape(-1, LANES)
+
+        return variant.cut(
+            per_head=per_head, per_row=lambda ref: jnp.concatenate([ref[...]] * self.heads)
+        )
+
 
 class _Keys(NamedTuple):
-    k_ref: Any
-    v_ref: Any
-    offset: Index  # Of the first key, in the refs.
+    block: Block
+    offset: Index  # Of the first key, in the block.
     position: jax.Array
     count: int
     masked: bool
+
+
+class _Scored(NamedTuple):
+    logits: jax.Array
+    at: At
+    variant: Variant
+
+    def drop(self, weights: jax.Array) -> jax.Array:
+        return self.variant.drop(weights, self.at, PER_LANE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +86,7 @@ class TileAttention:
 
         def attend_block(nth: jax.Array, side: jax.Array) -> jax.Array:
             start = (last - nth) * size
-            whole = _Keys(*self.stream.next(self.tile, last - nth), 0, start, size, masked=False)
+            whole = _Keys(self.stream.next(self.tile, last - nth), 0, start, size, masked=False)
             clear = ~self.tile.needs_mask(start, size)
             if on_trial:
                 clear &= nth > 0
@@ -80,6 +101,11 @@ class TileAttention:
         side = lax.fori_loop(0, last + 1 - first, attend_block, jnp.int32(0))
         return side if on_trial else 0
 
+    def result(self, side: Index, unit: Index) -> Attended:
+        """A unit's rows, in float32, with the LSE in every lane."""
+        state, variant = self.softmax.load(side, unit), self.queries.options(self.variant, unit)
+        return variant.finish(state.output(PER_LANE), state.lse(PER_LANE), PER_LANE)
+
     def _edge(self, block: _Keys, side: Index) -> None:
         size = self.config.edge_kv
 
@@ -90,15 +116,17 @@ class TileAttention:
             self._update(keys._replace(masked=True), side)
 
     def _update(self, keys: _Keys, side: Index) -> None:
-        def finish(unit: Unit, logits: jax.Array) -> None:
+        def finish(unit: Unit, scored: _Scored) -> None:
             state = self.softmax.load(side, unit.index).update(
-                logits, lambda acc, p: acc + self._values(p, keys, unit), PER_LANE
+                scored.logits,
+                lambda acc, p: acc + self._values(scored.drop(p), keys, unit),
+                PER_LANE,
             )
             self.softmax.store(side, unit.index, state)
 
         def trip(units: list[Unit], _: None) -> None:
             ahead = min(_SCORES_AHEAD // (self._rows * keys.count + 1), 8)
-            staggered(units, ahead, lambda unit: self._logits(keys, unit), finish)
+            staggered(units, ahead, lambda unit: self._score(keys, unit), finish)
 
         self._fold_units(keys, trip, None)
 
@@ -113,10 +141,11 @@ class TileAttention:
             def weigh(unit: Unit) -> jax.Array:
                 nonlocal largest
                 state = self.softmax.load(side, unit.index)
-                p, total = state.weigh(self._logits(keys, unit), PER_LANE)
+                scored = self._score(keys, unit)
+                p, total = state.weigh(scored.logits, PER_LANE)
                 self.softmax.sum[1 - side, unit.index] = total
                 largest = jnp.maximum(largest, total.reshape(-1, *shape).max(axis=0))
-                return p.astype(self.config.dtype)
+                return scored.drop(p).astype(self.config.dtype)
 
             def add(unit: Unit, p: jax.Array) -> None:
                 acc = self.softmax.acc
@@ -131,7 +160,7 @@ class TileAttention:
         per_trip = units_per_trip(self._form, self.queries.bundle, self._rows * keys.count)
         return fold_trips(self.queries.ref.shape[0], per_trip, trip, carry)
 
-    def _logits(self, keys: _Keys, unit: Unit) -> jax.Array:
+    def _score(self, keys: _Keys, unit: Unit) -> _Scored:
         shape = self._rows, keys.count
         stacked, rows = lax.broadcasted_iota(jnp.int32, shape, 0), jnp.int32(self.queries.rows)
         head, row = lax.div(stacked, rows), lax.rem(stacked, rows)
@@ -141,21 +170,35 @@ class TileAttention:
             self.tile.position + row,
             keys.position + lax.broadcasted_iota(jnp.int32, shape, 1),
         )
-        q = self.queries.ref[unit.index]
-        k = self._load(keys.k_ref, self._form.head_dim, keys, unit)
-        logits = self.variant.logits(self._matmul(q, k, 1), at)
-        return self.variant.mask(logits, at, self.tile.kv_len) if keys.masked else logits
+        k = self._load(keys.block.k, self._form.head_dim, keys, unit, self.config.dtype)
+        dots = self._matmul(self.queries.ref[unit.index], k, 1)
+        variant = self._options(keys, unit)
+        at = variant.locate(at, dots, PER_LANE)
+        logits = variant.logits(dots, at, PER_LANE)
+        return _Scored(self.tile.mask(logits, at, variant) if keys.masked else logits, at, variant)
+
+    def _options(self, keys: _Keys, unit: Unit) -> Variant:
+        heads, columns = self.queries.heads, pl.ds(keys.offset, keys.count)
+
+        def per_score(ref: Any) -> jax.Array:
+            if ref.shape[0] == 1:
+                return jnp.concatenate([ref[0, :, columns]] * heads)
+            return ref[pl.ds(unit.index * heads, heads), :, columns].reshape(-1, keys.count)
+
+        variant = self.queries.options(self.variant, unit.index)
+        return dataclasses.replace(variant, per_score=jax.tree.map(per_score, keys.block.per_score))
 
     def _values(self, p: jax.Array, keys: _Keys, unit: Unit) -> jax.Array:
-        v = self._load(keys.v_ref, self._form.v_head_dim, keys, unit)
-        if keys.masked:  # In float32, since older chips cannot select between 16-bit values.
-            position = keys.position + lax.broadcasted_iota(jnp.int32, v.shape, 0)
-            v = self.tile.zero_stale(v.astype(jnp.float32), position)
+        # Masked in float32, since older chips cannot select between 16-bit values.
+        dtype = jnp.float32 if keys.masked else self.config.dtype
+        v = self._load(keys.block.v, self._form.v_head_dim, keys, unit, dtype)
+        if keys.masked:
+            v = self.tile.zero_stale(v, keys.position + lax.broadcasted_iota(jnp.int32, v.shape, 0))
         return self._matmul(p, v, 0)
 
-    def _load(self, ref: Any, dim: int, keys: _Keys, unit: Unit) -> jax.Array:
-        rows = pl.ds(keys.offset, keys.count)
-        return self._form.values(unit.load(ref, self.queries.bundle * dim, rows))
+    def _load(self, ref: Any, dim: int, keys: _Keys, unit: Unit, dtype: Any) -> jax.Array:
+        stored = unit.load(ref, self.queries.bundle * dim, pl.ds(keys.offset, keys.count))
+        return self._form.widened(stored, dtype, has_float8=self.config.chip.has_float8)
 
     def _matmul(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
         dims, dtype = (((1,), (b_axis,)), ((), ())), self.config.dtype

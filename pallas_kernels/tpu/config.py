@@ -23,6 +23,7 @@ class Chip(NamedTuple):
     vmem: int  # Bytes in each core.
     smem: int
     cores: int  # That share one device's memory.
+    has_float8: bool = True
 
     @property
     def vmem_budget(self) -> int:
@@ -40,6 +41,7 @@ class Config:
     block_kv: int
     chip: Chip
     dtype: jnp.dtype  # Of the matmuls' operands.
+    out_dtype: jnp.dtype
     precision: lax.Precision
     with_lse: bool
     interpret: bool
@@ -71,9 +73,10 @@ class Problem(NamedTuple):
 
     form: PageFormat
     q_heads: int
-    q_itemsize: int
+    itemsize: int  # The widest among Q, the matmuls and the output.
     tokens: int
     max_kv_len: int
+    bytes_per_score: int = 0  # Of bias and mask, over all heads.
 
     @property
     def group(self) -> int:
@@ -84,11 +87,12 @@ class Problem(NamedTuple):
         form = self.form
         d, dv = round_up(form.head_dim, LANES), round_up(form.v_head_dim, LANES)
         kv = DEPTH * block_kv * (form.k_width + form.v_width) * form.dtype.itemsize
-        q_and_out = block_q * self.q_heads * (d + dv) * (20 if decode else 3 * self.q_itemsize)
+        kv += DEPTH * block_q * block_kv * self.bytes_per_score
+        q_and_out = block_q * self.q_heads * (d + dv) * (20 if decode else 3 * self.itemsize)
         rows = round_up(self.group * (1 if decode else block_q), SUBLANES)
         softmax = form.kv_heads * rows * (2 * dv + 3 * LANES) * 4
         # Scores and weights for the heads in flight, and the pieces of a float32 matmul's operands.
-        values = (4 * rows * block_kv + self.q_itemsize * (rows + block_kv) * (d + dv)) * 4
+        values = (4 * rows * block_kv + self.itemsize * (rows + block_kv) * (d + dv)) * 4
         return kv + q_and_out + softmax + values
 
     def block_sizes(

@@ -78,14 +78,14 @@ def decode(
                 wide_q[unit] = bundles.widen(q[pl.ds(unit * bundles.heads, bundles.heads), row])
                 softmax.reset(unit)
             queries = Queries(wide_q, bundles.size, bundles.heads, 1)
-            TileAttention(tile, queries, step.stream, softmax, variant, config).run()
-            states = [softmax.load(0, unit) for unit in range(units)]
-            for unit, state in enumerate(states):
-                heads = pl.ds(unit * bundles.heads, bundles.heads)
-                out[heads, row] = bundles.narrow(state.output(PER_LANE))
+            attention = TileAttention(tile, queries, step.stream, softmax, step.variant, config)
+            side = attention.run()
+            results: list[Any] = [attention.result(side, unit) for unit in range(units)]
+            for unit, result in enumerate(results):
+                out[pl.ds(unit * bundles.heads, bundles.heads), row] = bundles.narrow(result.out)
             if step.new.lse is not None:
-                by_head = [state.lse(PER_LANE)[: bundles.heads] for state in states]
-                step.new.lse[pl.ds(row, 1)] = _as_row(jnp.concatenate(by_head))
+                by_head = jnp.concatenate([result.lse[: bundles.heads] for result in results])
+                step.new.lse[pl.ds(row, 1)] = _as_row(by_head)
 
         step.new.out[...] = jnp.concatenate(list(out[...]), axis=1).astype(step.new.out.dtype)
 
@@ -95,7 +95,9 @@ def decode(
         old,
         pages,
         plan(seqs.last_rows(), variant, config, tokens=tokens, tile_rows=1),
+        variant,
         config,
+        units=units,
         scratch=(
             SoftmaxScratch.types(1, units, rows, bundles.size * form.v_head_dim),
             pltpu.VMEM((units, rows, bundles.size * dim), jnp.float32),

@@ -12,7 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Tile, Tiles
-from pallas_kernels.tpu.config import DEPTH
+from pallas_kernels.tpu.config import DEPTH, Config
+from pallas_kernels.variant import PerScore
 
 # The cursor's entries: the next block to fetch, and the slots to fill and to read next.
 _TILE, _BLOCK, _FILL_SLOT, _READ_SLOT = range(4)
@@ -21,13 +22,29 @@ _TILE, _BLOCK, _FILL_SLOT, _READ_SLOT = range(4)
 class StreamScratch(NamedTuple):
     k: Any  # [DEPTH, block_kv, k_width]
     v: Any
+    per_score: PerScore  # [DEPTH, heads, block_q, block_kv]
     landed: Any  # A DMA semaphore per slot.
     cursor: Any
 
     @classmethod
-    def types(cls, pages: Pages, block_kv: int) -> "StreamScratch":
-        k, v = (pltpu.VMEM((DEPTH, block_kv, x.shape[-1]), x.dtype) for x in (pages.k, pages.v))
-        return cls(k, v, pltpu.SemaphoreType.DMA((DEPTH,)), pltpu.SMEM((4,), jnp.int32))
+    def types(cls, pages: Pages, per_score: PerScore, config: Config) -> "StreamScratch":
+        def ring(x: Any, *shape: int) -> Any:
+            return pltpu.VMEM((DEPTH, *shape), x.dtype)
+
+        return cls(
+            *(ring(x, config.block_kv, x.shape[-1]) for x in (pages.k, pages.v)),
+            jax.tree.map(lambda x: ring(x, len(x), config.block_q, config.block_kv), per_score),
+            pltpu.SemaphoreType.DMA((DEPTH,)),
+            pltpu.SMEM((4,), jnp.int32),
+        )
+
+
+class Block(NamedTuple):
+    """Refs to a block's part of each array."""
+
+    k: Any
+    v: Any
+    per_score: PerScore
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +57,7 @@ class PageStream:
     """
 
     pages: Pages
+    per_score: PerScore  # As [heads, rows, keys], in whole blocks.
     tiles: Tiles
     stop_tile: jax.Array
     scratch: StreamScratch
@@ -60,8 +78,8 @@ class PageStream:
         self._seek(first_tile)
         pl.loop(0, DEPTH - 1)(lambda _: self._prefetch(unroll=False))
 
-    def next(self, tile: Tile, block: jax.Array) -> tuple[Any, Any]:
-        """Refs to a block's K and V, good until the next call. Stale slots hold anything."""
+    def next(self, tile: Tile, block: jax.Array) -> Block:
+        """The block, good until the next call. Stale slots hold anything."""
         self._prefetch(self.unroll)  # Into the slot that the previous call handed out.
         slot = self._rotate(_READ_SLOT)
         k, v = self.scratch.k.at[slot], self.scratch.v.at[slot]
@@ -74,7 +92,9 @@ class PageStream:
             self._for_each_chunk(tile, block, slot, lambda copy: copy.wait())
 
         lax.cond(tile.has_stale_keys(block * self.block_kv, self.block_kv), await_part, await_whole)
-        return k, v
+        for copy in self._per_score_copies(tile, block, slot):
+            copy.wait()
+        return Block(k, v, jax.tree.map(lambda ring: ring.at[slot], self.scratch.per_score))
 
     def _seek(self, index: jax.Array) -> None:
         cursor = self.scratch.cursor
@@ -97,6 +117,8 @@ class PageStream:
                 lax.cond(stale, lambda: start(whole=False), lambda: start(whole=True))
             else:
                 start(whole=False)
+            for copy in self._per_score_copies(tile, block, slot):
+                copy.start()
             cursor[_BLOCK] = block - 1
             pl.when(block == self.blocks(tile)[0])(lambda: self._seek(index + 1))
 
@@ -104,6 +126,19 @@ class PageStream:
         slot = self.scratch.cursor[entry]
         self.scratch.cursor[entry] = lax.select(slot == DEPTH - 1, jnp.int32(0), slot + 1)
         return slot
+
+    def _per_score_copies(self, tile: Tile, block: jax.Array, slot: jax.Array) -> list[Any]:
+        def copy(whole: Any, ring: Any) -> Any:
+            _, _, rows, keys = ring.shape
+            part = (
+                pl.ds(pl.multiple_of(tile.window, rows), rows),
+                pl.ds(pl.multiple_of(block * keys, keys), keys),
+            )
+            return pltpu.make_async_copy(
+                whole.at[:, *part], ring.at[slot], self.scratch.landed.at[slot]
+            )
+
+        return list(map(copy, *map(jax.tree.leaves, (self.per_score, self.scratch.per_score))))
 
     def _for_each_chunk(
         self,
@@ -118,9 +153,7 @@ class PageStream:
         start = block * self.block_kv
 
         def one(i: jax.Array) -> None:
-            page, row = self.pages.locate_chunk(
-                tile.seq, block * (self.block_kv // chunk) + i, chunk
-            )
+            page, row = self.pages.locate(tile.seq, block * (self.block_kv // chunk) + i, chunk)
             source = page, pl.ds(row, chunk)
             target = slot, pl.ds(pl.multiple_of(i * chunk, chunk), chunk)
             landed = self.scratch.landed.at[slot]

@@ -4,6 +4,7 @@ Q is read and the output written where they lie, with the heads side by side.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,12 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.pages import Pages, pad_to_multiple
+from pallas_kernels.pages import LANES, Pages, by_head_in_blocks, pad_to_multiple
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Tile, Tiles
-from pallas_kernels.tpu.config import Chip, Config
+from pallas_kernels.tpu.config import SUBLANES, Chip, Config
 from pallas_kernels.tpu.fetch import PageStream, StreamScratch
 from pallas_kernels.tpu.plan import Steps
+from pallas_kernels.variant import Variant
+
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 
 
 class Step(NamedTuple):
@@ -27,6 +31,7 @@ class Step(NamedTuple):
     q: Any
     old: Attended | None  # Refs to the results so far, if the kernel was given any.
     new: Attended
+    variant: Variant  # With `per_head` as [units, heads, LANES], and `per_row` as [rows, LANES].
     stream: PageStream
     tile_range: tuple[jax.Array, jax.Array]
 
@@ -40,8 +45,10 @@ def launch(
     old: Attended | None,
     pages: Pages,
     planned: tuple[Tiles, Steps],
+    variant: Variant,
     config: Config,
     *,
+    units: int,
     scratch: tuple[Any, ...],
     name: str,
 ) -> Attended:
@@ -54,52 +61,85 @@ def launch(
 
     flat = as_blocks(q)
     results = Attended(
-        jax.ShapeDtypeStruct((len(flat), q_heads * pages.format.v_head_dim), q.dtype),
+        jax.ShapeDtypeStruct((len(flat), q_heads * pages.format.v_head_dim), config.out_dtype),
         jax.ShapeDtypeStruct((len(flat), q_heads), jnp.float32) if config.with_lse else None,
     )
     if old is not None:
         old = jax.tree.map(as_blocks, old if config.with_lse else old._replace(lse=None))
 
+    variant = _laid_out(variant, units, config)
+    variant_specs = variant.cut(
+        per_head=lambda _: pl.BlockSpec(memory_space=pltpu.VMEM),
+        per_row=lambda x: _rows_of(x, config),
+        per_score=lambda _: IN_HBM,
+    )
+
     def kernel(
-        steps: Steps, tiles: Tiles, table: Any, pools: Any, q: Any, old: Any, *refs: Any
+        steps: Steps,
+        tiles: Tiles,
+        table: Any,
+        pools: Any,
+        variant: Variant,
+        q: Any,
+        old: Any,
+        *refs: Any,
     ) -> None:
         out, lse, ring, *rest = refs if config.with_lse else (refs[0], None, *refs[1:])
         core, nth = pl.program_id(0), pl.program_id(1)
         first, stop = steps.tiles_of_core(core)
         in_hbm = dataclasses.replace(pages, k=pools[0], v=pools[1], table=table)
-        stream = PageStream(in_hbm, tiles, stop, ring, unroll=not config.interpret)
+        stream = PageStream(
+            in_hbm, variant.per_score, tiles, stop, ring, unroll=not config.interpret
+        )
         pl.when(nth == 0)(lambda: stream.open(first))
         index, is_real = steps.locate(core, nth)
-        step = Step(q, old, Attended(out, lse), stream, steps.tiles_of_step(index))
+        step = Step(
+            q,
+            old,
+            Attended(out, lse),
+            variant.cut(per_score=None),
+            stream,
+            steps.tiles_of_step(index),
+        )
         pl.when(is_real)(lambda: body(step, *rest))
 
-    def rows_of(x: Any) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (config.block_q, x.shape[1]),
-            lambda core, nth, steps, *_: (steps.block[steps.locate(core, nth)[0]], 0),
-        )
-
+    rows_of = functools.partial(_rows_of, config=config)
     scalars, pools = (steps, tiles, pages.table), (pages.k, pages.v)
-    before_old = len(jax.tree.leaves((scalars, pools, flat)))
+    before_old = len(jax.tree.leaves((scalars, pools, variant, flat)))
     out, *lse = pl.pallas_call(
         kernel,
         jax.tree.leaves(results),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
             grid=(steps.cores, steps.longest_run[0]),
-            in_specs=[(IN_HBM, IN_HBM), rows_of(flat), jax.tree.map(rows_of, old)],
+            in_specs=[(IN_HBM, IN_HBM), variant_specs, rows_of(flat), jax.tree.map(rows_of, old)],
             out_specs=[rows_of(x) for x in jax.tree.leaves(results)],
-            scratch_shapes=[StreamScratch.types(pages, config.block_kv), *scratch],
+            scratch_shapes=[StreamScratch.types(pages, variant.per_score, config), *scratch],
         ),
         input_output_aliases={before_old + i: i for i in range(len(jax.tree.leaves(old)))},
         name=name,
         # The stream carries over from one of a core's steps to the next.
         **options(config.chip, ("parallel", "arbitrary"), interpret=config.interpret),
-    )(*scalars, pools, flat, old)
+    )(*scalars, pools, variant, flat, old)
     return Attended(out[:tokens].reshape(tokens, q_heads, -1), lse[0][:tokens] if lse else None)
 
 
-IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+def _rows_of(x: Any, config: Config) -> pl.BlockSpec:
+    return pl.BlockSpec(
+        (config.block_q, x.shape[1]),
+        lambda core, nth, steps, *_: (steps.block[steps.locate(core, nth)[0]], 0),
+    )
+
+
+def _laid_out(variant: Variant, units: int, config: Config) -> Variant:
+    def in_every_lane(x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(x[..., None], (*x.shape, LANES))
+
+    return variant.cut(
+        per_head=lambda x: in_every_lane(pad_to_multiple(x.reshape(units, -1), SUBLANES, 1)),
+        per_row=lambda x: in_every_lane(pad_to_multiple(x, config.block_q)),
+        per_score=lambda x: by_head_in_blocks(x, config.block_q, config.block_kv),
+    )
 
 
 def options(chip: Chip, semantics: tuple[Any, ...], *, interpret: bool) -> dict[str, Any]:

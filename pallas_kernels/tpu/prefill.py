@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.pages import Pages
-from pallas_kernels.softmax import Attended, Softmax
+from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.attend import Queries, TileAttention
 from pallas_kernels.tpu.config import Config, aligned_counts
@@ -49,8 +49,11 @@ def prefill(
                 softmax.reset(unit.index)
 
             queries = Queries(stacked, 1, group, block_q)
-            side = TileAttention(tile, queries, step.stream, softmax, variant, config).run()
-            for_each_head(lambda unit: _write(softmax.load(side, unit.index), tile, unit, step.new))
+            attention = TileAttention(tile, queries, step.stream, softmax, step.variant, config)
+            side = attention.run()
+            for_each_head(
+                lambda unit: _write(attention.result(side, unit.index), tile, unit, step.new)
+            )
 
     return launch(
         body,
@@ -58,7 +61,9 @@ def prefill(
         None,
         pages,
         plan(seqs, variant, config, tokens=tokens, tile_rows=block_q),
+        variant,
         config,
+        units=form.kv_heads,
         scratch=(
             SoftmaxScratch.types(2, form.kv_heads, group * block_q, form.v_head_dim),
             pltpu.VMEM((form.kv_heads, group * block_q, dim), q.dtype),
@@ -67,17 +72,17 @@ def prefill(
     )
 
 
-def _write(state: Softmax, tile: Tile, unit: Unit, refs: Any) -> None:
+def _write(result: Any, tile: Tile, unit: Unit, refs: Any) -> None:
     """Fills in the tile's rows, for one KV head's query heads."""
-    group = len(state.acc) // refs.out.shape[0]
-    new = jnp.concatenate(jnp.split(state.output(PER_LANE), group), axis=1)
+    group = len(result.out) // refs.out.shape[0]
+    new = jnp.concatenate(jnp.split(result.out, group), axis=1)
     out, offset = unit.columns(refs.out, new.shape[1])
     columns = slice(offset, offset + new.shape[1])
     out[:, columns] = _where_owned(tile, new, out[:, columns]).astype(out.dtype)
     if refs.lse is not None:
         merged = refs.lse[...]
         head = lax.broadcasted_iota(jnp.int32, merged.shape, 1) - unit.index * group
-        for i, lse in enumerate(jnp.split(state.lse(PER_LANE), group)):
+        for i, lse in enumerate(jnp.split(result.lse, group)):
             merged = jnp.where(head == i, PER_LANE.spread(lse, merged), merged)
         refs.lse[...] = _where_owned(tile, merged, refs.lse[...])
 

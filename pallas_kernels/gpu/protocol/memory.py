@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
-from pallas_kernels.pages import PageFormat
+from pallas_kernels.pages import Pages
 
 
 class Memory(NamedTuple):
     k: Any  # [stages, block_kv, head_dim]
     v: Any
+    wide_k: Any  # [block_kv, head_dim], for an 8-bit cache only.
+    wide_v: Any
     q: Any  # [consumers, ROWS, head_dim], for wgmma only.
     out: Any  # [consumers, ROWS, v_head_dim]
     p: Any  # [ROWS, block_kv], for mma only.
@@ -23,17 +25,22 @@ class Memory(NamedTuple):
     turn: Any  # Completed and awaited by the consumers.
 
 
-def scratch_types(form: PageFormat, out_dtype: Any, config: Config) -> dict[str, Any]:
+def copies_per_block(pages: Pages, config: Config) -> int:
+    return 2 * config.block_kv // pages.format.chunk(config.block_kv)
+
+
+def scratch_types(pages: Pages, out_dtype: Any, config: Config) -> dict[str, Any]:
     """What to allocate. `unpack` names the refs that come of it."""
     arch, stages, consumers = config.arch, config.stages, config.consumers
+    form = pages.format
     chunk = form.chunk(config.block_kv)
     # cp.async spreads a copy's tiles over four warps, so 16 rows need an even number across.
     paired = not arch.tma and chunk % 32 != 0
     k, v = (
-        _swizzled((stages, config.block_kv, dim), form.dtype, paired)
+        _swizzled((stages, config.block_kv, dim), pages.k.dtype, paired)
         for dim in (form.head_dim, form.v_head_dim)
     )
-    q = _swizzled((consumers, ROWS, form.head_dim), form.dtype)
+    q = _swizzled((consumers, ROWS, form.head_dim), config.dtype)
     out = (_swizzled if arch.wgmma else plgpu.SMEM)((consumers, ROWS, form.v_head_dim), out_dtype)
 
     types: dict[str, Any]
@@ -44,11 +51,16 @@ def scratch_types(form: PageFormat, out_dtype: Any, config: Config) -> dict[str,
         types["released"] = plgpu.Barrier(num_arrivals=consumers, num_barriers=stages)
         types["turn"] = plgpu.Barrier(num_arrivals=consumers)
     else:  # A lone consumer is done with the ring before it has an output.
-        types = {"shared": plgpu.RefUnion({"k": k, "v": v}, {"out": out})}
-        types |= {"q": q} if arch.wgmma else {"p": _swizzled((ROWS, config.block_kv), form.dtype)}
+        ring = {"k": k, "v": v}
+        if form.dtype.itemsize == 1:
+            ring["wide_k"] = _swizzled((config.block_kv, form.head_dim), config.dtype)
+            ring["wide_v"] = _swizzled((config.block_kv, form.v_head_dim), config.dtype)
+        types = {"shared": plgpu.RefUnion(ring, {"out": out})}
+        types |= {"q": q} if arch.wgmma else {"p": _swizzled((ROWS, config.block_kv), config.dtype)}
     if arch.tma:
-        copies = 2 * config.block_kv // chunk
-        types["kv_landed"] = plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
+        types["kv_landed"] = plgpu.Barrier(
+            num_arrivals=copies_per_block(pages, config), num_barriers=stages
+        )
     if arch.wgmma:
         types["q_landed"] = plgpu.Barrier(num_barriers=consumers)
     return types

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.config import ROWS, Config
-from pallas_kernels.gpu.protocol.memory import Memory
+from pallas_kernels.gpu.protocol.memory import Memory, copies_per_block
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Tile
 
@@ -45,6 +45,8 @@ class Ring(abc.ABC):
         """Refs to the block's K and V, with the stale slots of V zeroed."""
         self._await(block)
         slot, start = self._slot(block), block * self.config.block_kv
+        if self.memory.wide_k is not None:
+            return self._widen(slot, start)
 
         @pl.when(self.tile.has_stale_keys(start, self.config.block_kv) & (self.warpgroup == 0))
         def _clean() -> None:
@@ -70,6 +72,25 @@ class Ring(abc.ABC):
     @abc.abstractmethod
     def _await(self, block: jax.Array) -> None: ...
 
+    def _widen(self, slot: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        """The matmuls take 16-bit operands. Rule 2 holds, since there is one consumer."""
+        memory, config = self.memory, self.config
+
+        def widened(ring: Any, rows: Any) -> jax.Array:
+            stored = plgpu.load(ring.at[slot, rows], layout=plgpu.Layout.WGMMA, optimized=False)
+            return self.pages.format.widened(
+                stored, config.dtype, has_float8=config.arch.has_float8
+            )
+
+        for offset in range(0, config.block_kv, ROWS):
+            rows = pl.ds(offset, ROWS)
+            memory.wide_k[rows] = widened(memory.k, rows)
+            v = widened(memory.v, rows)
+            memory.wide_v[rows] = self.tile.zero_stale(v, start + offset + iota(v.shape, 0))
+        if config.arch.wgmma:
+            plgpu.commit_smem()  # Rule 3, for the wgmma and for the slot's next copy.
+        return memory.wide_k, memory.wide_v
+
     def _slot(self, block: jax.Array) -> jax.Array:
         return lax.rem(block, jnp.int32(self.config.stages))
 
@@ -77,14 +98,15 @@ class Ring(abc.ABC):
         """The source and target of each copy that fills a block's slot. This reads the table."""
         form, block_kv = self.pages.format, self.config.block_kv
         slot, chunk = self._slot(block), form.chunk(block_kv)
-        # Waits count copies statically, so past the end the last chunk is fetched again.
-        last = lax.div(self.tile.key_stop - 1, jnp.int32(chunk)) * chunk
+        # Waits count copies statically, so outside the range its nearest chunk is fetched again.
+        first, last = (
+            lax.div(x, jnp.int32(chunk)) for x in (self.tile.key_start, self.tile.key_stop - 1)
+        )
         copies = []
         for offset in range(0, block_kv, chunk):
-            page, row = self.pages.locate(
-                self.tile.seq, jnp.minimum(block * block_kv + offset, last)
-            )
-            rows = pl.ds(0 if chunk == form.page_size else pl.multiple_of(row, chunk), chunk)
+            index = lax.clamp(first, block * (block_kv // chunk) + offset // chunk, last)
+            page, row = self.pages.locate(self.tile.seq, index, chunk)
+            rows = pl.ds(row if chunk == form.page_size else pl.multiple_of(row, chunk), chunk)
             for pool, ring in (self.pages.k, self.memory.k), (self.pages.v, self.memory.v):
                 dim = ring.shape[-1]
                 source = pool.at[page, rows, pl.ds(self.kv_head * dim, dim)]
@@ -167,7 +189,7 @@ class CpAsyncRing(Ring):
 
     def _await(self, block: jax.Array) -> None:
         later = self.config.stages - 2  # Blocks in flight behind this one, except near the end.
-        copies = 2 * self.config.block_kv // self.pages.format.chunk(self.config.block_kv)
+        copies = copies_per_block(self.pages, self.config)
         stop = self.blocks[1]
         lax.cond(block + later < stop, lambda: self._wait(later * copies), lambda: self._wait(0))
         pl.when(block + later + 1 < stop)(lambda: self._fill(block + later + 1))

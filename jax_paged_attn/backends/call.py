@@ -1,0 +1,150 @@
+"""A call of attention, checked and with its defaults filled in."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jax_paged_attn import _checks, _options
+from jax_paged_attn._operands import check_operands
+from jax_paged_attn.backends.target import Target, find_target
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
+from pallas_kernels.variant import At, Window
+
+
+def _static(**default: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **default)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """What a backend is given. An option that is off is None. Fields may be added."""
+
+    q: Float[Array, "T Hq D"]  # 8-bit queries have been widened.
+    cache: KVCache
+    batch: Batch
+    layer: Int[Array, ""] | None
+    scale: float = _static()
+    is_causal: bool = _static()
+    precision: lax.Precision = _static()
+    return_lse: bool = _static()
+    target: Target = _static()
+
+    local_window_size: Window | None = _static(default=None)  # `sliding_window` comes as this too.
+    logits_soft_cap: float | None = _static(default=None)
+    alibi_slopes: Float[Array, " Hq"] | None = None
+    sqrt_alibi: bool = _static(default=False)
+    sinks: Float[Array, " Hq"] | None = None
+    mask: Bool[Array, "T keys"] | None = None
+    bias: Float[Array, "T #Hq keys"] | None = None
+    score_mod: Callable[[jax.Array, At], jax.Array] | None = _static(default=None)
+    mask_mod: Callable[[At], jax.Array] | None = _static(default=None)
+    q_scale: Float[Array, " Hq"] | None = None
+    output_scale: Float[Array, " Hq"] | None = None
+    out_dtype: jnp.dtype | None = _static(default=None)
+    dropout_rate: float | None = _static(default=None)
+    dropout_seeds: Int[Array, " Hq"] | None = None
+
+    # Facts that a backend may use to go faster. They do not change the result.
+    prefix_len: Int[Array, ""] | None = None  # Keys that are in the same pages in every sequence.
+    consecutive_pages: bool = _static(default=False)
+
+    @property
+    def options(self) -> frozenset[str]:
+        """The names of the options in use."""
+        return frozenset(name for name in OPTIONS if getattr(self, name) is not None)
+
+    @property
+    def result_dtype(self) -> jnp.dtype:
+        """What a backend returns. The caller rounds that to `out_dtype`."""
+        is_final = self.output_scale is None and self.out_dtype is None
+        return self.q.dtype if is_final else jnp.dtype(jnp.float32)
+
+    @property
+    def page_table(self) -> Int[Array, "seqs max_pages"]:
+        assert self.batch.page_table is not None
+        return self.batch.page_table
+
+    def gather(self, seq: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+        """A sequence's K and V as `[max_pages * page_size, Hkv, dim]`; junk past its `kv_len`.
+
+        They are dequantised.
+        """
+        return self.cache._gather(self.page_table[seq], self.layer)
+
+
+OPTIONS = frozenset(
+    {"local_window_size", "logits_soft_cap", "alibi_slopes", "sinks", "mask", "bias"}
+    | {"score_mod", "mask_mod", "q_scale", "output_scale", "dropout_rate"}
+)
+
+
+def describe_call(
+    q: jax.Array,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    is_causal: bool = True,
+    q_scale: Any = None,
+    output_scale: Any = None,
+    out_dtype: Any = None,
+    precision: lax.Precision | str | None = None,
+    return_lse: bool = False,
+    layer: Any = None,
+    **options: Any,
+) -> Call:
+    """Checks all that shapes and static options can show, and the values that are concrete."""
+    layer = check_operands(cache, batch, layer)
+    _checks.stored_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=cache.head_dim)
+    heads, target = q.shape[1], find_target(q, cache)
+    if not heads or heads % cache.num_kv_heads:
+        raise ValueError(
+            f"q has {heads} heads, which is not a multiple of the cache's "
+            f"{cache.num_kv_heads} KV heads"
+        )
+    if q.dtype == jnp.int8 and q_scale is None:
+        raise TypeError("q must be bfloat16, float16 or float32, or else int8 with a q_scale")
+    q = _widened(q, cache)
+    out_dtype = q.dtype if out_dtype is None else _checks.stored_dtype("out_dtype", out_dtype)
+    if out_dtype == jnp.int8 and output_scale is None:
+        raise ValueError("out_dtype int8 needs an output_scale")
+    return Call(
+        q,
+        cache,
+        batch,
+        layer,
+        cache.head_dim**-0.5 if scale is None else _checks.positive_number("scale", scale),
+        _checks.flag("is_causal", is_causal),
+        _precision(precision, cache._format.matmul_dtype(q.dtype)),
+        _checks.flag("return_lse", return_lse),
+        target,
+        q_scale=_checks.scales("q_scale", q_scale, heads),
+        output_scale=_checks.scales("output_scale", output_scale, heads),
+        out_dtype=None if out_dtype == q.dtype else out_dtype,
+        **_options.check(batch, heads, **options),
+    )
+
+
+def _widened(q: Any, cache: KVCache) -> Any:
+    """Every 8-bit value is also a bfloat16 and a float16."""
+    if _checks.is_concrete(q) and not isinstance(q, jax.Array):
+        q = jnp.asarray(q)
+    if q.dtype.itemsize > 1:
+        return q
+    dtype = cache.dtype if cache.dtype.itemsize > 1 else jnp.bfloat16
+    return q.update(dtype=dtype) if isinstance(q, jax.ShapeDtypeStruct) else q.astype(dtype)
+
+
+def _precision(asked: Any, dtype: jnp.dtype) -> lax.Precision:
+    try:
+        precision = lax.Precision.HIGHEST if asked is None else lax.Precision(asked)
+    except (TypeError, ValueError):
+        raise ValueError(f"precision must be a lax.Precision or its name, got {asked!r}") from None
+    return precision if dtype == jnp.float32 else lax.Precision.DEFAULT

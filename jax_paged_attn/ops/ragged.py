@@ -1,0 +1,191 @@
+"""Attention over packed sequences with no cache, and its gradients."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jax_paged_attn import _checks, _options
+from jax_paged_attn._operands import check_reads
+from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.reference import dense_attention
+from jax_paged_attn.backends.selection import Implementation, select
+from jax_paged_attn.backends.tiled import TiledBackend, pages_of, sequences_of, variant_of
+from jax_paged_attn.backends.xla import XLA
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
+from jax_paged_attn.ops.dispatch import run
+from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
+from pallas_kernels.softmax import Attended
+from pallas_kernels.tiles import segment_of
+from pallas_kernels.xla.backward import backward
+
+_ONLY_WITH_A_CACHE = "q_scale", "output_scale", "out_dtype", "layer"
+
+
+def ragged_attention(
+    q: Float[Array, "T Hq D"],
+    k: Float[Array, "S Hkv D"],
+    v: Float[Array, "S Hkv Dv"],
+    batch: Batch,
+    *,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    implementation: Implementation = None,
+    **options: Any,
+) -> Any:
+    """Attention within each of the packed sequences, for encoders and for training.
+
+    Memory is linear in length, in both passes. There are gradients for `q`, `k`, `v`, `sinks`,
+    `bias` and `alibi_slopes`, but not for arrays that a mod closes over.
+
+    Args:
+        q: Packed by `batch.q_lens`.
+        k: Packed by `batch.kv_lens`, which default to the same. Further rows are padding.
+        v: Likewise.
+        batch: Usually from `Batch.unpaged` or `Batch.from_padded`. A page table is ignored.
+        dropout_rate: The share of attention weights that are zeroed; the rest are scaled up.
+        dropout_rng: A PRNG key, needed if `dropout_rate` is above 0.
+        implementation: Of the forward pass. The backward pass is tiled XLA.
+        **options: Those of `paged_attention`, but for its scales, `out_dtype` and `layer`.
+
+    Returns:
+        The output in `q`'s dtype, or `(output, lse)`.
+    """
+    call = _describe(q, k, v, batch, options)
+    if rate := _options.dropout_rate(dropout_rate):
+        if dropout_rng is None:
+            raise ValueError(f"dropout_rate is {rate}, so dropout_rng is needed")
+        seeds = jax.random.bits(dropout_rng, q.shape[1:2], jnp.uint32).view(jnp.int32)
+        call = dataclasses.replace(call, dropout_rate=rate, dropout_seeds=seeds)
+    return _attend(select(implementation, call), _unpaged(call, batch), k, v)
+
+
+def attention_weights(
+    q: Float[Array, "T Hq D"], keys: KVCache | Float[Array, "S Hkv D"], batch: Batch, **options: Any
+) -> Float[Array, "T Hq keys"]:
+    """The softmax weights by key position, in float32, from the reference. For inspection.
+
+    `keys` is a cache, with the options of `paged_attention`; or packed K, with those of
+    `ragged_attention` but for dropout. The last axis is as long as any sequence could be.
+    """
+    if isinstance(keys, KVCache):
+        call = describe_call(q, keys, batch, **options)
+        check_reads(keys, batch, window=call.local_window_size)
+        return dense_attention(call)[2]
+    call = _in_pages(_unpaged(_describe(q, keys, keys, batch, options), batch), keys, keys)
+    return dense_attention(call)[2][..., : len(keys)]
+
+
+def _describe(q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any]) -> Call:
+    """The call as it will be once K and V are in pages, with only the shapes of those."""
+    _checks.instance("batch", batch, Batch)
+    _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=None)
+    _checks.float_array("k", k, keys=None, num_kv_heads=None, head_dim=q.shape[2])
+    _checks.float_array("v", v, keys=k.shape[0], num_kv_heads=k.shape[1], v_head_dim=None)
+    if 0 in (*k.shape[1:], v.shape[2]):
+        raise ValueError(f"k {k.shape} or v {v.shape} has no heads, or empty ones")
+    if _checks.is_concrete(batch) and (keys := np.asarray(batch.kv_lens, int).sum()) > len(k):
+        raise ValueError(f"k has {len(k)} rows, but the batch's kv_lens add up to {keys}")
+    for name in options.keys() & _ONLY_WITH_A_CACHE:
+        raise TypeError(f"{name} is only for attention over a cache")
+    cache, paged = jax.eval_shape(_paged, k, v, batch)
+    lengths = {"cu_q_lens": batch.cu_q_lens, "kv_lens": batch.kv_lens}
+    call = describe_call(q, cache, dataclasses.replace(paged, **lengths), **options)
+    return dataclasses.replace(call, consecutive_pages=True)
+
+
+def _unpaged(call: Call, batch: Batch) -> Call:
+    return dataclasses.replace(call, cache=None, batch=batch)  # type: ignore[arg-type]
+
+
+def _in_pages(call: Call, k: jax.Array, v: jax.Array) -> Call:
+    cache, batch = _paged(k, v, call.batch)
+    return dataclasses.replace(call, cache=cache, batch=batch)
+
+
+def _paged(k: jax.Array, v: jax.Array, batch: Batch) -> tuple[KVCache, Batch]:
+    """Copies each sequence to pages of its own, one after another."""
+    keys, seqs = len(k), batch.max_seqs
+    page_size = 128 if 128 * seqs <= keys else 16  # So that the last pages do not double the size.
+    ends = jnp.minimum(jnp.cumsum(jnp.minimum(batch.kv_lens, keys), dtype=jnp.uint32), keys)
+    kv_lens = jnp.diff(ends.astype(jnp.int32), prepend=0)
+    pages = -(-kv_lens // page_size)
+    first_page = jnp.cumsum(pages, dtype=jnp.int32) - pages
+
+    page = jnp.arange(keys // page_size + seqs, dtype=jnp.int32)
+    seq = segment_of(first_page + pages, page)[:, None]
+    position = (page[:, None] - first_page[seq]) * page_size + jnp.arange(page_size)
+    source = jnp.where(
+        position < kv_lens[seq], (ends - kv_lens)[seq].astype(jnp.int32) + position, keys
+    )
+
+    dtype = jnp.result_type(k, v)
+    form = PageFormat(page_size, k.shape[1], k.shape[2], v.shape[2], dtype)
+
+    def pool(x: jax.Array) -> jax.Array:
+        rows = pad_to_multiple(x.astype(dtype).reshape(keys, x.shape[1] * x.shape[2]), LANES, 1)
+        rows = rows if keys else jnp.zeros((1, rows.shape[1]), dtype)
+        return rows.at[source].get(mode="fill", fill_value=0)
+
+    table = first_page[:, None] + jnp.arange(max(-(-keys // page_size), 1), dtype=jnp.int32)
+    paged = dataclasses.replace(
+        batch, kv_lens=kv_lens, page_table=table, page_size=page_size, slots=None, mode="extend"
+    )
+    return KVCache(pool(k), pool(v), form, None), paged
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attend(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
+    attend = _run_tiled if isinstance(backend, TiledBackend) and len(call.q) else run
+    out, lse = attend(backend, _in_pages(call, k, v))
+    return out if lse is None else (out, lse)
+
+
+_run_tiled = jax.custom_vjp(run, nondiff_argnums=(0,))
+
+
+def _forward(backend: Backend, call: Call) -> tuple[Attended, Any]:
+    result = run(backend, dataclasses.replace(call, return_lse=True))
+    return result if call.return_lse else result._replace(lse=None), (call, result)
+
+
+def _backward(backend: Backend, saved: Any, cotangents: Attended) -> tuple[Call]:
+    call, result = saved
+    d_lse = jnp.zeros_like(result.lse) if cotangents.lse is None else cotangents.lse
+    tiling = backend if isinstance(backend, XLA) else XLA()
+    grads = backward(
+        call.q,
+        result,
+        (cotangents.out, d_lse),
+        pages_of(call),
+        sequences_of(call),
+        variant_of(call),
+        tiling._config(call, decode=False),
+    )
+
+    def like(x: Any, grad: Any) -> Any:
+        return None if x is None else grad.astype(x.dtype)
+
+    def as_pool(pool: jax.Array, grad: jax.Array) -> jax.Array:
+        return like(pool, pad_to_multiple(grad.reshape(*pool.shape[:2], -1), LANES, 2))
+
+    none = jax.tree.map(lambda _: None, call)
+    k, v = as_pool(call.cache._k, grads.k), as_pool(call.cache._v, grads.v)
+    changed = dataclasses.replace(
+        none,
+        q=like(call.q, grads.q),
+        cache=dataclasses.replace(none.cache, _k=k, _v=v),
+        bias=like(call.bias, grads.bias),
+        alibi_slopes=like(call.alibi_slopes, grads.slopes),
+        sinks=like(call.sinks, grads.sinks),
+    )
+    return (changed,)
+
+
+_run_tiled.defvjp(_forward, _backward)

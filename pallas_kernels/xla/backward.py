@@ -1,0 +1,154 @@
+"""The gradients of attention, tile by tile, with each block's weights computed again.
+
+Nothing of size queries x keys is stored. The derivative of a variant comes from `jax.vjp` of the
+very functions that the forward pass traces.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.pages import Pages, pad_to_multiple
+from pallas_kernels.softmax import LOWEST
+from pallas_kernels.tiles import Sequences, Tile
+from pallas_kernels.variant import LOG2_E, Variant
+from pallas_kernels.xla.block import Blocks, Config, in_whole_blocks, stack, unstack
+from pallas_kernels.xla.forward import plan_windows, put_owned, where_owned
+
+
+class Gradients(NamedTuple):
+    """In float32. Each is None if its option is off."""
+
+    q: Any
+    k: Any  # [pages, page_size, kv_heads, dim]
+    v: Any
+    bias: Any
+    slopes: Any
+    sinks: Any
+
+
+class _Rows(NamedTuple):
+    q: jax.Array
+    d_out: jax.Array
+    lse: jax.Array
+    baseline: jax.Array  # What the softmax's derivative subtracts from that of each weight.
+
+
+def backward(
+    q: Float[Array, "T Hq D"],
+    result: tuple[jax.Array, jax.Array],
+    cotangents: tuple[jax.Array, jax.Array],
+    pages: Pages,
+    seqs: Sequences,
+    variant: Variant,
+    config: Config,
+) -> Gradients:
+    """`result` is `(out, lse)`. Rows outside `seqs` count for nothing, whatever they hold."""
+    (out, lse), (d_out, d_lse), tokens, form = result, cotangents, len(q), pages.format
+    baseline = (
+        jnp.einsum(
+            "thd,thd->th", out, d_out, precision="highest", preferred_element_type=jnp.float32
+        )
+        - d_lse
+    )
+    rows = _Rows(q, d_out, jnp.maximum(lse, LOWEST), baseline)
+    rows = jax.tree.map(lambda x: pad_to_multiple(x, max(tokens, config.block_q)), rows)
+    bias, variant = variant.per_score.bias, in_whole_blocks(variant, config)
+    tiles = plan_windows(seqs, variant, tokens, config.block_q)
+
+    def zeros(x: Any, *tail: int) -> Any:
+        return (
+            None if x is None else jnp.zeros(x.shape[:2] + tail if tail else x.shape, jnp.float32)
+        )
+
+    blocked_bias = jax.tree.map(
+        lambda x: x.reshape(*x.shape[:2], -1, config.block_kv), variant.per_score.bias
+    )
+    nothing = Gradients(
+        zeros(rows.q),
+        zeros(pages.k, form.kv_heads, form.head_dim),
+        zeros(pages.v, form.kv_heads, form.v_head_dim),
+        *map(zeros, (blocked_bias, variant.per_head.slope, variant.per_head.sink)),
+    )
+    total = lax.fori_loop(
+        0,
+        tiles.count,
+        lambda i, so_far: _add_tile(so_far, rows, tiles[i], pages, variant, config),
+        nothing,
+    )
+    if bias is not None:
+        total = total._replace(bias=total.bias.reshape(*bias.shape[:2], -1)[..., : bias.shape[2]])
+    return total._replace(q=total.q[:tokens])
+
+
+def _add_tile(
+    total: Gradients, whole: _Rows, tile: Tile, pages: Pages, variant: Variant, config: Config
+) -> Gradients:
+    kv_heads, block_q = pages.format.kv_heads, config.block_q
+    window = _Rows(
+        *(where_owned(tile, lax.dynamic_slice_in_dim(x, tile.window, block_q), 0) for x in whole)
+    )
+    if (sink := variant.per_head.sink) is not None:
+        share = where_owned(tile, jnp.exp(sink - window.lse), 0)
+        total = total._replace(sinks=total.sinks - (share * window.baseline).sum(axis=0))
+
+    rows = _Rows(*(stack(x, kv_heads) for x in window))
+    row, head = (stack(x, kv_heads) for x in jnp.indices(window.lse.shape, jnp.int32))
+    blocks = Blocks(tile, row, head, jnp.arange(kv_heads, dtype=jnp.int32), pages, config)
+    summed = lax.fori_loop(
+        *blocks.range,
+        lambda block, so_far: _add_block(so_far, rows, blocks, block, variant),
+        total._replace(q=jnp.zeros(rows.q.shape, jnp.float32)),
+    )
+    return summed._replace(q=put_owned(tile, total.q, unstack(summed.q, block_q)))
+
+
+def _add_block(
+    total: Gradients, rows: _Rows, blocks: Blocks, block: jax.Array, variant: Variant
+) -> Gradients:
+    """`total.q` is the tile's own, stacked."""
+    tile, einsum = blocks.tile, blocks.config.einsum
+    dtype = blocks.pages.format.matmul_dtype(rows.q.dtype)
+    q, d_out = rows.q.astype(dtype), rows.d_out.astype(dtype)
+    k, v = blocks.gather(block, dtype)
+    k = tile.zero_stale(k, blocks.positions(block)[:, None])
+    dots, options = blocks.dots(q, k), blocks.options(variant, block)
+    at = blocks.at(block, options, dots)
+    seen = options.visible(at, tile.key_start, tile.key_stop, dots)
+    seen &= tile.owns(tile.window + blocks.row[..., None])
+
+    def logits(dots: jax.Array, bias: Any, slope: Any) -> jax.Array:
+        # A hidden score may have a NaN derivative, which selecting its inputs keeps from them.
+        dots, bias = jax.tree.map(lambda x: jnp.where(seen, x, 0), (dots, bias))
+        changed = dataclasses.replace(
+            options,
+            per_head=options.per_head._replace(slope=slope),
+            per_score=options.per_score._replace(bias=bias),
+        )
+        return changed.logits(dots, at)
+
+    scores, pull_back = jax.vjp(logits, dots, options.per_score.bias, options.per_head.slope)
+    p = jnp.where(seen, jnp.exp2(scores - rows.lse[..., None] * LOG2_E), 0)
+    kept = options.drop(p, at)
+    d_scores = kept * einsum("hqd,hkd->hqk", d_out, v) - p * rows.baseline[..., None]
+    d_dots, d_bias, d_slope = pull_back(d_scores * math.log(2))
+
+    def add_pages(pool: jax.Array, weights: jax.Array, x: jax.Array) -> jax.Array:
+        new = einsum("hqk,hqd->khd", weights.astype(dtype), x)
+        new = tile.zero_stale(new, blocks.positions(block)[:, None, None])
+        return pool.at[blocks.page_ids(block)].add(new.reshape(-1, *pool.shape[1:]))
+
+    return total._replace(
+        q=total.q + einsum("hqk,hkd->hqd", d_dots.astype(dtype), k),
+        k=add_pages(total.k, d_dots, q),
+        v=add_pages(total.v, kept, d_out),
+        bias=jax.tree.map(
+            lambda x, d: x.at[blocks.score_index(x, block)].add(d), total.bias, d_bias
+        ),
+        slopes=jax.tree.map(lambda x, d: x.at[blocks.head].add(d), total.slopes, d_slope),
+    )
