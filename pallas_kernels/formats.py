@@ -19,9 +19,12 @@ def saturate(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return (jnp.round(x) if dtype == jnp.int8 else x).astype(dtype)
 
 
-def widen_float8(stored: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """From uint8 bits to float32 by integer arithmetic, for chips that have no such conversion."""
-    info, bits = jnp.finfo(dtype), stored.astype(jnp.int32)
+def widen(stored: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """From a pool's bits to float32 by integer arithmetic, for chips that have no such conversion."""
+    bits = stored.astype(jnp.int32)
+    if dtype == jnp.int8:  # Added to 1.5 * 2**23, whose last place is 1.
+        return lax.bitcast_convert_type(bits + 0x4B400000, jnp.float32) - 1.5 * 2**23
+    info = jnp.finfo(dtype)
     size, bias = bits & 0x7F, 1 - info.minexp
     moved = (size << (23 - info.nmant)) + ((127 - bias) << 23)
     special = 0x7F if dtype == jnp.float8_e4m3fn else 0x7C  # NaN, and for e5m2 infinity too.

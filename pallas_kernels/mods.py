@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
 from pallas_kernels.variant import At
 
@@ -31,8 +31,8 @@ def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str |
     if traced.consts:
         return "closes over an array, and in a kernel it may close over Python numbers only"
     for equation in _equations(traced.jaxpr):
-        if equation.primitive.name not in PRIMITIVES:
-            return f"uses {equation.primitive.name}, which is not among the kernels' primitives"
+        if (name := _name(equation)) not in PRIMITIVES | {"reshard"}:  # It does nothing there.
+            return f"uses {name}, which is not among the kernels' primitives"
         for value in (x.aval for x in (*equation.invars, *equation.outvars)):
             if value.shape not in ((), _SHAPE):
                 return "is not elementwise"
@@ -41,8 +41,43 @@ def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str |
     return None
 
 
+def _name(equation: Any) -> str:
+    """Tells apart the forms of a primitive that a GPU lacks."""
+    name = equation.primitive.name
+    if name == "rem" and equation.outvars[0].aval.dtype != jnp.int32:
+        return "rem of floats"
+    return "a power below 2" if name == "integer_pow" and equation.params["y"] < 2 else name
+
+
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from _equations(inner)
+
+
+def for_gpu(mod: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function without what Mosaic GPU fails on: a boolean `not`, and calls."""
+
+    def rewritten(*args: Any) -> Any:
+        return _evaluate(jax.make_jaxpr(mod)(*args).jaxpr, jax.tree.leaves(args))[0]
+
+    return rewritten
+
+
+def _evaluate(jaxpr: Any, args: list[Any]) -> list[Any]:
+    values = dict(zip(jaxpr.invars, args, strict=True))
+
+    def read(variables: Any) -> list[Any]:
+        return [x.val if isinstance(x, Literal) else values[x] for x in variables]
+
+    for equation in jaxpr.eqns:
+        primitive, inputs = equation.primitive, read(equation.invars)
+        if primitive.name in ("jit", "custom_jvp_call"):
+            outputs = _evaluate(next(jaxprs_in_params(equation.params)), inputs)
+        elif primitive.name == "not" and inputs[0].dtype == bool:
+            outputs = [inputs[0] ^ True]
+        else:
+            outputs = [primitive.bind(*inputs, **equation.params)]
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
-from pallas_kernels.formats import widen_float8
+from pallas_kernels.formats import widen
 
 LANES = 128
 Pair = tuple[Any, Any]  # Something of K, and the same of V.
@@ -66,15 +66,12 @@ class PageFormat:
             return stored
         return lax.bitcast_convert_type(stored, self.dtype)
 
-    def widened(self, stored: jax.Array, dtype: Any, *, has_float8: bool = True) -> jax.Array:
+    def widened(self, stored: jax.Array, dtype: Any, *, widens_8_bit: bool = True) -> jax.Array:
         """Loaded bits as a matmul's operand, still without their scale. This is exact."""
         if self.dtype.itemsize > 1:
             return self.values(stored).astype(dtype)
-        if self.dtype == jnp.int8:
-            return stored.astype(jnp.int32).astype(jnp.float32).astype(dtype)
-        if has_float8:
-            return self.values(stored).astype(jnp.float32).astype(dtype)
-        return widen_float8(stored, self.dtype).astype(dtype)
+        wide = self.values(stored).astype(jnp.float32) if widens_8_bit else widen(stored, self.dtype)
+        return wide.astype(dtype)
 
     def matmul_dtype(self, q_dtype: Any) -> jnp.dtype:
         return (

@@ -22,7 +22,7 @@ def score_mod(scores, at):
 
 
 def mask_mod(at):
-    return (at.kv_pos + at.q_pos // 3 + at.head + at.seq) % 5 != 0
+    return ~((at.kv_pos + at.q_pos // 3 + at.head + at.seq) % 5 == 0)
 
 
 def draw(name, rng, shapes):

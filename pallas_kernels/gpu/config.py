@@ -19,14 +19,14 @@ class Arch(NamedTuple):
     smem: int  # Bytes of shared memory on a multiprocessor.
     tma: bool  # Else pages come by cp.async.
     wgmma: bool  # Else the matmuls are by mma.
-    has_float8: bool = True  # Else it is widened by integer arithmetic.
+    widens_8_bit: bool = True  # Else such values are widened by integer arithmetic.
 
 
 # By compute capability.
 ARCHS = {
-    "8.0": Arch(164 << 10, tma=False, wgmma=False, has_float8=False),  # A100
-    "8.6": Arch(100 << 10, tma=False, wgmma=False, has_float8=False),  # A10, RTX 30
-    "8.9": Arch(100 << 10, tma=False, wgmma=False),  # L4, L40, RTX 40
+    "8.0": Arch(164 << 10, tma=False, wgmma=False, widens_8_bit=False),  # A100
+    "8.6": Arch(100 << 10, tma=False, wgmma=False, widens_8_bit=False),  # A10, RTX 30
+    "8.9": Arch(100 << 10, tma=False, wgmma=False, widens_8_bit=False),  # L4, L40, RTX 40
     "9.0": Arch(228 << 10, tma=True, wgmma=True),  # H100, H200
     "10.0": Arch(228 << 10, tma=True, wgmma=False),  # B200
     "10.3": Arch(228 << 10, tma=True, wgmma=False),  # B300

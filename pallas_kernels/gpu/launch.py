@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import mods
 from pallas_kernels.gpu.attend import Consumer
 from pallas_kernels.gpu.config import Config
 from pallas_kernels.gpu.protocol import memory
@@ -47,6 +48,11 @@ def launch(
     """
     passes = pages.format.kv_heads if by_kv_head else 1
     parts_per_pass = pages.format.kv_heads * parts_per_kv_head // passes
+    variant = dataclasses.replace(
+        variant,
+        score_mod=variant.score_mod and mods.for_gpu(variant.score_mod),
+        mask_mod=variant.mask_mod and mods.for_gpu(variant.mask_mod),
+    )
     options, structure = jax.tree.flatten(variant)
 
     def kernel(

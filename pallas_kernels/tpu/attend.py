@@ -198,7 +198,7 @@ class TileAttention:
 
     def _load(self, ref: Any, dim: int, keys: _Keys, unit: Unit, dtype: Any) -> jax.Array:
         stored = unit.load(ref, self.queries.bundle * dim, pl.ds(keys.offset, keys.count))
-        return self._form.widened(stored, dtype, has_float8=self.config.chip.has_float8)
+        return self._form.widened(stored, dtype, widens_8_bit=self.config.chip.widens_8_bit)
 
     def _matmul(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
         dims, dtype = (((1,), (b_axis,)), ((), ())), self.config.dtype

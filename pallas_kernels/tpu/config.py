@@ -23,7 +23,7 @@ class Chip(NamedTuple):
     vmem: int  # Bytes in each core.
     smem: int
     cores: int  # That share one device's memory.
-    has_float8: bool = True
+    widens_8_bit: bool = True
 
     @property
     def vmem_budget(self) -> int:
@@ -114,13 +114,18 @@ class Problem(NamedTuple):
         return max(candidates, key=lambda sizes: (sizes[0] * sizes[1], sizes[0]), default=None)
 
 
+def load_rows(dtype: jnp.dtype) -> int:
+    """A load from VMEM at a traced row starts on a multiple of this."""
+    return 2 * ROW_TILE if dtype.itemsize == 1 else ROW_TILE
+
+
 def write_rows(form: PageFormat, chip: Chip, tokens: int) -> int | None:
     """The rows that the write kernel takes in a grid step, or None if it cannot serve."""
     if form.page_size % ROW_TILE or not 0 < 2 * tokens <= chip.max_scalars:
         return None
     # Two input buffers, a widened copy with its margins, and the tiles in flight.
     per_row = (form.k_width + form.v_width) * (6 * form.dtype.itemsize + 12)
-    sizes = _doublings(ROW_TILE, min(2 * tokens - 1, _WRITE_ROWS))
+    sizes = _doublings(load_rows(form.dtype), min(2 * tokens - 1, _WRITE_ROWS))
     return max((rows for rows in sizes if rows * per_row <= chip.vmem_budget), default=None)
 
 

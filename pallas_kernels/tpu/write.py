@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
 from pallas_kernels.pages import LANES, Pair, pad_to_multiple
-from pallas_kernels.tpu.config import ROW_TILE, Chip
+from pallas_kernels.tpu.config import ROW_TILE, Chip, load_rows
 from pallas_kernels.tpu.launch import IN_HBM, options
 
 _BUCKETS = 1024  # Of the hash table that spots two runs bound for one tile.
@@ -100,12 +100,14 @@ class _Writer:
     stop: jax.Array
 
     def stage(self, rows: Pair) -> None:
-        @pl.loop(0, rows[0].shape[0] // ROW_TILE)
+        size = load_rows(rows[0].dtype)
+
+        @pl.loop(0, rows[0].shape[0] // size)
         def _(i: jax.Array) -> None:
-            at = pl.multiple_of(i * ROW_TILE, ROW_TILE)
+            at = pl.multiple_of(i * size, size)
             for source, staged in zip(rows, self.scratch.staged, strict=True):
-                columns = jnp.split(_widen(source[pl.ds(at, ROW_TILE)]), staged.shape[0], axis=1)
-                staged[:, pl.ds(at + ROW_TILE, ROW_TILE)] = jnp.stack(columns)
+                columns = jnp.split(_widen(source[pl.ds(at, size)]), staged.shape[0], axis=1)
+                staged[:, pl.ds(at + ROW_TILE, size)] = jnp.stack(columns)
 
     def write_some(self, start: jax.Array) -> jax.Array:
         """Writes one group, from row `start`. Returns the row after it."""

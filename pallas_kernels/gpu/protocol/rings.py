@@ -79,7 +79,7 @@ class Ring(abc.ABC):
         def widened(ring: Any, rows: Any) -> jax.Array:
             stored = plgpu.load(ring.at[slot, rows], layout=plgpu.Layout.WGMMA, optimized=False)
             return self.pages.format.widened(
-                stored, config.dtype, has_float8=config.arch.has_float8
+                stored, config.dtype, widens_8_bit=config.arch.widens_8_bit
             )
 
         for offset in range(0, config.block_kv, ROWS):
