@@ -46,18 +46,20 @@ def decode(
     pieces, width = splits.pieces, min(width, splits.pieces.capacity)
     every = pieces.all()
     order = jnp.argsort(every.key_start - every.key_stop, stable=True)  # Padding stays last.
+    fields = jnp.stack(every)[:, order]
 
     def attend(piece: Tile) -> Attended:
         row = _attend_tile(q[piece.window][None], pages, piece, variant, config)
         return jax.tree.map(lambda x: x[0], row)
 
     def trip(i: jax.Array, result: Attended) -> Attended:
-        chosen = lax.dynamic_slice_in_dim(order, i * width, width)
-        rows = jax.vmap(attend)(jax.tree.map(lambda field: field[chosen], every))
-        return jax.tree.map(lambda whole, part: whole.at[chosen].set(part), result, rows)
+        first = jnp.minimum(i * width, pieces.capacity - width)
+        chosen = Tile(*lax.dynamic_slice_in_dim(fields, first, width, axis=1))
+        return _put_rows(result, jax.vmap(attend)(chosen), first)
 
     empty = _empty((pieces.capacity, q.shape[1]), pages, jnp.float32)
-    return splits.merge(lax.fori_loop(0, -(-pieces.count // width), trip, empty))
+    done = lax.fori_loop(0, -(-pieces.count // width), trip, empty)
+    return splits.merge(jax.tree.map(lambda x: x[jnp.argsort(order)], done))
 
 
 def prefill(
