@@ -1,48 +1,58 @@
 """`Engine`: continuous batching over token ids."""
 
-import itertools
-import math
-import secrets
-import warnings
-from collections.abc import Iterable, Sequence
+import contextlib
+import dataclasses
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
 from tqdm.auto import tqdm
 
 from jax_paged_attn import _checks
 from jax_paged_attn.backends.target import find_target
-from jax_paged_attn.batch import Batch
-from jax_paged_attn.serving.request import Request, RequestOutput, SamplingParams
+from jax_paged_attn.serving import sizing
+from jax_paged_attn.serving.audit import read_page
+from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.intake import Intake
+from jax_paged_attn.serving.kernel_check import check_kernels
+from jax_paged_attn.serving.loop import Loop
+from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.runner import Runner
-from jax_paged_attn.serving.sampling import sample
-from jax_paged_attn.serving.scheduler import Scheduler
-from jax_paged_attn.serving.step import jit_step
-
-_DEFAULT_POOL_TOKENS = 16384
-_PAGE_SIZES = {"tpu": 128, "gpu": 64}
+from jax_paged_attn.serving.stats import EngineStats
+from jax_paged_attn.serving.step import check_model
+from jax_paged_attn.serving.weights import Weights
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Tokens = Sequence[int] | Prompt
 
 
 class Engine:
     """Serves a decoder-only model: an `nnx.Module` with `init_caches`, `__call__` and `logits`.
 
     Each step runs one mixed batch: a token for every request that is decoding, and chunks of
-    prompts in what is left of the token budget.
+    prompts in what is left of the token budget. An engine is for one thread at a time.
 
     Args:
         model: See `make_step`.
-        num_pages: Pages in the pool. By default, enough for 16384 tokens or for a given
-            `max_model_len`, whichever is more.
+        num_pages: Pages in the pool. By default, what `memory_fraction` holds; but no more than
+            `max_num_seqs` requests can use, nor less than 16384 tokens or a given `max_model_len`.
         page_size: By default 128 on a TPU, 64 on a GPU and 16 elsewhere.
-        max_num_seqs: The most requests that run at once.
+        max_num_seqs: The most continuations that run at once.
         max_num_batched_tokens: The most tokens in a step.
         max_model_len: The most tokens in a request, prompt included. By default the model's
             `config.max_position_embeddings`, or what the pool holds if that is less.
         eos_token_ids: Tokens that end a request.
+        sliding_window: A promise that no layer looks further back, so that older pages can be
+            freed. By default the model's `sliding_window`, if it has one.
+        memory_fraction: The default pool's share of free memory: 0.8, or 0.05 on a CPU.
+        enable_prefix_caching: Whether requests reuse the pages of prefixes seen before.
+        num_speculative_tokens: Turns on speculative decoding, with drafts of up to this length.
+        tokenizer: A transformers tokenizer, for the outputs' text and for stop strings.
+        check_kv: Whether each step checks that the pages return the K and V written. Slow.
+        compilation_cache_dir: Turns on JAX's persistent compilation cache, for the process.
     """
 
     def __init__(
@@ -55,146 +65,192 @@ class Engine:
         max_num_batched_tokens: int = 512,
         max_model_len: int | None = None,
         eos_token_ids: Iterable[int] = (),
+        sliding_window: int | None = None,
+        memory_fraction: float | None = None,
+        enable_prefix_caching: bool = True,
+        num_speculative_tokens: int | None = None,
+        tokenizer: Any = None,
+        check_kv: bool = False,
+        compilation_cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if page_size is None:
-            page_size = _PAGE_SIZES.get(find_target().platform, 16)
-        self.page_size = _checks.integer("page_size", page_size)
-        limit = (
-            None if max_model_len is None else _checks.integer("max_model_len", max_model_len, 2)
+        check_model(model)
+        prefix_caching = _checks.flag("enable_prefix_caching", enable_prefix_caching)
+        self._check_kv = _checks.flag("check_kv", check_kv)
+        if compilation_cache_dir is not None:
+            compilation_cache.set_cache_dir(os.path.expanduser(compilation_cache_dir))
+            compilation_cache.reset_cache()
+        self._model, self._weights = model, Weights(model)
+        limits = sizing.choose_limits(
+            model,
+            self._weights.home.device_set,
+            num_pages=num_pages,
+            page_size=page_size,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_model_len=max_model_len,
+            sliding_window=sliding_window,
+            memory_fraction=memory_fraction,
+            num_speculative_tokens=num_speculative_tokens,
         )
-        if num_pages is None:
-            num_pages = -(-max(limit or 0, _DEFAULT_POOL_TOKENS) // self.page_size)
-        self.num_pages = _checks.integer("num_pages", num_pages)
-        pool = self.num_pages * self.page_size
-        trained = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-        if limit and trained and limit > trained:
-            raise ValueError(f"max_model_len is {limit}, but the model has {trained} positions")
-        if limit and limit > pool:
-            raise ValueError(f"max_model_len is {limit}, but num_pages * page_size is only {pool}")
-        self.max_model_len = min(limit or trained or pool, pool)
-        self._eos = frozenset(_checks.id_set("eos_token_ids", eos_token_ids))
-
-        sizes = {
-            "num_pages": self.num_pages,
-            "page_size": self.page_size,
-            "max_seqs": _checks.integer("max_num_seqs", max_num_seqs),
-            "max_tokens": _checks.integer("max_num_batched_tokens", max_num_batched_tokens),
-        }
-        self._vocab_size = _vocab_size(model, self.page_size)
-        self._scheduler = Scheduler(**sizes)
-        self._runner = Runner(model, max_pages=-(-self.max_model_len // self.page_size), **sizes)
-        self._ids = itertools.count()
-        self._step_failed = False
+        self.num_pages, self.page_size = limits.num_pages, limits.page_size
+        self.max_model_len = limits.max_len
+        self._intake = Intake(self._weights, limits, eos_token_ids, tokenizer)
+        runner = Runner(model, self._weights, limits, self._intake.embed_dtype)
+        if check_kv and not kv_caches(runner.caches):
+            raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
+        self._loop = Loop(runner, limits, prefix_caching=prefix_caching, check_kv=check_kv)
+        self._kernels_checked = False
 
     @property
     def num_unfinished(self) -> int:
         """Requests that are waiting or running."""
-        return len(self._scheduler.waiting) + len(self._scheduler.running)
+        self._loop.mend()
+        return len(self._loop.requests)
 
     @property
     def num_free_pages(self) -> int:
-        return len(self._scheduler.free_pages)
+        """Pages that no request holds. The prefix cache gives up its own on demand."""
+        self._loop.mend()
+        return self._loop.scheduler.tables.pool.num_free
 
-    def add_request(self, token_ids: Sequence[int], params: SamplingParams | None = None) -> int:
+    @property
+    def stats(self) -> EngineStats:
+        """A copy of the counters."""
+        used = self.num_pages - self.num_free_pages
+        scheduler = self._loop.scheduler
+        return dataclasses.replace(
+            self._loop.stats,
+            used_pages=used,
+            cached_pages=scheduler.tables.pool.num_idle,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+        )
+
+    def warmup(self, *, embed_dim: int | None = None, progress: bool = True) -> None:
+        """Compiles every shape that a step can take. Otherwise each compiles on first use.
+
+        On an accelerator it first compares the model's attention kernels with the reference.
+
+        Args:
+            embed_dim: Also compile the steps for `Prompt`s with embeddings of this width.
+            progress: Whether to show a progress bar.
+        """
+        if embed_dim is not None:
+            self._intake.check_embed_dim("embed_dim", _checks.integer("embed_dim", embed_dim))
+        self.rebuild_pool()
+        runner = self._loop.runner
+        if not self._kernels_checked and find_target(self._weights.arrays).platform != "cpu":
+            check_kernels(self._model, runner.caches, self.page_size)
+            self._kernels_checked = True
+        with self._loop.transaction():
+            runner.warm_up(self._loop.scheduler.tables.rows, embed_dim, progress)
+            if self._check_kv:
+                read_page(kv_caches(runner.caches), np.int32(0))
+
+    def add_request(self, token_ids: Tokens, params: SamplingParams | None = None) -> int:
         """Queues a prompt and returns the request's id."""
-        request = self._request("token_ids", token_ids, params)
-        self._scheduler.add(request)
-        return request.id
+        request = self._intake.request("token_ids", token_ids, params)
+        with self._loop.transaction():
+            self._loop.add(request)
+        return request[0].request_id
 
     def abort(self, request_id: int) -> RequestOutput | None:
-        """Ends a request and returns what it has generated; None if it is not unfinished."""
-        if (request := self._scheduler.remove(request_id)) is None:
-            return None
-        request.finish_reason = "abort"
-        return request.output()
+        """Ends a request and returns what it has generated; None if it is not unfinished.
 
-    def step(self) -> list[RequestOutput]:
-        """Runs one batch, and returns the output so far of each request that gained a token."""
-        return [request.output() for request in self._step()]
+        With `n` above 1 it ends them all, and returns the first that was unfinished.
+        """
+        with self._loop.transaction():
+            ended = self._loop.abort(request_id)
+        return ended[0].output() if ended else None
+
+    def step(self, *, overlap: bool = False) -> list[RequestOutput]:
+        """Runs one batch, and returns the output so far of each request that gained a token.
+
+        With `overlap` it starts the next batch before it waits for this one, so that the device
+        stays busy until the next call. A request added meanwhile then joins one step later.
+        """
+        self._follow_model()
+        return self._loop.step(overlap)
 
     def generate(
-        self, prompts: Sequence[Sequence[int]], params: Params = None, *, progress: bool = False
+        self, prompts: Sequence[Tokens], params: Params = None, *, progress: bool = False
     ) -> list[RequestOutput]:
-        """Runs prompts to their ends. `params` is one for all, or one for each."""
-        if self.num_unfinished:
-            raise RuntimeError(
-                f"generate would swallow the output of {self.num_unfinished} unfinished requests; "
-                "step or abort them first"
-            )
+        """Runs prompts to their ends. `params` is one for all, or one for each.
+
+        The outputs are in the prompts' order, with each prompt's `n` side by side.
+        """
+        requests = self._requests(prompts, params)
+        generations = [generation for request in requests for generation in request]
+        most = sum(generation.max_len - generation.prompt_len for generation in generations)
+        stats, before = self._loop.stats, self._loop.stats.generated_tokens
+        bar = tqdm(total=most, unit="token", leave=False, disable=None if progress else True)
+        with bar, self._serving(requests):
+            while self.num_unfinished:
+                self._loop.step_quietly()
+                bar.update(stats.generated_tokens - before - bar.n)
+        return [generation.output() for generation in generations]
+
+    def stream(
+        self, prompts: Sequence[Tokens], params: Params = None
+    ) -> Generator[RequestOutput, None, None]:
+        """As `generate`, but yields an output whenever one grows. Closing it aborts the rest."""
+        requests = self._requests(prompts, params)
+
+        def outputs() -> Generator[RequestOutput, None, None]:
+            with self._serving(requests):
+                while self.num_unfinished:
+                    yield from self.step(overlap=True)
+
+        return outputs()
+
+    def update_weights(self, state: Any) -> None:
+        """Swaps in `state`, all or part of an `nnx.state(model)`, without recompiling.
+
+        The prefix cache is emptied, and unfinished requests go on as if the new weights had read
+        their tokens so far. The model object is left as it is.
+        """
+        arrays = self._weights.checked(state)
+        with self._loop.transaction():
+            self._weights.set(arrays)
+            self._loop.restart()
+
+    def release_pool(self) -> None:
+        """Frees the pool's memory. Unfinished requests keep their tokens, and are recomputed."""
+        with self._loop.transaction():
+            self._loop.restart()
+            self._loop.runner.release_pool()
+
+    def rebuild_pool(self) -> None:
+        """Allocates a released pool now. The next step would otherwise do so."""
+        with self._loop.transaction():
+            self._loop.runner.ensure_pool()
+
+    def _follow_model(self) -> None:
+        """Takes up weights that were changed in the model itself, as an optimiser does."""
+        if self._weights.model_changed():
+            self.update_weights(self._weights.model_state)
+
+    def _requests(self, prompts: Sequence[Tokens], params: Params) -> list[list[Generation]]:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"params has {len(each)} entries for {len(prompts)} prompts")
-        requests = [self._request(f"prompts[{i}]", p, each[i]) for i, p in enumerate(prompts)]
-        most = sum(request.max_len - request.prompt_len for request in requests)
-        try:
-            for request in requests:
-                self._scheduler.add(request)
-            with tqdm(
-                total=most, unit="token", leave=False, disable=None if progress else True
-            ) as bar:
-                while self.num_unfinished:
-                    bar.update(len(self._step()))
-        finally:
-            for request in requests:
-                self._scheduler.remove(request.id)
-        return [request.output() for request in requests]
+        return [self._intake.request(f"prompts[{i}]", p, each[i], i) for i, p in enumerate(prompts)]
 
-    def _step(self) -> list[Request]:
-        if self._step_failed:  # It may have taken the donated caches with it: recompute them.
-            self._runner.clear()
-            for request in self._scheduler.running.values():
-                request.cached = 0
-            self._step_failed = False
-        if not (chunks := self._scheduler.schedule()):
-            return []
-        self._step_failed = True
-        tokens, logprobs = sample(self._runner.run(chunks), [request for request, _ in chunks])
-        grown = []
-        for (request, size), token, logprob in zip(chunks, tokens, logprobs, strict=True):
-            request.cached += size
-            if not request.uncached:  # Else the rest of its prompt is still to come.
-                if math.isnan(logprob):
-                    warnings.warn(
-                        f"the logits of request {request.id} hold NaN, so its tokens mean nothing; "
-                        "try a wider dtype, and run `jax-paged-attn check`",
-                        RuntimeWarning,
-                        stacklevel=3,
-                    )
-                request.append(token, logprob)
-                grown.append(request)
-            if request.finish_reason:
-                self._scheduler.remove(request.id)
-        self._step_failed = False
-        return grown
-
-    def _request(self, name: str, token_ids: Any, params: SamplingParams | None) -> Request:
-        params = SamplingParams() if params is None else params
-        _checks.instance("params", params, SamplingParams)
-        ids = _checks.int_array(name, token_ids, 1)
-        if not len(ids):
-            raise ValueError(f"{name} is empty, but a prompt needs at least one token")
-        _checks.below(name, ids, self._vocab_size, "the model's tokens")
-        if len(ids) >= self.max_model_len:
-            raise ValueError(
-                f"{name} has {len(ids)} tokens, which leaves no room for a new one within "
-                f"max_model_len {self.max_model_len} "
-                f"(the pool holds {self.num_pages * self.page_size})"
+    @contextlib.contextmanager
+    def _serving(self, requests: list[list[Generation]]) -> Iterator[None]:
+        """Has the engine to itself, and leaves nothing behind."""
+        if self.num_unfinished:
+            raise RuntimeError(
+                f"this call would swallow the output of {self.num_unfinished} unfinished requests; "
+                "step or abort them first"
             )
-        return Request(
-            id=next(self._ids),
-            tokens=ids.tolist(),
-            prompt_len=len(ids),
-            max_len=min(len(ids) + params.max_tokens, self.max_model_len),
-            temperature=params.temperature,
-            seed=secrets.randbits(64) if params.seed is None else int(params.seed),
-            stop_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos),
-        )
-
-
-def _vocab_size(model: Any, page_size: int) -> int:
-    """Traces a step, which also shows early whether the backend takes this model."""
-    step = jit_step(model)
-    caches = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
-    batch = Batch.create([1], [1], [[0]], page_size=page_size, mode="decode")
-    logits, _ = jax.eval_shape(step, nnx.state(model), np.zeros(1, np.int32), caches, batch)
-    return logits.shape[-1]
+        self._follow_model()
+        try:
+            with self._loop.transaction():
+                for request in requests:
+                    self._loop.add(request)
+            yield
+        finally:
+            with self._loop.transaction():
+                for request in requests:
+                    self._loop.abort(request[0].request_id)

@@ -1,7 +1,6 @@
 """`LLM`: a pretrained model, its tokenizer and an engine."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.models import from_pretrained, hub
-from jax_paged_attn.serving.engine import Engine, Params
+from jax_paged_attn.serving.engine import Engine, Params, Tokens
 from jax_paged_attn.serving.request import RequestOutput
 
 _TOKENIZER_FILES = (
@@ -21,6 +20,8 @@ _TOKENIZER_FILES = (
     "merges.txt",
     "*.jinja",
 )
+
+Conversation = Sequence[Mapping[str, Any]]
 
 
 class LLM:
@@ -51,31 +52,61 @@ class LLM:
         auto = hub.require("transformers").AutoTokenizer
         self.tokenizer = auto.from_pretrained(folder, trust_remote_code=False)
         engine_options.setdefault("eos_token_ids", _eos_token_ids(folder, self.tokenizer))
-        self.engine = Engine(self.model, **engine_options)
+        self.engine = Engine(self.model, tokenizer=self.tokenizer, **engine_options)
 
     def generate(
         self,
-        prompts: str | Sequence[str | Sequence[int]],
+        prompts: str | Sequence[str | Tokens],
         params: Params = None,
         *,
         progress: bool = False,
     ) -> list[RequestOutput]:
         """Continues each prompt, a string or a list of token ids. No chat template is applied."""
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        ids = [self.tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
-        outputs = self.engine.generate(ids, params, progress=progress)
-        return [
-            dataclasses.replace(output, text=self._continuation(list(prompt), output.token_ids))
-            for prompt, output in zip(ids, outputs, strict=True)
-        ]
+        return self.engine.generate(self._encode(prompts), params, progress=progress)
 
-    def _continuation(self, prompt: list[int], new: list[int]) -> str:
-        """Decoded after the prompt, since some tokenizers drop the space before a first token."""
-        before, whole, alone = (
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (prompt, prompt + new, new)
-        )
-        return whole[len(before) :] if whole.startswith(before) else alone
+    def stream(
+        self, prompts: str | Sequence[str | Tokens], params: Params = None
+    ) -> Generator[RequestOutput, None, None]:
+        """As `generate`, but yields an output whenever one grows. Print its `new_text`."""
+        return self.engine.stream(self._encode(prompts), params)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        progress: bool = False,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answers a conversation, or each of several, through the model's chat template.
+
+        A conversation is a list of `{"role": ..., "content": ...}`. Other keywords, such as
+        `tools`, go to the tokenizer's `apply_chat_template`.
+        """
+        return self.generate(self._render(messages, template_options), params, progress=progress)
+
+    def stream_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        **template_options: Any,
+    ) -> Generator[RequestOutput, None, None]:
+        """`chat`, streamed."""
+        return self.stream(self._render(messages, template_options), params)
+
+    def _encode(self, prompts: str | Sequence[str | Tokens]) -> list[Tokens]:
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        return [self.tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
+
+    def _render(self, messages: Any, options: dict[str, Any]) -> list[list[int]]:
+        conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        if not conversations or not all(c and isinstance(c[0], Mapping) for c in conversations):
+            raise ValueError(
+                'messages must be a list of {"role": ..., "content": ...}, or a list of such '
+                f"lists, and none may be empty; got {messages!r:.80}"
+            )
+        options = {"add_generation_prompt": not options.get("continue_final_message")} | options
+        return self.tokenizer.apply_chat_template(conversations, return_dict=False, **options)
 
 
 def _eos_token_ids(folder: Path, tokenizer: Any) -> list[int]:

@@ -3,8 +3,10 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from jax.typing import ArrayLike
 
 from jax_paged_attn import _checks
 
@@ -15,42 +17,100 @@ FinishReason = Literal["stop", "length", "abort"]
 class SamplingParams:
     """How one request is decoded. The field names are vLLM's.
 
+    The temperature applies first, then `top_k`, `top_p` and `min_p`, each to what the one before
+    has left. Tokens that tie at a filter's edge are all kept.
+
     Attributes:
         temperature: 0 is greedy.
+        top_k: Keeps this many of the likeliest tokens.
+        top_p: Keeps the fewest tokens whose probabilities add up to this.
+        min_p: Keeps the tokens that are at least this share as likely as the likeliest.
         max_tokens: The most new tokens.
+        n: How many continuations to draw. They share the prompt's pages.
         seed: Fixes the request's random stream, whatever else is in the batch.
+        stop: Strings that end the request, and are left out of its text.
         stop_token_ids: Tokens that end the request, besides the engine's `eos_token_ids`.
         ignore_eos: Whether to go on past the engine's `eos_token_ids`.
+        cache_salt: Only requests with the same salt share cached prefixes.
     """
 
     temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
     max_tokens: int = 16
+    n: int = 1
     seed: int | None = None
+    stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
-        _checks.instance("temperature", self.temperature, numbers.Real)
+        for name in "temperature", "top_p", "min_p":
+            _checks.instance(name, getattr(self, name), numbers.Real)
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more and finite, got {self.temperature}")
+        if self.top_k in (0, -1):
+            raise ValueError(f"top_k must be at least 1, got {self.top_k}; None turns it off")
+        if self.top_k is not None:
+            _checks.integer("top_k", self.top_k)
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
+        if not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, got {self.min_p}")
         _checks.integer("max_tokens", self.max_tokens)
+        _checks.integer("n", self.n)
         if self.seed is not None and _checks.integer("seed", self.seed, minimum=0) >= 2**64:
             raise ValueError(f"seed must be below 2**64, got {self.seed}")
         _checks.flag("ignore_eos", self.ignore_eos)
-        stop = _checks.id_set("stop_token_ids", self.stop_token_ids)
-        object.__setattr__(self, "stop_token_ids", stop)
+        if self.cache_salt is not None:
+            _checks.instance("cache_salt", self.cache_salt, str)
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        stop_ids = _checks.id_set("stop_token_ids", self.stop_token_ids)
+        object.__setattr__(self, "stop_token_ids", stop_ids)
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    several = isinstance(stop, Iterable) and not isinstance(stop, str)
+    strings = tuple(stop) if several else () if stop is None else (stop,)
+    for string in strings:
+        _checks.instance("each of stop", string, str)
+        if not string:
+            raise ValueError("stop holds an empty string, which would match at once")
+    return strings
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prompt:
+    """Token ids, some of whose positions take an embedding in place of their token's.
+
+    Attributes:
+        token_ids: Any token of the vocabulary may stand at an embedded position.
+        embeds: `[rows, dim]`, with a row for each token or for each true entry of `embed_mask`.
+        embed_mask: Which positions are embedded; all of them by default.
+    """
+
+    token_ids: Sequence[int]
+    embeds: ArrayLike
+    embed_mask: ArrayLike | Sequence[bool] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RequestOutput:
-    """All that a request has generated so far.
+    """All that one of a request's `n` continuations has generated so far.
 
     Attributes:
         request_id: From `Engine.add_request`.
         token_ids: The new tokens, a final stop token included.
         logprobs: One for each new token, from the model's own distribution.
         finish_reason: None while the request runs.
-        text: The new tokens as text, without special tokens. Only `LLM` fills it in.
+        text: The new tokens as text, without special tokens, if the engine has a tokenizer.
+            It only ever grows: half a character, or the start of a stop string, is held back.
+        new_text: What `text` has gained since the previous output.
+        sampling_logprobs: As `logprobs`, but after the temperature and the filters.
+        index: Which of the `n` continuations this is.
+        prompt_index: The prompt's place in a call of `generate` or `stream`.
     """
 
     request_id: int
@@ -58,40 +118,18 @@ class RequestOutput:
     logprobs: list[float]
     finish_reason: FinishReason | None
     text: str | None = None
+    new_text: str | None = None
+    sampling_logprobs: list[float] = dataclasses.field(default_factory=list)
+    index: int = 0
+    prompt_index: int | None = None
 
+    if not TYPE_CHECKING:
 
-@dataclasses.dataclass(eq=False)
-class Request:
-    """A request's state inside the engine."""
-
-    id: int
-    tokens: list[int]  # The prompt, then the new tokens.
-    prompt_len: int
-    max_len: int
-    temperature: float
-    seed: int
-    stop_ids: frozenset[int]
-    logprobs: list[float] = dataclasses.field(default_factory=list)
-    pages: list[int] = dataclasses.field(default_factory=list)
-    cached: int = 0  # How many of `tokens` have their K and V in `pages`.
-    finish_reason: FinishReason | None = None
-
-    @property
-    def uncached(self) -> int:
-        return len(self.tokens) - self.cached
-
-    def append(self, token: int, logprob: float) -> None:
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        if token in self.stop_ids:
-            self.finish_reason = "stop"
-        elif len(self.tokens) >= self.max_len:
-            self.finish_reason = "length"
-
-    def output(self) -> RequestOutput:
-        return RequestOutput(
-            request_id=self.id,
-            token_ids=self.tokens[self.prompt_len :],
-            logprobs=list(self.logprobs),
-            finish_reason=self.finish_reason,
-        )
+        def __getattr__(self, name: str) -> Any:
+            # The engine leaves the lists to be copied on first use, or else each step would take
+            # longer the more had been generated. See `Generation.output`.
+            if name not in ("token_ids", "logprobs", "sampling_logprobs"):
+                raise AttributeError(f"RequestOutput has no attribute {name!r}")
+            fields = vars(self)
+            growing, start = fields["_lists"][name]
+            return fields.setdefault(name, growing[start : start + fields["_count"]])

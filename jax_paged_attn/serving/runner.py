@@ -1,63 +1,149 @@
-"""The device's side of the engine: weights, caches, and scheduled chunks as padded batches."""
+"""The device's side of the engine: the pool, and the step from a plan to its draws."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jax import lax
+from tqdm.auto import tqdm
 
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.serving.scheduler import Chunk
-from jax_paged_attn.serving.step import jit_step
+from jax_paged_attn.serving.caches import can_copy, copy_everywhere
+from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.request import SamplingParams
+from jax_paged_attn.serving.sampling import Knobs, sample
+from jax_paged_attn.serving.scheduler import Plan
+from jax_paged_attn.serving.shapes import Inputs, Shape, all_shapes, pack, pack_embeds, smallest_fit
+from jax_paged_attn.serving.weights import Weights
 
-_FEWEST_MIXED_ROWS = 16
+
+class Flight(NamedTuple):
+    """A step that the device may still be running."""
+
+    plan: Plan
+    draws: jax.Array  # int32 [3, most draws]: the fields of `Draws`, as bits.
+
+    def wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        count = len(self.plan.generations) + sum(map(len, self.plan.drafts.values()))
+        tokens, logprobs, sampling_logprobs = np.asarray(self.draws)[:, :count]
+        return tokens, logprobs.view(np.float32), sampling_logprobs.view(np.float32)
 
 
 class Runner:
-    """Pads each step to a power of two of rows, so that few shapes compile."""
+    """Launches steps without waiting for them. Each can read the draws of the one before."""
 
-    def __init__(
-        self,
-        model: Any,
-        *,
-        num_pages: int,
-        page_size: int,
-        max_pages: int,
-        max_seqs: int,
-        max_tokens: int,
-    ) -> None:
-        self._step = jit_step(model)
-        self._state = nnx.state(model)
-        self._new_caches = lambda: model.init_caches(num_pages=num_pages, page_size=page_size)
-        self._caches = self._new_caches()
-        self._page_size, self._max_pages = page_size, max_pages
-        self._max_seqs, self._max_tokens = max_seqs, max_tokens
-
-    def run(self, chunks: Sequence[Chunk]) -> jax.Array:
-        """Caches the chunks. Row `i` of the result has the logits after chunk `i`."""
-        ids = [t for request, size in chunks for t in request.tokens[request.cached :][:size]]
-        decode_only = len(ids) == len(chunks)
-        rows = 1 << (len(ids) - 1).bit_length()
-        if decode_only:
-            rows = min(rows, self._max_seqs)
-        else:
-            rows = min(max(rows, _FEWEST_MIXED_ROWS), self._max_tokens)
-        batch = Batch.create(
-            [size for _, size in chunks],
-            [request.cached + size for request, size in chunks],
-            [np.array(request.pages) for request, _ in chunks],
-            page_size=self._page_size,
-            max_tokens=rows,
-            max_seqs=min(rows, self._max_seqs),
-            max_pages=self._max_pages,
-            mode="decode" if decode_only else "mixed",
+    def __init__(self, model: Any, weights: Weights, limits: Limits, embed_dtype: Any) -> None:
+        self._init_caches = functools.partial(
+            model.init_caches, num_pages=limits.num_pages, page_size=limits.page_size
         )
-        token_ids = np.pad(np.array(ids, np.int32), (0, rows - len(ids)))
-        logits, self._caches = self._step(self._state, token_ids, self._caches, batch)
-        return logits
+        self._weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
+        self._shapes = all_shapes(limits)
+        self._seat_words = np.zeros((limits.max_seqs, 1 + len(Knobs.pack(SamplingParams()))), "i4")
+        self._no_draws = weights.settle(np.zeros((3, self._shapes[-1].draws), np.int32))
+        self._pool, self._structure = self._new_pool()
+        self._draws = self._no_draws
+        self.can_copy = can_copy(self.caches)
 
-    def clear(self) -> None:
-        """Replaces the caches, which a failed step may have consumed."""
-        self._caches = None  # Frees the old pool first: two may not fit.
-        self._caches = self._new_caches()
+        # Fixed output shardings keep each step's results like its arguments, or it would recompile.
+        shardings = [x.sharding for x in self._pool]
+        self._step = jax.jit(
+            functools.partial(_step, weights, self._structure, limits.page_size),
+            static_argnums=0,
+            donate_argnums=2,
+            out_shardings=(weights.home, shardings),
+        )
+        self._copy = jax.jit(
+            functools.partial(_copy, self._structure), donate_argnums=0, out_shardings=shardings
+        )
+
+    @property
+    def caches(self) -> Any:
+        return self._structure.unflatten(self._pool)
+
+    def _new_pool(self) -> tuple[list[jax.Array], Any]:
+        arrays, structure = jax.tree.flatten(self._init_caches())
+        return [self._weights.settle(x) for x in arrays], structure
+
+    def release_pool(self) -> None:
+        pool, self._pool, self._draws = self._pool, [], self._no_draws
+        for array in pool:  # A traceback in a notebook may still refer to them.
+            array.delete()
+
+    def ensure_pool(self) -> None:
+        if not self._pool:
+            self._pool, _ = self._new_pool()
+
+    def launch(self, plan: Plan, tables: np.ndarray) -> Flight:
+        self.ensure_pool()
+        for index in plan.admitted:
+            generation, words = plan.generations[index], self._seat_words[plan.places[index].seat]
+            words[0] = generation.prompt_len
+            words[1:] = Knobs.pack(generation.params, generation.seed)
+        if plan.copies:
+            self._copy_pages(plan.copies)
+        embed_dim = len(next(iter(plan.embeds.values()))) if plan.embeds else None
+        self._run(plan, smallest_fit(self._shapes, plan), tables, embed_dim)
+        self._draws.copy_to_host_async()
+        return Flight(plan, self._draws)
+
+    def warm_up(self, tables: np.ndarray, embed_dim: int | None, progress: bool) -> None:
+        """Runs every shape on nothing but padding, which leaves the pool as it was."""
+        self.ensure_pool()
+        runs: list[tuple[Shape, int | None]] = [(shape, None) for shape in self._shapes]
+        if embed_dim:
+            runs += [(shape, embed_dim) for shape in self._shapes if not shape.decode_only]
+        draws = self._draws  # A step that is under way may have left some for the next.
+        for shape, dim in tqdm(runs, "Warm-up", unit="shape", disable=not progress):
+            self._run(Plan(), shape, tables, dim)
+            self._draws.block_until_ready()
+        self._draws = draws
+        if self.can_copy:
+            self._copy_pages([])
+
+    def _run(self, plan: Plan, shape: Shape, tables: np.ndarray, embed_dim: int | None) -> None:
+        inputs = pack(plan, shape, tables, self._seat_words)
+        embeds = pack_embeds(plan, shape, embed_dim, self._embed_dtype) if embed_dim else {}
+        self._draws, self._pool = self._step(
+            shape.decode_only, self._weights.arrays, self._pool, self._draws, inputs, embeds
+        )
+
+    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        padded = copies + [(-1, -1)] * (self._limits.max_seqs - len(copies))
+        self._pool = self._copy(self._pool, np.array(padded, np.int32))
+
+
+def _step(
+    weights: Weights,
+    structure: Any,
+    page_size: int,
+    decode_only: bool,
+    arrays: list[jax.Array],
+    pool: list[jax.Array],
+    previous: jax.Array,
+    inputs: Inputs,
+    embeds: dict[str, jax.Array],
+) -> tuple[jax.Array, list[jax.Array]]:
+    tokens, (q_lens, kv_lens), table, draws = inputs
+    batch = Batch.from_arrays(
+        jnp.pad(jnp.cumsum(q_lens), (1, 0)),
+        kv_lens,
+        table,
+        page_size=page_size,
+        max_tokens=len(tokens),
+        mode="decode" if decode_only else "mixed",
+    )
+    model = weights.model(arrays)
+    tokens = jnp.where(tokens < 0, previous[0, jnp.maximum(~tokens, 0)], tokens)
+    hidden, caches = model(tokens, structure.unflatten(pool), batch, **embeds)
+
+    rows, prompt_lens = draws[:, 0], draws[:, 1]
+    counts = batch.positions[rows] + 1 - prompt_lens
+    drawn = sample(model.logits(hidden[rows]), Knobs.unpack(draws[:, 2:]), counts)
+    bits = jnp.stack([lax.bitcast_convert_type(field, jnp.int32) for field in drawn])
+    return jnp.pad(bits, ((0, 0), (0, previous.shape[1] - len(rows)))), jax.tree.leaves(caches)
+
+
+def _copy(structure: Any, pool: list[jax.Array], pairs: jax.Array) -> list[jax.Array]:
+    return jax.tree.leaves(copy_everywhere(structure.unflatten(pool), *pairs.T))

@@ -1,61 +1,224 @@
 """Which tokens run in each step, and in which pages. Plain Python, with no device code."""
 
 import collections
-from typing import NamedTuple
+import dataclasses
+import itertools
+from collections.abc import Sequence
 
-from jax_paged_attn.serving.request import Request
+import numpy as np
+
+from jax_paged_attn.serving.drafts import propose
+from jax_paged_attn.serving.generation import Generation, Placement
+from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.stats import EngineStats
+from jax_paged_attn.serving.tables import PageTables, Prefix
 
 
-class Chunk(NamedTuple):
-    """The next `size` uncached tokens of a request."""
+@dataclasses.dataclass(slots=True)
+class Plan:
+    """One step. Each generation draws a token after its known ones, and one after each draft."""
 
-    request: Request
-    size: int
+    generations: list[Generation] = dataclasses.field(default_factory=list)
+    places: list[Placement] = dataclasses.field(default_factory=list)
+    # Packed. `~i` stands for the previous step's draw `i`, which the host has yet to see.
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    # These are by index into `generations`, and list only the exceptions.
+    q_lens: dict[int, int] = dataclasses.field(default_factory=dict)  # Else 1.
+    drafts: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+    partway: set[int] = dataclasses.field(default_factory=set)  # Their draws are void.
+    admitted: list[int] = dataclasses.field(default_factory=list)
+
+    embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By row.
+    copies: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # Made first.
 
 
 class Scheduler:
     """Continuous batching with chunked prefill, first come, first served.
 
-    A request is admitted with every page that it can come to need, so none is ever preempted.
+    Pages are taken as they are needed. When they run out, the youngest generation goes back to
+    the head of the queue, to be recomputed; so the oldest always makes progress.
+
+    A step may be scheduled before the one ahead of it is committed, unless there are drafts.
     """
 
-    def __init__(self, *, num_pages: int, page_size: int, max_seqs: int, max_tokens: int) -> None:
-        self.page_size, self.max_seqs, self.max_tokens = page_size, max_seqs, max_tokens
-        self.free_pages = list(reversed(range(num_pages)))
-        self.waiting: collections.OrderedDict[int, Request] = collections.OrderedDict()
-        self.running: dict[int, Request] = {}
+    def __init__(
+        self,
+        limits: Limits,
+        stats: EngineStats,
+        *,
+        prefix_caching: bool = True,
+        can_copy: bool = True,
+    ) -> None:
+        self.limits, self._stats, self._can_copy = limits, stats, can_copy
+        self.tables = PageTables(limits, prefix_caching=prefix_caching)
+        self.waiting: collections.OrderedDict[Generation, None] = collections.OrderedDict()
+        self.running: dict[Generation, Placement] = {}  # Oldest first.
 
-    def add(self, request: Request) -> None:
-        self.waiting[request.id] = request
+    def add(self, generation: Generation) -> None:
+        self.waiting[generation] = None
 
-    def remove(self, request_id: int) -> Request | None:
-        """Forgets a request and frees its pages."""
-        request = self.running.pop(request_id, None) or self.waiting.pop(request_id, None)
-        if request is not None:
-            self.free_pages += request.pages
-            request.pages = []
-        return request
+    def remove(self, generation: Generation) -> None:
+        """Forgets a generation and frees its pages."""
+        self.waiting.pop(generation, None)
+        if place := self.running.pop(generation, None):
+            self.tables.vacate(generation, place)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> Plan:
         """Spends the token budget in order of admission.
 
-        A request is admitted only when all before it have had their whole prompt scheduled, so
+        A generation is admitted only when all before it have had their whole prompt scheduled, so
         decodes come first and a long prompt never stalls them.
         """
-        chunks, budget = [], self.max_tokens
-        queue = collections.deque(self.running.values())
-        while budget and (request := queue.popleft() if queue else self._admit()):
-            chunks.append(Chunk(request, min(request.uncached, budget)))
-            budget -= chunks[-1].size
-        return chunks
+        plan, stats = Plan(), self._stats
+        preemptions = stats.preemptions
+        self._continue_running(plan)
+        if stats.preemptions == preemptions:
+            self._admit_waiting(plan)
+        stats.steps += bool(plan.tokens)
+        stats.computed_tokens += len(plan.tokens)
+        stats.copied_pages += len(plan.copies)
+        used = self.limits.num_pages - self.tables.pool.num_free
+        stats.peak_used_pages = max(stats.peak_used_pages, used)
+        return plan
 
-    def _admit(self) -> Request | None:
-        if not self.waiting or len(self.running) == self.max_seqs:
+    def _continue_running(self, plan: Plan) -> None:
+        generations, places, tokens = plan.generations, plan.places, plan.tokens
+        # A copy, since a generation may preempt those after it. Each of them is owed a token.
+        running = list(self.running.items())
+        for generation, place in running:
+            cached = place.cached
+            if cached < place.decodes_until:  # Nearly always, so this is kept short.
+                known = generation.tokens
+                tokens.append(known[cached] if cached < len(known) else ~place.draw)
+                place.cached, place.draw = cached + 1, len(places)
+                generations.append(generation)
+                places.append(place)
+            elif generation in self.running:
+                self._extend(plan, generation, place)
+
+    def _extend(self, plan: Plan, generation: Generation, place: Placement) -> None:
+        """Schedules a generation's next tokens, at the cost of younger ones if need be."""
+        if place.cached + 1 >= generation.max_len:  # Its last token is on the way.
+            self.remove(generation)
+            return
+        if self.limits.window:
+            self.tables.publish(generation, place)
+            self.tables.free_behind_window(place)
+        start, spare = place.cached, self._spare_tokens(plan)
+        tokens = generation.tokens[start : start + 1 + spare] or [~place.draw]
+        while not (size := self.tables.reserve(place, len(tokens))):
+            if self._preempt_youngest() is generation:
+                return
+
+        index = len(plan.generations)
+        tokens, caught_up = tokens[:size], start + size >= len(generation.tokens)
+        if not caught_up:
+            plan.partway.add(index)
+        elif drafts := self._drafts(generation, place, size, 1 + spare - size):
+            plan.drafts[index] = drafts
+            tokens += drafts
+        for position in range(start, start + size) if generation.embeds else ():
+            if position in generation.embeds:
+                plan.embeds[len(plan.tokens) + position - start] = generation.embeds[position]
+        if len(tokens) > 1:
+            plan.q_lens[index] = len(tokens)
+        plan.generations.append(generation)
+        plan.places.append(place)
+        plan.tokens += tokens
+
+        place.cached, place.draw = start + len(tokens), index
+        if place.prefilled_at is None and place.cached >= generation.prompt_len:
+            place.prefilled_at = self._stats.steps
+        if caught_up and not self.limits.max_drafts:
+            room = len(place.pages) * self.limits.page_size
+            place.decodes_until = min(room, generation.max_len - 1)
+        self.tables.publish(generation, place)
+
+    def _spare_tokens(self, plan: Plan) -> int:
+        """What is left of the budget, after a token for each running generation not yet in it."""
+        owed = len(self.running) - len(plan.generations)
+        return self.limits.max_tokens - len(plan.tokens) - owed
+
+    def _drafts(self, generation: Generation, place: Placement, size: int, spare: int) -> list[int]:
+        """Guesses to follow its next `size` tokens. They take only spare budget and free pages."""
+        most = min(self.limits.max_drafts, spare, generation.max_len - len(generation.tokens) - 1)
+        drafts = propose(generation, most) if most > 0 else []
+        return drafts and drafts[: self.tables.reserve(place, size + len(drafts)) - size]
+
+    def _preempt_youngest(self) -> Generation:
+        victim = next(reversed(self.running))
+        self.running[victim].decodes_until = 0
+        self.remove(victim)
+        self.add(victim)
+        self.waiting.move_to_end(victim, last=False)
+        self._stats.preemptions += 1
+        return victim
+
+    def _admit_waiting(self, plan: Plan) -> None:
+        for generation in list(itertools.islice(self.waiting, len(self.tables.free_seats))):
+            if plan.partway or len(plan.tokens) == self.limits.max_tokens:
+                return
+            if (prefix := self._best_prefix(generation)) is None:
+                continue  # It keeps its claim to a seat.
+            if not self.tables.has_room(generation, prefix):
+                return
+            del self.waiting[generation]
+            self.running[generation] = place = self.tables.place(prefix, plan.copies)
+            self._stats.prefix_query_tokens += len(generation.tokens)
+            self._stats.prefix_hit_tokens += prefix.length
+            plan.admitted.append(len(plan.generations))
+            self._extend(plan, generation, place)
+
+    def _best_prefix(self, generation: Generation) -> Prefix | None:
+        """From the prefix cache or a sibling. None if this very step makes a sibling's."""
+        cached = self.tables.cached_prefix(generation)
+        length = generation.prompt_len - 1
+        if not self._can_copy:
+            length -= length % self.limits.page_size
+        if cached.length >= length:
+            return cached
+        places = [self.running[other] for other in generation.siblings if other in self.running]
+        ready = [place for place in places if place.prefilled_at != self._stats.steps]
+        if places and not ready:
             return None
-        request = next(iter(self.waiting.values()))
-        needed = -(-(request.max_len - 1) // self.page_size)  # The last token is never cached.
-        if needed > len(self.free_pages):
-            return None
-        request.pages = [self.free_pages.pop() for _ in range(needed)]
-        self.running[request.id] = self.waiting.pop(request.id)
-        return request
+        return next(filter(None, (self.tables.prefix_of(p, length) for p in ready)), cached)
+
+    def commit(
+        self,
+        plan: Plan,
+        tokens: Sequence[int],
+        logprobs: Sequence[float],
+        sampling_logprobs: Sequence[float],
+    ) -> list[Generation]:
+        """Hands out a step's draws, and returns the generations that gained a token."""
+        grown = []
+        draws = zip(tokens, logprobs, sampling_logprobs, strict=True)
+        drafted, partway = plan.drafts, plan.partway
+        for index, generation in enumerate(plan.generations):
+            token, logprob, sampling_logprob = next(draws)
+            if generation.finish_reason or index in partway:
+                continue
+            generation.append(token, logprob, sampling_logprob)
+            if index in drafted:
+                self._verify(generation, drafted[index], [next(draws) for _ in drafted[index]])
+            grown.append(generation)
+            if generation.finish_reason:
+                self.remove(generation)
+        self._stats.generated_tokens += len(grown)
+        return grown
+
+    def _verify(
+        self, generation: Generation, drafts: list[int], draws: list[tuple[int, float, float]]
+    ) -> None:
+        """Keeps each draw whose draft was the token before it.
+
+        A draw depends only on the seed, the position and the logits, so drafts change no output.
+        """
+        self._stats.draft_tokens += len(drafts)
+        for draft, draw in zip(drafts, draws, strict=True):
+            if generation.finish_reason or generation.tokens[-1] != draft:
+                break
+            generation.append(*draw)
+            self._stats.accepted_draft_tokens += 1
+            self._stats.generated_tokens += 1
+        self.running[generation].cached = len(generation.tokens) - 1

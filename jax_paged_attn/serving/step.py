@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jax_paged_attn import _checks
 from jax_paged_attn._operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.serving.caches import kv_caches
 
 
 def make_step(model: Any) -> "Step":
@@ -19,7 +20,7 @@ def make_step(model: Any) -> "Step":
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
     Logits are computed for `logit_rows` only, which defaults to `batch.last_tokens`.
     """
-    return Step(jit_step(model))
+    return Step(_jit_step(model))
 
 
 class Step:
@@ -41,8 +42,7 @@ class Step:
         if logit_rows is not None:
             logit_rows = _checks.int_array("logit_rows", logit_rows, 1)
             _checks.below("logit_rows", logit_rows, batch.max_tokens, "the batch's rows")
-        nodes = jax.tree.leaves(caches, is_leaf=lambda node: isinstance(node, KVCache))
-        pools = [n for n in nodes if isinstance(n, KVCache) and n.page_size == batch.page_size]
+        pools = [pool for pool in kv_caches(caches) if pool.page_size == batch.page_size]
         if pools:  # A smaller pool may belong to layers with a page table of their own.
             largest = max(pools, key=lambda pool: pool.num_pages)
             check_writes(largest, batch)
@@ -50,14 +50,31 @@ class Step:
         return self._jitted(state, token_ids, caches, batch, logit_rows)
 
 
-def jit_step(model: Any) -> Any:
-    """The step without those checks, for callers that build their own batches."""
+def check_model(model: Any) -> None:
     _checks.instance("model", model, nnx.Module)
     for method in "init_caches", "__call__", "logits":
         if not callable(getattr(model, method, None)):
             raise TypeError(
                 f"model must have a method {method}, and {type(model).__name__} has none"
             )
+
+
+def trace_step(graph: Any, state: Any, page_size: int, **embeds: Any) -> tuple[Any, Any]:
+    """The shapes of one token's hidden state and logits. It also shows if the backend refuses."""
+    batch = Batch.create([1], [1], [[0]], page_size=page_size, mode="decode")
+    return _one_token.eval_shape(graph, state, np.zeros(1, np.int32), batch, embeds)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
+    model = nnx.merge(graph, state)
+    caches = model.init_caches(num_pages=1, page_size=batch.page_size)
+    hidden, _ = model(token_ids, caches, batch, **embeds)
+    return hidden, model.logits(hidden)
+
+
+def _jit_step(model: Any) -> Any:
+    check_model(model)
     graph = nnx.graphdef(model)
 
     @functools.partial(jax.jit, donate_argnames="caches")

@@ -1,0 +1,88 @@
+"""The checking mode: the pages must return each K and V just as it was when it was written."""
+
+import collections
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.ops.kv import read_kv
+from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.serving.generation import Generation, Placement
+from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.scheduler import Plan
+
+Values = tuple[bytes, ...]  # One token's K and V, for each layer.
+
+
+class Audit:
+    """Files what a step wrote under the text that it was computed from, never under its page.
+
+    So it shares nothing with the pool's bookkeeping, and finds a page that was overwritten,
+    wrongly shared or not copied.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        # Rounding depends on the batch, so one text may have been written in several ways.
+        self._written: dict[bytes, set[Values]] = collections.defaultdict(set)
+
+    def check(self, plan: Plan, caches: Any, tables: np.ndarray) -> None:
+        """Call it after the step has been launched, and before it is committed."""
+        pools, old = kv_caches(caches), []
+        for index, (generation, place) in enumerate(
+            zip(plan.generations, plan.places, strict=True)
+        ):
+            texts = _texts(generation, plan.drafts.get(index, []))
+            start = place.cached - plan.q_lens.get(index, 1)
+            for position, values in self._read(pools, place, tables[place.seat]).items():
+                if position >= start:
+                    self._written[texts[position]].add(values)
+                else:
+                    old.append((generation, place, position, texts[position], values))
+        for generation, place, position, text, values in old:
+            if values not in self._written[text]:
+                raise RuntimeError(
+                    f"page {tables[place.seat, position // self._limits.page_size]} does not hold "
+                    f"the K and V that were written for position {position} of request "
+                    f"{generation.request_id}{_first_difference(values, self._written[text])}"
+                )
+
+    def _read(self, pools: list[Any], place: Placement, table: np.ndarray) -> dict[int, Values]:
+        size, found = self._limits.page_size, {}
+        for column in range(place.freed, self._limits.pages_for(place.cached)):
+            layers = jax.device_get(read_page(pools, table[column]))
+            for row in range(min(size, place.cached - column * size)):
+                found[column * size + row] = tuple(
+                    k[row].tobytes() + v[row].tobytes() for k, v in layers
+                )
+        return found
+
+
+@jax.jit
+def read_page(pools: list[Any], page: Any) -> list[tuple[jax.Array, jax.Array]]:
+    size = pools[0].page_size
+    batch = Batch.from_arrays([0, 0], [size], jnp.full((1, 1), page), page_size=size, max_tokens=1)
+    return [
+        read_kv(pool, batch, 0, layer)
+        for pool in pools
+        for layer in ([None] if pool.num_layers is None else range(pool.num_layers))
+    ]
+
+
+def _texts(generation: Generation, drafts: list[int]) -> list[bytes]:
+    """For each position, a digest of the salt and of every input up to it."""
+    digest, texts = hashlib.sha256(ascii(generation.params.cache_salt).encode()), []
+    for position, token in enumerate(generation.tokens + drafts):
+        embed = generation.embeds.get(position)
+        digest.update(b" %d" % token if embed is None else b" [%b]" % embed.tobytes())
+        texts.append(digest.digest())
+    return texts
+
+
+def _first_difference(values: Values, written: set[Values]) -> str:
+    layers = (i for i, value in enumerate(values) if all(value != w[i] for w in written))
+    return f", in layer {next(layers, 0)}" if written else ", whose text was never computed"

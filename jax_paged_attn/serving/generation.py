@@ -1,0 +1,107 @@
+"""One continuation's state inside the engine."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jax_paged_attn.serving.request import FinishReason, RequestOutput, SamplingParams
+from jax_paged_attn.serving.text import Text
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Placement:
+    """Where a running generation is. Preemption discards this and nothing else."""
+
+    seat: int  # Its row in the page tables.
+    pages: list[int]  # Those freed behind a window are -1.
+    cached: int  # Tokens whose K and V are in the pages, once the launched steps have run.
+    freed: int = 0  # Leading pages that are -1.
+    published: int = 0  # Leading pages that the prefix cache has been offered.
+    prefilled_at: int | None = None  # The step that reached the end of the prompt.
+    decodes_until: int = 0  # Up to this length it takes a token a step, and needs nothing else.
+    draw: int = 0  # Where its newest token is among its latest step's draws.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Generation:
+    """A request has `n` of these."""
+
+    request_id: int
+    tokens: list[int]  # The prompt, then the new tokens.
+    prompt_len: int
+    max_len: int
+    params: SamplingParams
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    index: int = 0
+    prompt_index: int | None = None
+    siblings: list["Generation"] = dataclasses.field(default_factory=list)  # Itself included.
+    embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By position.
+    text: Text | None = None
+
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    sampling_logprobs: list[float] = dataclasses.field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    end_reported: bool = False
+    page_keys: list[bytes] = dataclasses.field(default_factory=list)
+    spelled: str = ""  # `tokens`, as the drafter searches them.
+    shown: int = 0  # Characters of text in its latest output.
+    _fixed_fields: dict[str, Any] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self._fixed_fields = {
+            "request_id": self.request_id,
+            "index": self.index,
+            "prompt_index": self.prompt_index,
+            "finish_reason": None,
+            "_count": 0,
+            "_lists": {
+                "token_ids": (self.tokens, self.prompt_len),
+                "logprobs": (self.logprobs, 0),
+                "sampling_logprobs": (self.sampling_logprobs, 0),
+            },
+        }
+
+    def append(self, token: int, logprob: float, sampling_logprob: float) -> None:
+        self.logprobs.append(logprob)
+        self.sampling_logprobs.append(sampling_logprob)
+        self.tokens.append(token)
+        if token in self.stop_ids or len(self.tokens) >= self.max_len or self.params.stop:
+            self._check_end()
+
+    def repair(self) -> None:
+        """Completes or undoes an `append` that was interrupted."""
+        count = len(self.tokens) - self.prompt_len
+        del self.logprobs[count:], self.sampling_logprobs[count:]
+        if count and not self.finish_reason:
+            self._check_end()
+
+    def _check_end(self) -> None:
+        text = self.text if self.params.stop else None
+        if self.tokens[-1] in self.stop_ids or (text and text.has_stop(self.tokens)):
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_len:
+            self.finish_reason = "length"
+
+    def output(self) -> RequestOutput:
+        """Made in constant time, without `__init__`: the output copies a list when it is read."""
+        fields = self._fixed_fields.copy()
+        fields["_count"] = len(self.logprobs)
+        if self.finish_reason:
+            fields["finish_reason"] = self.finish_reason
+        if self.text:
+            text = self.text.visible(self.tokens, final=bool(self.finish_reason))
+            fields.update(text=text, new_text=text[self.shown :])
+            self.shown = len(text)
+        output = _new(RequestOutput)
+        _set(output, "__dict__", fields)
+        return output
+
+    def take_back(self, output: RequestOutput) -> None:
+        """For an output that never reached the caller."""
+        self.end_reported = False
+        self.shown -= len(output.new_text or "")
+
+
+_new, _set = object.__new__, object.__setattr__

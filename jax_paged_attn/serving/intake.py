@@ -1,0 +1,120 @@
+"""From a caller's prompt to checked generations."""
+
+import hashlib
+import itertools
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jax_paged_attn import _checks
+from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.request import Prompt, SamplingParams
+from jax_paged_attn.serving.step import trace_step
+from jax_paged_attn.serving.text import Text
+from jax_paged_attn.serving.weights import Weights
+
+
+class Intake:
+    """Refuses now whatever would otherwise fail a step, and with it every other request."""
+
+    def __init__(
+        self, weights: Weights, limits: Limits, eos_token_ids: Iterable[int], tokenizer: Any
+    ) -> None:
+        self._weights, self._limits, self._tokenizer = weights, limits, tokenizer
+        self._eos = frozenset(_checks.id_set("eos_token_ids", eos_token_ids))
+        hidden, logits = trace_step(weights.graph, weights.model_state, limits.page_size)
+        self.embed_dtype, self._vocab_size = hidden.dtype, logits.shape[-1]
+        self._embed_dim: int | None = None
+        self._ids = itertools.count()
+
+    def request(
+        self, name: str, prompt: Any, params: SamplingParams | None, prompt_index: int | None = None
+    ) -> list[Generation]:
+        params = SamplingParams() if params is None else params
+        _checks.instance(f"params of {name}", params, SamplingParams)
+        if params.stop and self._tokenizer is None:
+            raise ValueError(f"{name} has stop strings, which need Engine(tokenizer=...) or LLM")
+        embedded = isinstance(prompt, Prompt)
+        tokens = self._tokens(name, prompt.token_ids if embedded else prompt)
+        embeds = self._embeds(name, prompt, len(tokens)) if embedded else {}
+        seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos)
+        request_id = next(self._ids)
+        siblings: list[Generation] = []
+        for index in range(params.n):
+            text = (
+                None if self._tokenizer is None else Text(self._tokenizer, len(tokens), params.stop)
+            )
+            generation = Generation(
+                request_id=request_id,
+                tokens=list(tokens),
+                prompt_len=len(tokens),
+                max_len=min(len(tokens) + params.max_tokens, self._limits.max_len),
+                params=params,
+                seed=sibling_seed(seed, index),
+                stop_ids=stop_ids,
+                index=index,
+                prompt_index=prompt_index,
+                siblings=siblings,
+                embeds=embeds,
+                text=text,
+            )
+            siblings.append(generation)
+        return siblings
+
+    def _tokens(self, name: str, token_ids: Any) -> list[int]:
+        ids, limits = _checks.int_array(name, token_ids, 1), self._limits
+        if not len(ids):
+            raise ValueError(f"{name} is empty, but a prompt needs at least one token")
+        _checks.below(name, ids, self._vocab_size, "the model's tokens")
+        if len(ids) >= limits.max_len:
+            raise ValueError(
+                f"{name} has {len(ids)} tokens, which leaves no room for a new one within "
+                f"max_model_len {limits.max_len} "
+                f"(the pool holds {limits.num_pages * limits.page_size})"
+            )
+        return ids.tolist()
+
+    def _embeds(self, name: str, prompt: Prompt, length: int) -> dict[int, np.ndarray]:
+        given = np.ones(length, bool) if prompt.embed_mask is None else prompt.embed_mask
+        mask = _checks.bool_array(f"embed_mask of {name}", given, 1)
+        if len(mask) != length:
+            raise ValueError(f"embed_mask of {name} has {len(mask)} entries for {length} tokens")
+        _checks.float_array(f"embeds of {name}", prompt.embeds, rows=None, dim=None)
+        rows = np.array(prompt.embeds, self.embed_dtype)
+        if len(rows) not in (length, mask.sum()):
+            raise ValueError(
+                f"embeds of {name} has {len(rows)} rows, but there are {length} tokens, "
+                f"of which {mask.sum()} are embedded"
+            )
+        rows = rows[mask] if len(rows) == length else rows
+        if not np.isfinite(rows).all():
+            raise ValueError(f"embeds of {name} holds NaN or Inf, as {self.embed_dtype}")
+        self.check_embed_dim(f"embeds of {name}", rows.shape[1])
+        return dict(zip(np.flatnonzero(mask).tolist(), rows, strict=True))
+
+    def check_embed_dim(self, name: str, dim: int) -> None:
+        """Only the model knows what width it takes. The first that it accepts then holds."""
+        if self._embed_dim is None:
+            embeds = {
+                "embeds": np.zeros((1, dim), self.embed_dtype),
+                "embed_mask": np.ones(1, bool),
+            }
+            try:
+                trace_step(
+                    self._weights.graph, self._weights.model_state, self._limits.page_size, **embeds
+                )
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"the model refuses {name}, of width {dim}: {error}") from error
+            self._embed_dim = dim
+        if dim != self._embed_dim:
+            raise ValueError(f"{name} has width {dim}, but the model takes {self._embed_dim}")
+
+
+def sibling_seed(seed: int, index: int) -> int:
+    """The first continuation's stream is that of a request with `n=1`."""
+    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) if index else seed

@@ -1,0 +1,26 @@
+"""The sizes that an engine is built for."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    num_pages: int
+    page_size: int
+    max_seqs: int
+    max_tokens: int  # In a step.
+    max_len: int  # Of a generation, prompt included.
+    window: int | None = None
+    max_drafts: int = 0  # For each generation in a step.
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def first_visible_page(self, position: int) -> int:
+        """No query from `position` on sees a page before this one."""
+        return max(position - self.window + 1, 0) // self.page_size if self.window else 0
+
+    def pages_to_reach(self, length: int) -> int:
+        """The fewest pages with which a generation can get to `length`, a token at a time."""
+        pages = self.pages_for(length)
+        return min(pages, self.pages_for(self.window - 1) + 1) if self.window else pages

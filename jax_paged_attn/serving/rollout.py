@@ -1,0 +1,184 @@
+"""`rollout`: a whole batched generation as one traceable function."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jax_paged_attn import _checks
+from jax_paged_attn.batch import Batch, Ints
+from jax_paged_attn.serving import sizing
+from jax_paged_attn.serving.caches import can_copy, copy_everywhere
+from jax_paged_attn.serving.request import SamplingParams
+from jax_paged_attn.serving.sampling import Knobs, sample
+from jax_paged_attn.serving.step import check_model, trace_step
+
+
+class Rollout(NamedTuple):
+    """New tokens only, with each prompt's `n` rows side by side. Past `lengths`, all is 0."""
+
+    tokens: Int[Array, "rows max_tokens"]  # A final stop token included.
+    lengths: Int[Array, " rows"]
+    logprobs: Float[Array, "rows max_tokens"]  # From the model's own distribution.
+    sampling_logprobs: Float[Array, "rows max_tokens"]  # After the temperature and the filters.
+
+
+def rollout(
+    model: Any,
+    tokens: ArrayLike,
+    lengths: Ints,
+    key: jax.Array,
+    params: SamplingParams | None = None,
+    *,
+    eos_token_ids: Iterable[int] = (),
+    page_size: int | None = None,
+) -> Rollout:
+    """Continues a batch of prompts without leaving the device. It may be called under `jit`.
+
+    The pool is made inside the computation, and ends with it. No gradient flows through it.
+
+    Args:
+        model: See `make_step`.
+        tokens: Prompts as `[B, S]`, padded on the right with anything.
+        lengths: Of the prompts. Under `jit`, a length of 0 gives an empty row.
+        key: A JAX random key, in place of `params.seed`.
+        params: Static. Stop strings need the host, and are refused.
+        eos_token_ids: As for `Engine`.
+        page_size: As for `Engine`.
+    """
+    check_model(model)
+    params = SamplingParams() if params is None else params
+    _checks.instance("params", params, SamplingParams)
+    if params.stop:
+        raise ValueError("rollout cannot see stop strings on the device; use stop_token_ids")
+    if params.seed is not None:
+        raise ValueError("rollout draws from key, so params.seed must be None")
+    size = sizing.default_page_size() if page_size is None else page_size
+    size = _checks.integer("page_size", size)
+    tokens, lengths = _checked_prompts(model, tokens, lengths, size)
+    eos = () if params.ignore_eos else _checks.id_set("eos_token_ids", eos_token_ids)
+    graph, state = nnx.split(model)
+    return _rollout(
+        graph, params, (*params.stop_token_ids, *eos), size, state, tokens, lengths, key
+    )
+
+
+def _checked_prompts(model: Any, tokens: Any, lengths: Any, page_size: int) -> tuple[Any, Any]:
+    tokens = _checks.int_array("tokens", tokens, 2)
+    lengths = _checks.int_array("lengths", lengths, 1)
+    if len(lengths) != len(tokens) or not tokens.size:
+        raise ValueError(
+            f"tokens must be [B, S] and not empty, with B lengths; got {list(tokens.shape)} "
+            f"and {len(lengths)}"
+        )
+    if _checks.is_concrete(lengths):
+        most = min(tokens.shape[1], _most_positions(model) - 1)
+        for i in np.flatnonzero((lengths < 1) | (lengths > most))[:1]:
+            raise ValueError(f"lengths[{i}] is {lengths[i]}, but must be from 1 to {most}")
+    if _checks.is_concrete(tokens, lengths):
+        _, logits = trace_step(*nnx.split(model), page_size)
+        for i, (row, length) in enumerate(zip(tokens, lengths, strict=True)):
+            _checks.below(f"tokens[{i}]", row[:length], logits.shape[-1], "the model's tokens")
+    return tokens, lengths
+
+
+def _most_positions(model: Any) -> int:
+    return sizing.trained_length(model) or _checks.INT32_MAX
+
+
+class _Prefilled(NamedTuple):
+    """A row for each continuation."""
+
+    logits: Float[Array, "rows vocab"]
+    table: Int[Array, "rows pages"]
+    caches: Any
+
+
+class _Progress(NamedTuple):
+    drawn: Int[Array, ""]  # Tokens, by each active row.
+    active: Bool[Array, " rows"]
+    result: Rollout
+    caches: Any
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _rollout(
+    graph: Any,
+    params: SamplingParams,
+    stop_ids: tuple[int, ...],
+    page_size: int,
+    state: Any,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    key: jax.Array,
+) -> Rollout:
+    state = lax.stop_gradient(state)
+    model = nnx.merge(graph, state)
+    lengths = jnp.clip(lengths, 0, tokens.shape[1])
+    logits, table, caches = _prefill(model, tokens, lengths, params, page_size)
+    lengths, rows = lengths.repeat(params.n), len(table)
+    room = jnp.minimum(params.max_tokens, _most_positions(model) - lengths)
+    knobs = Knobs.unpack(jnp.tile(Knobs.pack(params), (rows, 1)))
+    knobs = knobs._replace(seed=jax.random.bits(key, (rows, 2), jnp.uint32))
+
+    def draw(logits: jax.Array, progress: _Progress) -> _Progress:
+        count, active, result, caches = progress
+        draws = sample(logits, knobs, jnp.full(rows, count))
+        old = result.tokens, result.logprobs, result.sampling_logprobs
+        new = [x.at[:, count].set(jnp.where(active, y, 0)) for x, y in zip(old, draws, strict=True)]
+        going = active & (count + 1 < room) & ~jnp.isin(draws.tokens, np.array(stop_ids, np.int32))
+        return _Progress(
+            count + 1, going, Rollout(new[0], result.lengths + active, *new[1:]), caches
+        )
+
+    def decode(progress: _Progress) -> _Progress:
+        model = nnx.merge(graph, state, copy=True)  # Its variables must belong to the loop's trace.
+        batch = Batch.from_padded(
+            progress.active[:, None], lengths + progress.drawn, table, page_size
+        )
+        newest = progress.result.tokens[:, progress.drawn - 1, None]
+        hidden, caches = model(batch.pack(newest), progress.caches, batch)
+        return draw(model.logits(hidden[batch.last_tokens]), progress._replace(caches=caches))
+
+    zeros = jnp.zeros((rows, params.max_tokens), jnp.float32)
+    empty = Rollout(zeros.astype(jnp.int32), jnp.zeros(rows, jnp.int32), zeros, zeros)
+    first = draw(logits, _Progress(jnp.int32(0), (lengths > 0) & (room > 0), empty, caches))
+    return lax.while_loop(lambda progress: progress.active.any(), decode, first).result
+
+
+def _prefill(
+    model: Any, tokens: jax.Array, lengths: jax.Array, params: SamplingParams, page_size: int
+) -> _Prefilled:
+    """Runs each prompt once, and gives each of its continuations the pages that it can need."""
+    n = params.n
+    if not can_copy(jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))):
+        tokens, lengths, n = tokens.repeat(n, axis=0), lengths.repeat(n), 1
+    table, num_pages = _allocate(lengths, tokens.shape[1], params.max_tokens, n, page_size)
+    caches = model.init_caches(num_pages=num_pages, page_size=page_size)
+    valid = jnp.arange(tokens.shape[1]) < lengths[:, None]
+    batch = Batch.from_padded(valid, lengths, table[::n], page_size)
+    hidden, caches = model(batch.pack(tokens), caches, batch)
+    if n > 1:
+        partial = table[jnp.arange(len(table)), lengths.repeat(n) // page_size]
+        caches = copy_everywhere(caches, partial[::n].repeat(n), partial)
+    return _Prefilled(model.logits(hidden[batch.last_tokens]).repeat(n, axis=0), table, caches)
+
+
+def _allocate(
+    lengths: jax.Array, longest: int, new: int, n: int, page_size: int
+) -> tuple[jax.Array, int]:
+    """A table in which a prompt's `n` rows share its full pages, and the pool's size."""
+    most_shared, own = longest // page_size, 1 + -(-(new - 1) // page_size)
+    prompts, column = len(lengths), jnp.arange(most_shared + own, dtype=jnp.int32)
+    row = jnp.arange(prompts * n, dtype=jnp.int32)[:, None]
+    shared = lengths[row // n] // page_size
+    own_pages = prompts * most_shared + row * own + jnp.minimum(column - shared, own - 1)
+    table = jnp.where(column < shared, row // n * most_shared + column, own_pages)
+    return table, prompts * (most_shared + n * own)

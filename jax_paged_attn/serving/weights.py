@@ -1,0 +1,94 @@
+"""The weights that an engine runs with."""
+
+import itertools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jax_paged_attn.serving.projections import kernels_to_transpose, put_kernels_first
+
+
+class Weights:
+    """A model's state as a flat list of arrays, which `jit` takes much faster than a `State`.
+
+    Every array is committed to a device, and stays there, since a move would recompile.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.graph, self.model_state = nnx.split(model)
+        self._structure: Any
+        arrays, self._structure = jax.tree.flatten(self.model_state)
+        self._places = {name: i for i, name in enumerate(_names(self.model_state))}
+        self.home = _home(arrays)
+        self._transposed = kernels_to_transpose(model, arrays, self.home.device_set)
+        self.arrays = [self._flip(i, self.settle(x)) for i, x in enumerate(arrays)]
+        nodes = jax.tree.leaves(
+            self.model_state, is_leaf=lambda node: isinstance(node, nnx.Variable)
+        )
+        self._variables = [node for node in nodes if isinstance(node, nnx.Variable)]
+        self._seen = self._model_values()
+
+    def model(self, arrays: list[jax.Array]) -> Any:
+        """The model with these weights, for use under `jit`."""
+        leaves = itertools.starmap(self._flip, enumerate(arrays))
+        model = nnx.merge(self.graph, self._structure.unflatten(leaves))
+        if self._transposed:
+            put_kernels_first(model)
+        return model
+
+    def _flip(self, place: int, x: jax.Array) -> jax.Array:
+        """Between the model's layout of an array and the engine's, either way."""
+        return x.T if place in self._transposed else x
+
+    def settle(self, x: Any) -> jax.Array:
+        """Leaves an array as it is if it is on the weights' devices, and else copies it to each."""
+        there = isinstance(x, jax.Array) and x.sharding.device_set == self.home.device_set
+        return jax.device_put(x, x.sharding if there else self.home)
+
+    def model_changed(self) -> bool:
+        """Whether the model was updated in place since the weights were last set."""
+        return any(map(operator.is_not, self._model_values(), self._seen))
+
+    def checked(self, state: Any) -> list[jax.Array]:
+        """The arrays, with those of `state` in their places."""
+        if not isinstance(state, nnx.State | dict):
+            raise TypeError(f"state must be an nnx.State or a dict, got {type(state).__name__}")
+        arrays = list(self.arrays)
+        for name, new in zip(_names(state), jax.tree.leaves(state), strict=True):
+            if (place := self._places.get(name)) is None:
+                raise ValueError(f"state has {name}, which the model lacks")
+            old = self.arrays[place]
+            shape = old.shape[::-1] if place in self._transposed else old.shape
+            if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
+                raise ValueError(
+                    f"state has {name} as {jnp.result_type(new)}{list(jnp.shape(new))}, "
+                    f"but the model has {old.dtype}{list(shape)}"
+                )
+            arrays[place] = self._flip(place, jax.device_put(new, old.sharding))
+        return arrays
+
+    def set(self, arrays: list[jax.Array]) -> None:
+        self.arrays, self._seen = arrays, self._model_values()
+
+    def _model_values(self) -> list[Any]:
+        return [variable.get_raw_value() for variable in self._variables]
+
+
+def _names(state: Any) -> list[str]:
+    """The same for a `State` and for its pure dict."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(state))
+    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path in paths)
+    return [name.removesuffix(".value").rstrip(".") for name in names]
+
+
+def _home(arrays: list[Any]) -> Sharding:
+    """A whole copy on each device that holds weights."""
+    placed = [x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed]
+    widest = max(placed or [jnp.zeros(()).sharding], key=lambda sharding: sharding.num_devices)
+    if isinstance(widest, NamedSharding):
+        return NamedSharding(widest.mesh, PartitionSpec())
+    return widest

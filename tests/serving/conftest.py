@@ -1,0 +1,24 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.serving.toy")
+from tests.serving.toy import WIDTH, Toy, make_engine  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def model():
+    return Toy()
+
+
+@pytest.fixture(scope="session")
+def shared_engine(model):
+    engine = make_engine(model)
+    engine.warmup(embed_dim=WIDTH, progress=False)
+    return engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """Warm, with an empty prefix cache. A test must leave no request and no page behind."""
+    shared_engine.release_pool()
+    yield shared_engine
+    assert (shared_engine.num_unfinished, shared_engine.num_free_pages) == (0, 16)

@@ -1,0 +1,96 @@
+"""2,000 requests through a tight pool, each compared with its solo run."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jax_paged_attn as jpa
+from jax_paged_attn.serving.intake import sibling_seed
+from tests.serving.toy import Toy, logprobs_after
+
+VOCAB, NEAR_TIE = 12, 1e-4
+
+
+def random_requests(rng, count):
+    stems = rng.integers(0, VOCAB, (6, 40)).tolist()
+    for seed in range(count):
+        prompt = stems[rng.integers(6)][: rng.integers(41)]
+        prompt += rng.integers(0, VOCAB, rng.integers(1, 12)).tolist()
+        params = jpa.SamplingParams(
+            temperature=rng.choice([0, 0, 0.8]),
+            top_k=rng.choice([None, 5]),
+            max_tokens=rng.integers(1, 25),
+            n=rng.choice([1, 1, 1, 3]),
+            seed=seed,
+            stop_token_ids=rng.integers(0, VOCAB, rng.integers(2)),
+        )
+        yield prompt, params
+
+
+def serve(engine, requests, rng):
+    """The last output of each continuation, by the request's place and its own index."""
+    queue, places, live, outputs = list(enumerate(requests)), {}, [], []
+    while queue or engine.num_unfinished:
+        while queue and engine.num_unfinished < 12:
+            place, request = queue.pop()
+            live = [*live[-11:], engine.add_request(*request)]
+            places[live[-1]] = place
+        if rng.random() < 0.1:
+            outputs += filter(None, [engine.abort(rng.choice(live))])
+        outputs += engine.step(overlap=True)
+    return {(places[out.request_id], out.index): out for out in outputs}
+
+
+def margin(model, prompt, generation_seed, params, got, want):
+    """How far apart two runs' tokens were, with the noise, where the runs first differ."""
+    at = next(i for i, (a, b) in enumerate(zip(got, want, strict=False)) if a != b)
+    key = jax.random.wrap_key_data(np.array(divmod(generation_seed, 2**32), np.uint32))
+    noise = params.temperature * jax.random.gumbel(jax.random.fold_in(key, at), (VOCAB,))
+    scores = logprobs_after(model, prompt + want[:at])[-1] + noise
+    return abs(scores[got[at]] - scores[want[at]])
+
+
+def test_the_model_depends_on_its_whole_context():
+    model, tokens = Toy(vocab=VOCAB), np.random.default_rng(0).integers(0, VOCAB, 75)
+    for position in range(len(tokens)):
+        changed = (tokens + (np.arange(len(tokens)) == position)) % VOCAB
+        change = logprobs_after(model, changed)[-1] - logprobs_after(model, tokens)[-1]
+        assert abs(change).max() > 10 * NEAR_TIE
+
+
+@pytest.mark.slow
+def test_soak(compilations):
+    model, rng = Toy(vocab=VOCAB, implementation="xla"), np.random.default_rng(0)
+    requests = list(random_requests(rng, 2000))
+    sizes = {"num_pages": 40, "page_size": 4, "max_num_seqs": 8, "max_num_batched_tokens": 24}
+    # Drafts rule out overlap, so there is an engine for each.
+    engines = [jpa.Engine(model, num_speculative_tokens=n, **sizes) for n in (3, None)]
+    solo = jpa.Engine(
+        Toy(vocab=VOCAB), num_pages=1, page_size=80, max_num_seqs=1, enable_prefix_caching=False
+    )
+    for engine in engines:
+        engine.warmup(progress=False)
+    compilations.clear()
+    runs = [serve(engine, requests, rng) for engine in engines]
+    assert compilations == []
+    for engine, run in zip(engines, runs, strict=True):
+        stats = engine.stats
+        assert engine.num_free_pages == 40
+        assert min(stats.preemptions, stats.prefix_hit_tokens, stats.copied_pages) > 0
+        assert len({place for (place, _), out in run.items() if out.finish_reason}) == 2000
+        assert 50 < sum(out.finish_reason == "abort" for out in run.values()) < 1000
+    assert engines[0].stats.accepted_draft_tokens > 0
+
+    for place, (prompt, params) in enumerate(requests):
+        for index in range(params.n):
+            seed = sibling_seed(params.seed, index)
+            (want,) = solo.generate([prompt], dataclasses.replace(params, n=1, seed=seed))
+            for got in filter(None, (run.get((place, index)) for run in runs)):
+                count = len(got.token_ids) if got.finish_reason in ("abort", None) else None
+                if got.token_ids == want.token_ids[:count]:
+                    np.testing.assert_allclose(got.logprobs, want.logprobs[:count], atol=NEAR_TIE)
+                else:
+                    gap = margin(model, prompt, seed, params, got.token_ids, want.token_ids)
+                    assert gap < NEAR_TIE

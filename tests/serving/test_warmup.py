@@ -1,0 +1,117 @@
+"""Compilation, the kernel check and the pool's default size."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_paged_attn as jpa
+from jax_paged_attn.serving import engine as engine_module
+from jax_paged_attn.serving import sizing
+from tests.serving.toy import PROMPTS, VOCAB, WIDTH, Toy, assert_greedy, greedy, make_engine
+
+
+def serve_random_batches(engine, embeds):
+    rng, before = np.random.default_rng(0), engine.stats
+    while engine.stats.steps < before.steps + 200 or engine.num_unfinished:
+        if engine.stats.steps < before.steps + 200 and rng.random() < 0.2:
+            prompt = rng.integers(0, VOCAB, rng.integers(1, 20))
+            if embeds and rng.random() < 0.3:
+                prompt = jpa.Prompt(prompt, rng.normal(size=(len(prompt), WIDTH)))
+            params = jpa.SamplingParams(
+                temperature=rng.choice([0, 1.0]), top_p=rng.choice([1, 0.5]), n=rng.integers(1, 3)
+            )
+            engine.add_request(prompt, params)
+        engine.step(overlap=rng.random() < 0.5)
+    assert engine.stats.copied_pages > before.copied_pages
+
+
+def test_nothing_compiles_after_warm_up(engine, compilations):
+    serve_random_batches(engine, embeds=True)
+    assert compilations == []
+
+
+def on_four_devices(cache_dir):
+    """Prints how many programs warm-up compiled, and how many it found in the cache."""
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    jax.monitoring.register_event_duration_secs_listener(lambda e, _, **__: events.append(e))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    model, mesh = Toy(), jax.sharding.Mesh(np.array(jax.devices()), ("model",))
+    columns = jax.NamedSharding(mesh, jax.P(None, "model"))
+    model.head.kernel.set_value(jax.device_put(model.head.kernel[...], columns))
+    engine = make_engine(model, max_num_seqs=2, compilation_cache_dir=cache_dir)
+    events.clear()
+    engine.warmup(progress=False)
+    print(*(sum(e.endswith(name) for e in events) for name in ("cache_misses", "cache_hits")))
+
+    state = jax.device_get(nnx.state(model))
+    events.clear()
+    serve_random_batches(engine, embeds=False)
+    engine.update_weights(state)
+    engine.release_pool()
+    (out,) = engine.generate([PROMPTS[1]], greedy())
+    assert not [event for event in events if event.endswith("backend_compile_duration")]
+    assert_greedy(Toy(), PROMPTS[1], out)
+
+
+@pytest.mark.slow
+def test_nothing_compiles_after_warm_up_on_four_devices_nor_on_a_second_start(tmp_path):
+    def start():
+        code = f"import {__name__} as test; test.on_four_devices({str(tmp_path)!r})"
+        env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+        root = Path(__file__).parents[2]
+        return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=root).split()
+
+    assert (start(), start()) == ([b"4", b"0"], [b"0", b"4"])
+
+
+@dataclasses.dataclass(frozen=True)
+class OneKeyShort(jpa.backends.Reference):
+    def extend(self, call):
+        batch = dataclasses.replace(call.batch, kv_lens=call.batch.kv_lens - 1)
+        return super().extend(dataclasses.replace(call, batch=batch))
+
+
+def test_warm_up_checks_the_kernel_on_an_accelerator(monkeypatch, capsys):
+    gpu = types.SimpleNamespace(platform="gpu")
+    monkeypatch.setattr(engine_module, "find_target", lambda *_: gpu)
+    with pytest.raises(RuntimeError, match=r"away from the reference.*OneKeyShort"):
+        make_engine(Toy(implementation=OneKeyShort())).warmup()
+    make_engine(Toy(implementation="xla"), max_num_seqs=1).warmup()
+    assert "2/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "options", "pages"),
+    [
+        (100, {}, 80 * 32),  # A page is 32 KiB.
+        (100, {"memory_fraction": 0.5}, 50 * 32),
+        (1, {}, 1024),
+        (1, {"max_model_len": 32000}, 2000),
+        (10_000, {"max_num_seqs": 3}, 3 * 1024),
+    ],
+)
+def test_the_default_pool_follows_free_memory(model, free_mib, options, pages):
+    def device(free):
+        stats = {"bytes_limit": 2**40, "bytes_in_use": 2**40 - free * 2**20}
+        return types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+
+    unset = [
+        "num_pages",
+        "max_model_len",
+        "sliding_window",
+        "memory_fraction",
+        "num_speculative_tokens",
+    ]
+    sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
+    devices = [device(2 * free_mib), device(free_mib)]
+    limits = sizing.choose_limits(model, devices, **dict.fromkeys(unset) | sizes | options)
+    assert (limits.num_pages, limits.max_len) == (pages, options.get("max_model_len", 16384))
