@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,9 +12,9 @@ import numpy as np
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import read_kv
 from jax_paged_attn.serving.caches import kv_caches
-from jax_paged_attn.serving.generation import Generation, Placement
+from jax_paged_attn.serving.generation import Generation
 from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.scheduler import Plan
+from jax_paged_attn.serving.plan import Plan
 
 Values = tuple[bytes, ...]  # One token's K and V, for each layer.
 
@@ -33,33 +34,33 @@ class Audit:
     def check(self, plan: Plan, caches: Any, tables: np.ndarray) -> None:
         """Call it after the step has been launched, and before it is committed."""
         pools, old = kv_caches(caches), []
-        for index, (generation, place) in enumerate(
-            zip(plan.generations, plan.places, strict=True)
-        ):
-            texts = _texts(generation, plan.drafts.get(index, []))
-            start = place.cached - plan.q_lens.get(index, 1)
-            for position, values in self._read(pools, place, tables[place.seat]).items():
+        for index, generation in enumerate(plan.generations):
+            texts = _texts(generation, plan.drafts.get(generation, []))
+            stop, table = plan.kv_lens[index], tables[plan.seats[index]]
+            start = stop - plan.q_lens.get(index, 1)
+            for position, page, values in self._read(pools, table, start, stop):
                 if position >= start:
                     self._written[texts[position]].add(values)
-                else:
-                    old.append((generation, place, position, texts[position], values))
-        for generation, place, position, text, values in old:
+                else:  # Checked last, since another sequence may have written it in this step.
+                    old.append((generation, position, page, texts[position], values))
+        for generation, position, page, text, values in old:
             if values not in self._written[text]:
                 raise RuntimeError(
-                    f"page {tables[place.seat, position // self._limits.page_size]} does not hold "
-                    f"the K and V that were written for position {position} of request "
-                    f"{generation.request_id}{_first_difference(values, self._written[text])}"
+                    f"page {page} does not hold the K and V that were written for position "
+                    f"{position} of request {generation.request_id}"
+                    f"{_first_difference(values, self._written[text])}"
                 )
 
-    def _read(self, pools: list[Any], place: Placement, table: np.ndarray) -> dict[int, Values]:
-        size, found = self._limits.page_size, {}
-        for column in range(place.freed, self._limits.pages_for(place.cached)):
+    def _read(
+        self, pools: list[Any], table: np.ndarray, start: int, stop: int
+    ) -> Iterator[tuple[int, int, Values]]:
+        """Each position in the pages that the queries from `start` to `stop` look at."""
+        size = self._limits.page_size
+        for column in range(self._limits.first_visible_page(start), self._limits.pages_for(stop)):
             layers = jax.device_get(read_page(pools, table[column]))
-            for row in range(min(size, place.cached - column * size)):
-                found[column * size + row] = tuple(
-                    k[row].tobytes() + v[row].tobytes() for k, v in layers
-                )
-        return found
+            for row in range(min(size, stop - column * size)):
+                values = tuple(k[row].tobytes() + v[row].tobytes() for k, v in layers)
+                yield column * size + row, table[column], values
 
 
 @jax.jit

@@ -19,8 +19,6 @@ class Placement:
     freed: int = 0  # Leading pages that are -1.
     published: int = 0  # Leading pages that the prefix cache has been offered.
     prefilled_at: int | None = None  # The step that reached the end of the prompt.
-    decodes_until: int = 0  # Up to this length it takes a token a step, and needs nothing else.
-    draw: int = 0  # Where its newest token is among its latest step's draws.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -67,7 +65,7 @@ class Generation:
         self.logprobs.append(logprob)
         self.sampling_logprobs.append(sampling_logprob)
         self.tokens.append(token)
-        if token in self.stop_ids or len(self.tokens) >= self.max_len or self.params.stop:
+        if token in self.stop_ids or len(self.tokens) >= self.max_len or self.text:
             self._check_end()
 
     def repair(self) -> None:

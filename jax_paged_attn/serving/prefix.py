@@ -13,15 +13,19 @@ def page_keys(generation: Generation, count: int, page_size: int) -> list[bytes]
     out, since the engine empties the cache when they change.
     """
     keys = generation.page_keys
-    for start in range(len(keys) * page_size, count * page_size, page_size):
-        digest = hashlib.sha256(keys[-1] if keys else _root(generation))
-        digest.update(array.array("i", generation.tokens[start : start + page_size]))
-        for position in range(start, start + page_size) if generation.embeds else ():
-            if (embed := generation.embeds.get(position)) is not None:
-                digest.update(array.array("i", (position, len(embed))).tobytes() + embed.tobytes())
-        keys.append(digest.digest())
+    if len(keys) >= count:
+        return keys
+    key, first = keys[-1] if keys else _root(generation), len(keys) * page_size
+    tokens = array.array("i", generation.tokens[first : count * page_size])
+    for start in range(0, len(tokens), page_size):
+        content = key + tokens[start : start + page_size].tobytes()
+        for offset in range(page_size) if generation.embeds else ():
+            if (embed := generation.embeds.get(first + start + offset)) is not None:
+                content += offset.to_bytes(4) + embed.tobytes()
+        key = hashlib.blake2b(content, digest_size=32).digest()
+        keys.append(key)
     return keys
 
 
 def _root(generation: Generation) -> bytes:
-    return hashlib.sha256(ascii(generation.params.cache_salt).encode()).digest()
+    return hashlib.blake2b(ascii(generation.params.cache_salt).encode(), digest_size=32).digest()

@@ -12,10 +12,17 @@ from tqdm.auto import tqdm
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere
 from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.request import SamplingParams
+from jax_paged_attn.serving.plan import Plan
 from jax_paged_attn.serving.sampling import Knobs, sample
-from jax_paged_attn.serving.scheduler import Plan
-from jax_paged_attn.serving.shapes import Inputs, Shape, all_shapes, pack, pack_embeds, smallest_fit
+from jax_paged_attn.serving.shapes import (
+    SEAT_WORDS,
+    Inputs,
+    Shape,
+    all_shapes,
+    pack,
+    pack_embeds,
+    smallest_fit,
+)
 from jax_paged_attn.serving.weights import Weights
 
 
@@ -40,7 +47,7 @@ class Runner:
         )
         self._weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
         self._shapes = all_shapes(limits)
-        self._seat_words = np.zeros((limits.max_seqs, 1 + len(Knobs.pack(SamplingParams()))), "i4")
+        self._seat_words = np.zeros((limits.max_seqs, SEAT_WORDS), np.int32)
         self._no_draws = weights.settle(np.zeros((3, self._shapes[-1].draws), np.int32))
         self._pool, self._structure = self._new_pool()
         self._draws = self._no_draws
@@ -78,7 +85,7 @@ class Runner:
     def launch(self, plan: Plan, tables: np.ndarray) -> Flight:
         self.ensure_pool()
         for index in plan.admitted:
-            generation, words = plan.generations[index], self._seat_words[plan.places[index].seat]
+            generation, words = plan.generations[index], self._seat_words[plan.seats[index]]
             words[0] = generation.prompt_len
             words[1:] = Knobs.pack(generation.params, generation.seed)
         if plan.copies:
@@ -106,7 +113,7 @@ class Runner:
         inputs = pack(plan, shape, tables, self._seat_words)
         embeds = pack_embeds(plan, shape, embed_dim, self._embed_dtype) if embed_dim else {}
         self._draws, self._pool = self._step(
-            shape.decode_only, self._weights.arrays, self._pool, self._draws, inputs, embeds
+            shape, self._weights.arrays, self._pool, self._draws, inputs, embeds
         )
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
@@ -118,29 +125,28 @@ def _step(
     weights: Weights,
     structure: Any,
     page_size: int,
-    decode_only: bool,
+    shape: Shape,
     arrays: list[jax.Array],
     pool: list[jax.Array],
     previous: jax.Array,
-    inputs: Inputs,
+    flat: jax.Array,
     embeds: dict[str, jax.Array],
 ) -> tuple[jax.Array, list[jax.Array]]:
-    tokens, (q_lens, kv_lens), table, draws = inputs
+    tokens, q_lens, kv_lens, rows, words, table = Inputs.within(flat, shape)
     batch = Batch.from_arrays(
         jnp.pad(jnp.cumsum(q_lens), (1, 0)),
         kv_lens,
         table,
         page_size=page_size,
         max_tokens=len(tokens),
-        mode="decode" if decode_only else "mixed",
+        mode="decode" if shape.decode_only else "mixed",
     )
     model = weights.model(arrays)
     tokens = jnp.where(tokens < 0, previous[0, jnp.maximum(~tokens, 0)], tokens)
     hidden, caches = model(tokens, structure.unflatten(pool), batch, **embeds)
 
-    rows, prompt_lens = draws[:, 0], draws[:, 1]
-    counts = batch.positions[rows] + 1 - prompt_lens
-    drawn = sample(model.logits(hidden[rows]), Knobs.unpack(draws[:, 2:]), counts)
+    counts = batch.positions[rows] + 1 - words[:, 0]
+    drawn = sample(model.logits(hidden[rows]), Knobs.unpack(words[:, 1:]), counts)
     bits = jnp.stack([lax.bitcast_convert_type(field, jnp.int32) for field in drawn])
     return jnp.pad(bits, ((0, 0), (0, previous.shape[1] - len(rows)))), jax.tree.leaves(caches)
 

@@ -1,35 +1,16 @@
 """Which tokens run in each step, and in which pages. Plain Python, with no device code."""
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
+from jax_paged_attn.serving.decoders import Decoders
 from jax_paged_attn.serving.drafts import propose
 from jax_paged_attn.serving.generation import Generation, Placement
 from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.plan import Plan
 from jax_paged_attn.serving.stats import EngineStats
 from jax_paged_attn.serving.tables import PageTables, Prefix
-
-
-@dataclasses.dataclass(slots=True)
-class Plan:
-    """One step. Each generation draws a token after its known ones, and one after each draft."""
-
-    generations: list[Generation] = dataclasses.field(default_factory=list)
-    places: list[Placement] = dataclasses.field(default_factory=list)
-    # Packed. `~i` stands for the previous step's draw `i`, which the host has yet to see.
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    # These are by index into `generations`, and list only the exceptions.
-    q_lens: dict[int, int] = dataclasses.field(default_factory=dict)  # Else 1.
-    drafts: dict[int, list[int]] = dataclasses.field(default_factory=dict)
-    partway: set[int] = dataclasses.field(default_factory=set)  # Their draws are void.
-    admitted: list[int] = dataclasses.field(default_factory=list)
-
-    embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By row.
-    copies: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # Made first.
 
 
 class Scheduler:
@@ -53,6 +34,7 @@ class Scheduler:
         self.tables = PageTables(limits, prefix_caching=prefix_caching)
         self.waiting: collections.OrderedDict[Generation, None] = collections.OrderedDict()
         self.running: dict[Generation, Placement] = {}  # Oldest first.
+        self.decoders = Decoders(limits.max_seqs)  # The oldest few of them.
 
     def add(self, generation: Generation) -> None:
         self.waiting[generation] = None
@@ -61,6 +43,7 @@ class Scheduler:
         """Forgets a generation and frees its pages."""
         self.waiting.pop(generation, None)
         if place := self.running.pop(generation, None):
+            self.decoders.leave(place)
             self.tables.vacate(generation, place)
 
     def schedule(self) -> Plan:
@@ -69,9 +52,14 @@ class Scheduler:
         A generation is admitted only when all before it have had their whole prompt scheduled, so
         decodes come first and a long prompt never stalls them.
         """
-        plan, stats = Plan(), self._stats
-        preemptions = stats.preemptions
-        self._continue_running(plan)
+        stats, preemptions = self._stats, self._stats.preemptions
+        for generation, place in self.decoders.due():
+            if generation in self.running:  # An older one may just have preempted it.
+                self._turn_page(generation, place)
+        plan = self.decoders.advance()
+        for generation in list(self.running)[len(plan.generations) :]:
+            if generation in self.running:
+                self._extend(plan, generation, self.running[generation])
         if stats.preemptions == preemptions:
             self._admit_waiting(plan)
         stats.steps += bool(plan.tokens)
@@ -81,58 +69,45 @@ class Scheduler:
         stats.peak_used_pages = max(stats.peak_used_pages, used)
         return plan
 
-    def _continue_running(self, plan: Plan) -> None:
-        generations, places, tokens = plan.generations, plan.places, plan.tokens
-        # A copy, since a generation may preempt those after it. Each of them is owed a token.
-        running = list(self.running.items())
-        for generation, place in running:
-            cached = place.cached
-            if cached < place.decodes_until:  # Nearly always, so this is kept short.
-                known = generation.tokens
-                tokens.append(known[cached] if cached < len(known) else ~place.draw)
-                place.cached, place.draw = cached + 1, len(places)
-                generations.append(generation)
-                places.append(place)
-            elif generation in self.running:
-                self._extend(plan, generation, place)
-
-    def _extend(self, plan: Plan, generation: Generation, place: Placement) -> None:
-        """Schedules a generation's next tokens, at the cost of younger ones if need be."""
+    def _turn_page(self, generation: Generation, place: Placement) -> None:
         if place.cached + 1 >= generation.max_len:  # Its last token is on the way.
             self.remove(generation)
-            return
+        elif self._make_room(generation, place, 1):
+            self._allow(generation, place)
+
+    def _allow(self, generation: Generation, place: Placement) -> None:
+        room = len(place.pages) * self.limits.page_size
+        self.decoders.allow(place, min(room, generation.max_len - 1))
+
+    def _make_room(self, generation: Generation, place: Placement, tokens: int) -> int:
+        """For some of `tokens`, at the cost of younger generations. 0 if it had to yield itself."""
         if self.limits.window:
-            self.tables.publish(generation, place)
-            self.tables.free_behind_window(place)
-        start, spare = place.cached, self._spare_tokens(plan)
-        tokens = generation.tokens[start : start + 1 + spare] or [~place.draw]
-        while not (size := self.tables.reserve(place, len(tokens))):
+            self.tables.free_behind_window(generation, place)
+        while not (size := self.tables.reserve(place, tokens)):
             if self._preempt_youngest() is generation:
-                return
+                break
+        return size
 
-        index = len(plan.generations)
-        tokens, caught_up = tokens[:size], start + size >= len(generation.tokens)
-        if not caught_up:
-            plan.partway.add(index)
-        elif drafts := self._drafts(generation, place, size, 1 + spare - size):
-            plan.drafts[index] = drafts
+    def _extend(self, plan: Plan, generation: Generation, place: Placement) -> None:
+        """Schedules as many of a generation's known tokens as fit, and then any drafts."""
+        start, known, budget = place.cached, len(generation.tokens), 1 + self._spare_tokens(plan)
+        if not (size := self._make_room(generation, place, min(known - start, budget))):
+            return
+        tokens = generation.tokens[start : start + size]
+        if start + size < known:
+            plan.partway.add(generation)
+        elif drafts := self._drafts(generation, place, size, budget - size):
+            plan.drafts[generation] = drafts
             tokens += drafts
-        for position in range(start, start + size) if generation.embeds else ():
-            if position in generation.embeds:
-                plan.embeds[len(plan.tokens) + position - start] = generation.embeds[position]
-        if len(tokens) > 1:
-            plan.q_lens[index] = len(tokens)
-        plan.generations.append(generation)
-        plan.places.append(place)
-        plan.tokens += tokens
+        plan.add(generation, place.seat, start, tokens)
 
-        place.cached, place.draw = start + len(tokens), index
+        place.cached += len(tokens)
+        self.tables.publish(generation, place)
         if place.prefilled_at is None and place.cached >= generation.prompt_len:
             place.prefilled_at = self._stats.steps
-        if caught_up and not self.limits.max_drafts:
-            room = len(place.pages) * self.limits.page_size
-            place.decodes_until = min(room, generation.max_len - 1)
-        self.tables.publish(generation, place)
+        if place.cached == known and not self.limits.max_drafts:
+            self.decoders.join(generation, place, draw=len(plan.generations) - 1)
+            self._allow(generation, place)
 
     def _spare_tokens(self, plan: Plan) -> int:
         """What is left of the budget, after a token for each running generation not yet in it."""
@@ -147,7 +122,6 @@ class Scheduler:
 
     def _preempt_youngest(self) -> Generation:
         victim = next(reversed(self.running))
-        self.running[victim].decodes_until = 0
         self.remove(victim)
         self.add(victim)
         self.waiting.move_to_end(victim, last=False)
@@ -194,13 +168,15 @@ class Scheduler:
         grown = []
         draws = zip(tokens, logprobs, sampling_logprobs, strict=True)
         drafted, partway = plan.drafts, plan.partway
-        for index, generation in enumerate(plan.generations):
-            token, logprob, sampling_logprob = next(draws)
-            if generation.finish_reason or index in partway:
+        for generation, (token, logprob, sampling_logprob) in zip(
+            plan.generations, draws, strict=False
+        ):
+            if generation.finish_reason or (partway and generation in partway):
                 continue
             generation.append(token, logprob, sampling_logprob)
-            if index in drafted:
-                self._verify(generation, drafted[index], [next(draws) for _ in drafted[index]])
+            if drafted and generation in drafted:
+                drafts = drafted[generation]
+                self._verify(generation, drafts, list(itertools.islice(draws, len(drafts))))
             grown.append(generation)
             if generation.finish_reason:
                 self.remove(generation)

@@ -1,12 +1,14 @@
 """The few padded shapes that steps take, and a plan packed into one of them."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.scheduler import Plan
+from jax_paged_attn.serving.plan import Plan
 
+SEAT_WORDS = 7  # The prompt's length, then the packed `Knobs`.
 _FEWEST_MIXED_ROWS = 16
 
 
@@ -18,12 +20,26 @@ class Shape(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """A step's arrays. They are few, since each costs a transfer."""
+    """A step's arrays, as parts of one flat array, so that they take one transfer."""
 
     tokens: Any  # [rows]
-    lengths: Any  # [2, seqs]: queries and keys.
+    q_lens: Any  # [seqs]
+    kv_lens: Any
+    draw_rows: Any  # [draws]: the row of the batch that each is drawn after.
+    draw_words: Any  # [draws, SEAT_WORDS]
     table: Any  # [seqs, max_pages]
-    draws: Any  # [draws, 8]: a row of the batch, its prompt's length, and its `Knobs`.
+
+    @staticmethod
+    def sizes(shape: Shape) -> tuple[int, ...]:
+        """Of all but the table, which takes the rest."""
+        return shape.rows, shape.seqs, shape.seqs, shape.draws, shape.draws * SEAT_WORDS
+
+    @classmethod
+    def within(cls, flat: Any, shape: Shape) -> "Inputs":
+        ends = itertools.pairwise((0, *itertools.accumulate(cls.sizes(shape)), None))
+        tokens, q_lens, kv_lens, rows, words, table = (flat[start:stop] for start, stop in ends)
+        words, table = words.reshape(shape.draws, -1), table.reshape(shape.seqs, -1)
+        return cls(tokens, q_lens, kv_lens, rows, words, table)
 
 
 def all_shapes(limits: Limits) -> list[Shape]:
@@ -44,27 +60,26 @@ def smallest_fit(shapes: list[Shape], plan: Plan) -> Shape:
     return next(s for s in shapes if s.decode_only == wanted and s.rows >= len(plan.tokens))
 
 
-def pack(plan: Plan, shape: Shape, tables: np.ndarray, seat_words: np.ndarray) -> Inputs:
-    """`tables` and `seat_words` have a row for each seat."""
-    count = len(plan.places)
-    tokens = np.zeros(shape.rows, np.int32)
-    tokens[: len(plan.tokens)] = plan.tokens
-    seats = np.zeros(shape.seqs, np.intp)
-    seats[:count] = [place.seat for place in plan.places]
-    lengths = np.zeros((2, shape.seqs), np.int32)
-    lengths[0, :count] = 1
-    lengths[1, :count] = [place.cached for place in plan.places]
+def pack(plan: Plan, shape: Shape, tables: np.ndarray, seat_words: np.ndarray) -> np.ndarray:
+    """The flat array of `Inputs`. `tables` and `seat_words` have a row for each seat."""
+    flat = np.zeros(sum(Inputs.sizes(shape)) + shape.seqs * tables.shape[1], np.int32)
+    inputs, count = Inputs.within(flat, shape), len(plan.generations)
+    seats = np.array(plan.seats)
+    inputs.tokens[: len(plan.tokens)] = plan.tokens
+    inputs.table[:count] = tables.take(seats, axis=0)
+    inputs.kv_lens[:count] = plan.kv_lens
+    inputs.q_lens[:count] = 1
     for index, q_len in plan.q_lens.items():
-        lengths[0, index] = q_len
+        inputs.q_lens[index] = q_len
 
-    rows, owners = lengths[0, :count].cumsum() - 1, seats[:count]
+    rows = inputs.q_lens[:count].cumsum() - 1
     if plan.drafts:  # The last few rows of each sequence, and not only the very last.
-        each = np.array([1 + len(plan.drafts.get(index, ())) for index in range(count)])
+        each = np.array([1 + len(plan.drafts.get(g, ())) for g in plan.generations])
         rows = (rows + 1 - each.cumsum()).repeat(each) + np.arange(each.sum())
-        owners = owners.repeat(each)
-    draws = np.zeros((shape.draws, 1 + seat_words.shape[1]), np.int32)
-    draws[: len(rows), 0], draws[: len(rows), 1:] = rows, seat_words[owners]
-    return Inputs(tokens, lengths, tables[seats], draws)
+        seats = seats.repeat(each)
+    inputs.draw_rows[: len(rows)] = rows
+    inputs.draw_words[: len(rows)] = seat_words.take(seats, axis=0)
+    return flat
 
 
 def pack_embeds(plan: Plan, shape: Shape, dim: int, dtype: Any) -> dict[str, np.ndarray]:

@@ -94,8 +94,9 @@ class PageTables:
                 self.pool.publish(place.pages[column], keys[column])
             place.published = full
 
-    def free_behind_window(self, place: Placement) -> None:
+    def free_behind_window(self, generation: Generation, place: Placement) -> None:
         while place.freed < self.limits.first_visible_page(place.cached):
+            self.publish(generation, place)
             self.pool.release(place.pages[place.freed])
             self.rows[place.seat, place.freed] = place.pages[place.freed] = -1
             place.freed += 1

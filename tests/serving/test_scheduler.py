@@ -48,6 +48,7 @@ class Machine:
             limits, self.stats, prefix_caching=rng.random() < 0.8, can_copy=rng.random() < 0.8
         )
         self.slots, self.draws, self.flight, self.generations = {}, [], None, []
+        self.caught_up = set()
         self.stems = [[rng.randrange(3) for _ in range(20)] for _ in range(2)]
 
     def add(self):
@@ -80,14 +81,15 @@ class Machine:
 
     def launch(self):
         scheduler, limits = self.scheduler, self.limits
-        decoding = [g for g, place in scheduler.running.items() if place.decodes_until]
+        decoding = [g for g in scheduler.running if g in self.caught_up]
         plan = scheduler.schedule()
         if not plan.tokens:
             assert not scheduler.running and not scheduler.waiting
             return None
         assert len(plan.tokens) <= limits.max_tokens and len(plan.generations) <= limits.max_seqs
         assert {g for g in decoding if g in scheduler.running} <= set(plan.generations)
-        assert [scheduler.running[g] for g in plan.generations] == plan.places
+        assert [scheduler.running[g].seat for g in plan.generations] == list(plan.seats)
+        self.caught_up = set(plan.generations) - plan.partway
         offsets = range(limits.page_size)
         self.slots |= {(b, i): self.slots.get((a, i)) for a, b in plan.copies for i in offsets}
         tokens = iter(t if t >= 0 else self.draws[~t] for t in plan.tokens)
@@ -95,32 +97,36 @@ class Machine:
         self.draws = [draw for i, text in enumerate(texts) for draw in self.read(plan, i, text)]
         return plan, self.draws
 
-    def slot(self, place, position):
+    def slot(self, seat, position):
         column, offset = divmod(position, self.limits.page_size)
-        return self.scheduler.tables.rows[place.seat, column], offset
+        return self.scheduler.tables.rows[seat, column], offset
 
     def write(self, plan, i, tokens):
-        generation, place = plan.generations[i], plan.places[i]
-        start = place.cached - plan.q_lens.get(i, 1)
+        generation, seat, stop = plan.generations[i], plan.seats[i], plan.kv_lens[i]
+        start = stop - plan.q_lens.get(i, 1)
         text, size = (
             (generation.params.cache_salt, *generation.tokens[:start]),
             self.limits.page_size,
         )
-        for position in range(start, place.cached):
+        for position in range(start, stop):
             text += (next(tokens),)
-            page, offset = self.slot(place, position)
+            page, offset = self.slot(seat, position)
             # Others may already hold a page that this very step fills for the first time.
-            fills_it = position // size < place.cached // size and position // size >= start // size
+            fills_it = position // size < stop // size and position // size >= start // size
             assert self.scheduler.tables.pool.holders[page] == 1 or fills_it
             self.slots[page, offset] = text
         return text
 
     def read(self, plan, i, text):
-        place, window = plan.places[i], self.limits.window or self.limits.max_len
-        start = place.cached - plan.q_lens.get(i, 1)
-        for position in range(max(start - window + 1, 0), place.cached):
-            assert self.slots[self.slot(place, position)] == text[: position + 2]
-        ends = range(len(text) - len(plan.drafts.get(i, ())), len(text) + 1)
+        seat, stop, window = (
+            plan.seats[i],
+            plan.kv_lens[i],
+            self.limits.window or self.limits.max_len,
+        )
+        start = stop - plan.q_lens.get(i, 1)
+        for position in range(max(start - window + 1, 0), stop):
+            assert self.slots[self.slot(seat, position)] == text[: position + 2]
+        ends = range(len(text) - len(plan.drafts.get(plan.generations[i], ())), len(text) + 1)
         return [next_token(text[:end], plan.generations[i].index) for end in ends]
 
     def check_books(self):

@@ -1,0 +1,1 @@
+"""Benchmarks for a CPU. Run each as `python -m benchmarks.cpu.<name>`."""
