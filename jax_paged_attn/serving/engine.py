@@ -228,7 +228,7 @@ class Engine:
     def _follow_model(self) -> None:
         """Takes up weights that were changed in the model itself, as an optimiser does."""
         if self._weights.model_changed():
-            self.update_weights(self._weights.model_state)
+            self.update_weights({})
 
     def _requests(self, prompts: Sequence[Tokens], params: Params) -> list[list[Generation]]:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)

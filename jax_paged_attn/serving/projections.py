@@ -19,7 +19,8 @@ _MOST_MEMORY = 0.25  # Of what is free, for the copies.
 
 def _linears(model: Any) -> list[nnx.Linear]:
     nodes = (node for _, node in nnx.iter_graph(model))
-    return [n for n in nodes if type(n) is nnx.Linear and n.dot_general is lax.dot_general]
+    plain = (n for n in nodes if type(n) is nnx.Linear and n.dot_general is lax.dot_general)
+    return [linear for linear in plain if isinstance(linear.kernel, nnx.Variable)]
 
 
 def kernels_to_transpose(model: Any, arrays: Sequence[Any], devices: set[Any]) -> set[int]:

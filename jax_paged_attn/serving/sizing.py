@@ -53,7 +53,7 @@ def choose_limits(
         max_tokens=_checks.integer("max_num_batched_tokens", max_num_batched_tokens),
         # For a model that names no limit. It sets the width of every step's page table.
         max_len=_FEWEST_POOL_TOKENS if num_pages is None else pages * size,
-        window=_window(model, _optional("sliding_window", sliding_window)),
+        window=window_of(model, sliding_window),
         max_drafts=_optional("num_speculative_tokens", num_speculative_tokens) or 0,
     )
     return dataclasses.replace(limits, max_len=_longest_request(model, limits, asked))
@@ -73,8 +73,9 @@ def trained_length(model: Any) -> int | None:
     return getattr(getattr(model, "config", None), "max_position_embeddings", None)
 
 
-def _window(model: Any, asked: int | None) -> int | None:
-    own = getattr(model, "sliding_window", None)
+def window_of(model: Any, asked: int | None) -> int | None:
+    """How far back the model's widest layer looks, by the caller's word or the model's own."""
+    own, asked = getattr(model, "sliding_window", None), _optional("sliding_window", asked)
     if asked is None:
         return None if own is None else _checks.integer("model.sliding_window", own)
     if own is not None and asked < own:

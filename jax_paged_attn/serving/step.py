@@ -11,16 +11,18 @@ from jax_paged_attn import _checks
 from jax_paged_attn._operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.serving.sizing import window_of
 
 
-def make_step(model: Any) -> "Step":
+def make_step(model: Any, *, sliding_window: int | None = None) -> "Step":
     """Jits one step of a model that has `init_caches`, `__call__` and `logits`.
 
     The result is called as `step(nnx.state(model), token_ids, caches, batch, logit_rows=None)` and
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
     Logits are computed for `logit_rows` only, which defaults to `batch.last_tokens`.
+    Pages behind `sliding_window`, by default the model's, may be -1 in the table.
     """
-    return Step(_jit_step(model))
+    return Step(_jit_step(model), window_of(model, sliding_window))
 
 
 class Step:
@@ -29,8 +31,9 @@ class Step:
     The jitted function's own attributes, such as `lower`, are available on it.
     """
 
-    def __init__(self, jitted: Any) -> None:
+    def __init__(self, jitted: Any, window: int | None) -> None:
         self._jitted = jitted
+        self._window = None if window is None else (window - 1, window - 1)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_jitted"), name)
@@ -46,7 +49,7 @@ class Step:
         if pools:  # A smaller pool may belong to layers with a page table of their own.
             largest = max(pools, key=lambda pool: pool.num_pages)
             check_writes(largest, batch)
-            check_reads(largest, batch)
+            check_reads(largest, batch, window=self._window)
         return self._jitted(state, token_ids, caches, batch, logit_rows)
 
 

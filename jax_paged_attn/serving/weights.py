@@ -30,7 +30,7 @@ class Weights:
             self.model_state, is_leaf=lambda node: isinstance(node, nnx.Variable)
         )
         self._variables = [node for node in nodes if isinstance(node, nnx.Variable)]
-        self._seen = self._model_values()
+        self._seen_values, self._seen_leaves = self._model_values(), arrays
 
     def model(self, arrays: list[jax.Array]) -> Any:
         """The model with these weights, for use under `jit`."""
@@ -51,14 +51,19 @@ class Weights:
 
     def model_changed(self) -> bool:
         """Whether the model was updated in place since the weights were last set."""
-        return any(map(operator.is_not, self._model_values(), self._seen))
+        return any(map(operator.is_not, self._model_values(), self._seen_values))
 
     def checked(self, state: Any) -> list[jax.Array]:
-        """The arrays, with those of `state` in their places."""
+        """The arrays, with any that changed in the model and then those of `state` in place."""
         if not isinstance(state, nnx.State | dict):
             raise TypeError(f"state must be an nnx.State or a dict, got {type(state).__name__}")
         arrays = list(self.arrays)
-        for name, new in zip(_names(state), jax.tree.leaves(state), strict=True):
+        leaves = zip(
+            self._places, jax.tree.leaves(self.model_state), self._seen_leaves, strict=True
+        )
+        changes = {name: leaf for name, leaf, seen in leaves if leaf is not seen}
+        changes.update(zip(_names(state), jax.tree.leaves(state), strict=True))
+        for name, new in changes.items():
             if (place := self._places.get(name)) is None:
                 raise ValueError(f"state has {name}, which the model lacks")
             old = self.arrays[place]
@@ -72,7 +77,8 @@ class Weights:
         return arrays
 
     def set(self, arrays: list[jax.Array]) -> None:
-        self.arrays, self._seen = arrays, self._model_values()
+        seen = self._model_values(), jax.tree.leaves(self.model_state)
+        self.arrays, self._seen_values, self._seen_leaves = arrays, *seen
 
     def _model_values(self) -> list[Any]:
         return [variable.get_raw_value() for variable in self._variables]

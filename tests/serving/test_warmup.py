@@ -9,12 +9,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving import engine as engine_module
 from jax_paged_attn.serving import sizing
+from jax_paged_attn.serving.weights import Weights
 from tests.serving.toy import PROMPTS, VOCAB, WIDTH, Toy, assert_greedy, greedy, make_engine
 
 
@@ -115,3 +117,13 @@ def test_the_default_pool_follows_free_memory(model, free_mib, options, pages):
     devices = [device(2 * free_mib), device(free_mib)]
     limits = sizing.choose_limits(model, devices, **dict.fromkeys(unset) | sizes | options)
     assert (limits.num_pages, limits.max_len) == (pages, options.get("max_model_len", 16384))
+
+
+def test_a_cpu_engine_keeps_its_kernels_transposed_if_memory_allows(model, monkeypatch):
+    def head_shapes():
+        return [x.shape for x in Weights(model).arrays if x.ndim == 2 and VOCAB in x.shape]
+
+    on_cpu = jax.default_backend() == "cpu"
+    assert head_shapes() == [(VOCAB, WIDTH), (VOCAB, WIDTH) if on_cpu else (WIDTH, VOCAB)]
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
+    assert head_shapes() == [(VOCAB, WIDTH), (WIDTH, VOCAB)]

@@ -45,7 +45,7 @@ class Toy(nnx.Module):
         return x, written
 
     def logits(self, hidden):
-        return self.head(hidden)
+        return self.head(jnp.sin(2 * hidden))  # Without the sine it soon repeats one token.
 
 
 def make_engine(model=None, **options):
