@@ -11,11 +11,13 @@ from benchmarks.cpu.generation import MODEL
 def start(name: str, cache_dir: str) -> None:
     load, llm = timed(lambda: jpa.LLM(MODEL, "float32", compilation_cache_dir=cache_dir))
     warmup, _ = timed(llm.engine.warmup)
-    print(f"| {name} | {load.wall:.0f} s | {warmup.wall:.0f} s |", flush=True)
+    print(
+        f"| {name} | {llm.engine.num_pages} | {load.wall:.0f} s | {warmup.wall:.0f} s |", flush=True
+    )
 
 
 def main() -> None:
-    print("| Start | `LLM(...)` | `warmup()` |\n|---|---|---|", flush=True)
+    print("| Start | Pages | `LLM(...)` | `warmup()` |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as cache_dir:
         for name in "First", "Second":
             process = multiprocessing.get_context("spawn").Process(

@@ -42,8 +42,9 @@ def choose_limits(
     ):
         raise ValueError(f"memory_fraction must be at most 1, got {memory_fraction}")
     if num_pages is None:
-        budget = _pool_bytes(devices, memory_fraction)
-        pages = _default_num_pages(model, budget, page_size=size, max_seqs=seqs, max_len=asked)
+        pages = _default_num_pages(
+            model, devices, memory_fraction, page_size=size, max_seqs=seqs, max_len=asked
+        )
     else:
         pages = _checks.integer("num_pages", num_pages)
     limits = Limits(
@@ -85,29 +86,33 @@ def window_of(model: Any, asked: int | None) -> int | None:
     return asked
 
 
-def _pool_bytes(devices: Iterable[Any], fraction: float | None) -> float:
-    """A share of the free memory of the fullest device."""
-
-    def share(device: Any) -> float:
-        if device.platform == "cpu":
-            return psutil.virtual_memory().available * (fraction or _HOST_SHARE)
+def _pages_that_fit(device: Any, page_bytes: int, fraction: float | None) -> int:
+    if device.platform != "cpu":
         memory = device.memory_stats() or {}
         free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
-        return free * (fraction or _ACCELERATOR_SHARE)
-
-    return min(map(share, devices))
+        return int(free * (fraction or _ACCELERATOR_SHARE) / page_bytes)
+    pages = int(psutil.virtual_memory().available * (fraction or _HOST_SHARE) / page_bytes)
+    # A host's free memory is never the same twice, and a new size misses the compilation cache.
+    return 1 << pages.bit_length() >> 1
 
 
 def _default_num_pages(
-    model: Any, budget: float, *, page_size: int, max_seqs: int, max_len: int | None
+    model: Any,
+    devices: Iterable[Any],
+    fraction: float | None,
+    *,
+    page_size: int,
+    max_seqs: int,
+    max_len: int | None,
 ) -> int:
-    """What `budget` bytes hold, but no more than requests can use, nor less than one long one."""
+    """What fits on the fullest device, within what requests can use and what a long one needs."""
     page = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
     page_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(page))
     longest = max_len or trained_length(model) or _FEWEST_POOL_TOKENS
     usable = max_seqs * math.ceil(longest / page_size)
     fewest = math.ceil(max(max_len or 0, _FEWEST_POOL_TOKENS) / page_size)
-    return max(min(int(budget // max(page_bytes, 1)), usable), fewest)
+    fitting = min(_pages_that_fit(device, max(page_bytes, 1), fraction) for device in devices)
+    return max(min(fitting, usable), fewest)
 
 
 def _longest_request(model: Any, limits: Limits, asked: int | None) -> int:

@@ -91,6 +91,13 @@ def test_warm_up_checks_the_kernel_on_an_accelerator(monkeypatch, capsys):
     assert "2/2" in capsys.readouterr().err
 
 
+def default_limits(model, devices, **options):
+    unset = "num_pages", "max_model_len", "sliding_window", "memory_fraction"
+    sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
+    options = dict.fromkeys(unset) | sizes | options
+    return sizing.choose_limits(model, devices, num_speculative_tokens=None, **options)
+
+
 @pytest.mark.parametrize(
     ("free_mib", "options", "pages"),
     [
@@ -106,16 +113,7 @@ def test_the_default_pool_follows_free_memory(model, free_mib, options, pages):
         stats = {"bytes_limit": 2**40, "bytes_in_use": 2**40 - free * 2**20}
         return types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
 
-    unset = [
-        "num_pages",
-        "max_model_len",
-        "sliding_window",
-        "memory_fraction",
-        "num_speculative_tokens",
-    ]
-    sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
-    devices = [device(2 * free_mib), device(free_mib)]
-    limits = sizing.choose_limits(model, devices, **dict.fromkeys(unset) | sizes | options)
+    limits = default_limits(model, [device(2 * free_mib), device(free_mib)], **options)
     assert (limits.num_pages, limits.max_len) == (pages, options.get("max_model_len", 16384))
 
 
@@ -127,3 +125,12 @@ def test_a_cpu_engine_keeps_its_kernels_transposed_if_memory_allows(model, monke
     assert head_shapes() == [(VOCAB, WIDTH), (VOCAB, WIDTH) if on_cpu else (WIDTH, VOCAB)]
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
     assert head_shapes() == [(VOCAB, WIDTH), (WIDTH, VOCAB)]
+
+
+def test_a_small_change_in_a_hosts_free_memory_leaves_the_pool_as_it_was(model, monkeypatch):
+    def pages(free_mib):
+        memory = types.SimpleNamespace(available=free_mib * 2**20)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+        return default_limits(model, [types.SimpleNamespace(platform="cpu")]).num_pages
+
+    assert [pages(free) for free in (0, 1500, 1600, 3000)] == [1024, 2048, 2048, 4096]
