@@ -11,15 +11,20 @@ from jax_paged_attn.ops.ragged import attention_weights, ragged_attention
 from jax_paged_attn.ops.rope import apply_rope
 from jax_paged_attn.serving.engine import Engine
 from jax_paged_attn.serving.llm import LLM
-from jax_paged_attn.serving.request import RequestOutput, SamplingParams
+from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
+from jax_paged_attn.serving.rollout import Rollout, rollout
+from jax_paged_attn.serving.stats import EngineStats
 from jax_paged_attn.serving.step import make_step
 
 __all__ = [
     "LLM",
     "Batch",
     "Engine",
+    "EngineStats",
     "KVCache",
+    "Prompt",
     "RequestOutput",
+    "Rollout",
     "SamplingParams",
     "alibi_slopes",
     "apply_rope",
@@ -37,6 +42,7 @@ __all__ = [
     "paged_attention",
     "ragged_attention",
     "read_kv",
+    "rollout",
     "shared_prefix_attention",
     "write_kv",
 ]

@@ -1,0 +1,31 @@
+"""The prefix cache's keys."""
+
+import array
+import hashlib
+
+from jax_paged_attn.serving.generation import Generation
+
+
+def page_keys(generation: Generation, count: int, page_size: int) -> list[bytes]:
+    """At least `count` keys, each a digest of all that its page's K and V depend on.
+
+    That is the salt, and every token and embedding up to the page's end. The weights are left
+    out, since the engine empties the cache when they change.
+    """
+    keys = generation.page_keys
+    if len(keys) >= count:
+        return keys
+    key, first = keys[-1] if keys else _root(generation), len(keys) * page_size
+    tokens = array.array("i", generation.tokens[first : count * page_size])
+    for start in range(0, len(tokens), page_size):
+        content = key + tokens[start : start + page_size].tobytes()
+        for offset in range(page_size) if generation.embeds else ():
+            if (embed := generation.embeds.get(first + start + offset)) is not None:
+                content += offset.to_bytes(4) + embed.tobytes()
+        key = hashlib.blake2b(content, digest_size=32).digest()
+        keys.append(key)
+    return keys
+
+
+def _root(generation: Generation) -> bytes:
+    return hashlib.blake2b(ascii(generation.params.cache_salt).encode(), digest_size=32).digest()

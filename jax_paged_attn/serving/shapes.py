@@ -1,0 +1,90 @@
+"""The few padded shapes that steps take, and a plan packed into one of them."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.plan import Plan
+
+SEAT_WORDS = 7  # The prompt's length, then the packed `Knobs`.
+_FEWEST_MIXED_ROWS = 16
+
+
+class Shape(NamedTuple):
+    decode_only: bool
+    rows: int
+    seqs: int
+    draws: int
+
+
+class Inputs(NamedTuple):
+    """A step's arrays, as parts of one flat array, so that they take one transfer."""
+
+    tokens: Any  # [rows]
+    q_lens: Any  # [seqs]
+    kv_lens: Any
+    draw_rows: Any  # [draws]: the row of the batch that each is drawn after.
+    draw_words: Any  # [draws, SEAT_WORDS]
+    table: Any  # [seqs, max_pages]
+
+    @staticmethod
+    def sizes(shape: Shape) -> tuple[int, ...]:
+        """Of all but the table, which takes the rest."""
+        return shape.rows, shape.seqs, shape.seqs, shape.draws, shape.draws * SEAT_WORDS
+
+    @classmethod
+    def within(cls, flat: Any, shape: Shape) -> "Inputs":
+        ends = itertools.pairwise((0, *itertools.accumulate(cls.sizes(shape)), None))
+        tokens, q_lens, kv_lens, rows, words, table = (flat[start:stop] for start, stop in ends)
+        words, table = words.reshape(shape.draws, -1), table.reshape(shape.seqs, -1)
+        return cls(tokens, q_lens, kv_lens, rows, words, table)
+
+
+def all_shapes(limits: Limits) -> list[Shape]:
+    """For decode and then for mixed steps, smallest first."""
+    seqs, draws = limits.max_seqs, limits.max_seqs * (1 + limits.max_drafts)
+    decode = [Shape(True, n, n, n) for n in _ladder(min(seqs, limits.max_tokens), 1, 4)]
+    mixed = [Shape(False, n, min(n, seqs), min(n, draws)) for n in _ladder(limits.max_tokens)]
+    return decode + mixed
+
+
+def _ladder(top: int, *first: int) -> list[int]:
+    doubling = (_FEWEST_MIXED_ROWS << i for i in range(top.bit_length()))
+    return [n for n in (*first, *doubling) if n < top] + [top]
+
+
+def smallest_fit(shapes: list[Shape], plan: Plan) -> Shape:
+    wanted = not plan.q_lens and not plan.embeds
+    return next(s for s in shapes if s.decode_only == wanted and s.rows >= len(plan.tokens))
+
+
+def pack(plan: Plan, shape: Shape, tables: np.ndarray, seat_words: np.ndarray) -> np.ndarray:
+    """The flat array of `Inputs`. `tables` and `seat_words` have a row for each seat."""
+    flat = np.zeros(sum(Inputs.sizes(shape)) + shape.seqs * tables.shape[1], np.int32)
+    inputs, count = Inputs.within(flat, shape), len(plan.generations)
+    seats = np.array(plan.seats)
+    inputs.tokens[: len(plan.tokens)] = plan.tokens
+    inputs.table[:count] = tables.take(seats, axis=0)
+    inputs.kv_lens[:count] = plan.kv_lens
+    inputs.q_lens[:count] = 1
+    for index, q_len in plan.q_lens.items():
+        inputs.q_lens[index] = q_len
+
+    rows = inputs.q_lens[:count].cumsum() - 1
+    if plan.drafts:  # The last few rows of each sequence, and not only the very last.
+        each = np.array([1 + len(plan.drafts.get(g, ())) for g in plan.generations])
+        rows = (rows + 1 - each.cumsum()).repeat(each) + np.arange(each.sum())
+        seats = seats.repeat(each)
+    inputs.draw_rows[: len(rows)] = rows
+    inputs.draw_words[: len(rows)] = seat_words.take(seats, axis=0)
+    return flat
+
+
+def pack_embeds(plan: Plan, shape: Shape, dim: int, dtype: Any) -> dict[str, np.ndarray]:
+    """The model's two keyword arguments."""
+    embeds, mask = np.zeros((shape.rows, dim), dtype), np.zeros(shape.rows, bool)
+    for row, embed in plan.embeds.items():
+        embeds[row], mask[row] = embed, True
+    return {"embeds": embeds, "embed_mask": mask}
