@@ -1,7 +1,8 @@
 """The host's time in a step of 256 running requests, and how it grows with the queue and the pool.
 
-The model does next to nothing, and the wait for the device is left out. What remains is
-scheduling, packing the batch, launching it, reading the draws and making every request's output.
+That is the CPU time of the thread that calls `step`: scheduling, packing the batch, launching it,
+reading the draws and making every request's output. The model, which does next to nothing, runs on
+other threads.
 """
 
 import argparse
@@ -52,7 +53,8 @@ class Load:
             max_num_seqs=RUNNING,
             max_model_len=MAX_LEN,
         )
-        self.engine.warmup(progress=False)
+        for _ in range(1000):  # Compiles, and spreads the requests' ages.
+            self.step()
 
     def step(self) -> float:
         """Tops up the queue, and times a step."""
@@ -60,12 +62,9 @@ class Load:
             prompt = self._rng.integers(0, VOCAB, self._rng.integers(32, 256)).tolist()
             params = jpa.SamplingParams(temperature=0, max_tokens=int(self._rng.integers(128, 768)))
             self.engine.add_request(prompt, params)
-        flight = self.engine._loop._flight
-        if flight:  # The one that this step is going to wait for.
-            flight.draws.block_until_ready()
-        started = time.perf_counter()
+        started = time.thread_time()
         self.engine.step(overlap=True)
-        return time.perf_counter() - started
+        return time.thread_time() - started
 
 
 def main() -> None:
@@ -74,9 +73,6 @@ def main() -> None:
     steps = parser.parse_args().steps
     loads = [Load(*setting) for setting in SETTINGS]
     times: list[list[float]] = [[] for _ in loads]
-    for load in loads:
-        for _ in range(200):
-            load.step()
     for _ in range(10):  # In turn, so that all meet the same noise.
         for load, taken in zip(loads, times, strict=True):
             taken += [1e3 * load.step() for _ in range(steps // 10)]
