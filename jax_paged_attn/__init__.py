@@ -1,6 +1,6 @@
 """Paged KV-cache attention for JAX."""
 
-from jax_paged_attn import backends, diagnostics, masks, models, nn
+from jax_paged_attn import backends, diagnostics, linen, masks, models, nn
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.ops.alibi import alibi_slopes
@@ -34,6 +34,7 @@ __all__ = [
     "copy_pages",
     "copy_slots",
     "diagnostics",
+    "linen",
     "make_step",
     "masks",
     "merge_attention",

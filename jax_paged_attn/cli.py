@@ -14,8 +14,7 @@ from jax_paged_attn.backends.selection import BY_NAME, Implementation
 from jax_paged_attn.diagnostics.check import check
 from jax_paged_attn.diagnostics.chips import CHIPS
 from jax_paged_attn.diagnostics.report import compile_report
-from jax_paged_attn.models.checkpoint import _read_config
-from jax_paged_attn.models.config import from_hugging_face
+from jax_paged_attn.models.checkpoint import read_config
 from jax_paged_attn.serving.llm import LLM
 from jax_paged_attn.serving.request import SamplingParams
 
@@ -141,7 +140,7 @@ def _compile(args: argparse.Namespace) -> int:
     given = {name: value for name, value in vars(args).items() if value is not None}
     heads = _LLAMA_3_8B
     if model := given.pop("model", None):
-        config = from_hugging_face(_read_config(model))
+        config = read_config(model)
         heads = {name: getattr(config, name) for name in heads}
     del given["run"]
     report = compile_report(**heads | given)

@@ -70,7 +70,9 @@ class PageFormat:
         """Loaded bits as a matmul's operand, still without their scale. This is exact."""
         if self.dtype.itemsize > 1:
             return self.values(stored).astype(dtype)
-        wide = self.values(stored).astype(jnp.float32) if widens_8_bit else widen(stored, self.dtype)
+        wide = (
+            self.values(stored).astype(jnp.float32) if widens_8_bit else widen(stored, self.dtype)
+        )
         return wide.astype(dtype)
 
     def matmul_dtype(self, q_dtype: Any) -> jnp.dtype:

@@ -7,6 +7,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
@@ -122,6 +123,37 @@ def test_a_users_backend_is_called_by_mode(mode):
         jpa.paged_attention(q, cache, batch, implementation=Marked(), return_lse=True)
 
 
+def test_a_users_backend_is_refused_the_options_that_it_does_not_list():
+    @dataclasses.dataclass(frozen=True)
+    class Windowed(jpa.backends.Backend):
+        supported_options = frozenset({"local_window_size"})
+
+        def extend(self, call):
+            return jpa.backends.Reference().extend(call)
+
+    scenario = Scenario.random(Shapes(), [(3, 9)])
+    out = jpa.paged_attention(*scenario.paged(), sliding_window=2, implementation=Windowed())
+    oracle.assert_matches(scenario, out, None, sliding_window=2)
+    with pytest.raises(NotImplementedError, match="supported_options lack sinks"):
+        jpa.paged_attention(*scenario.paged(), sinks=np.zeros(4), implementation=Windowed())
+
+
+@pytest.mark.parametrize(
+    ("mod", "reason"),
+    [
+        (lambda s, at: s + jnp.asarray([1.0, 2.0])[at.head], "closes over an array"),
+        (lambda s, at: 2.0**s, "uses pow"),
+        (lambda s, at: s % 2, "uses rem of floats"),
+        (lambda s, at: s - s.max(), "uses reduce_max"),
+        (lambda s, at: s.astype(jnp.float16), "computes in float16"),
+    ],
+)
+def test_a_mod_that_a_kernel_cannot_take_is_refused_with_the_reason(mod, reason):
+    with abstract("TPU v4"):
+        answers = jpa.backends.explain(*operands(), score_mod=mod)
+    assert f"score_mod {reason}" in answers["mosaic_tpu"] and answers["xla"] is None
+
+
 @pytest.mark.parametrize("backend", ["mosaic_gpu"], indirect=True)
 def test_few_cpu_threads_do_not_deadlock_the_gpu_interpreter(backend, monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "2")
@@ -139,7 +171,7 @@ PLANTED = {
     "MosaicTPU": """
 from pallas_kernels.tpu.fetch import PageStream
 honest = PageStream.open
-PageStream.open = lambda self: (honest(self), self._prefetch())[0]
+PageStream.open = lambda self, first: (honest(self, first), self._prefetch(False))[0]
 """,
     # A block is read before it is awaited.
     "MosaicGPU": """

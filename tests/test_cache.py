@@ -146,3 +146,9 @@ def test_copies_between_pools():
 def test_under_jit_copies_out_of_range_are_dropped():
     cache = jax.jit(jpa.copy_pages)(numbered(layers=(2,)), np.array([4, 0]), np.array([0, 4]))
     assert slots_of(cache) == list(range(32))
+
+
+@pytest.mark.parametrize("copy", [jpa.copy_slots, jax.jit(jpa.copy_slots, donate_argnums=0)])
+def test_copy_slots_reads_before_it_writes_in_every_layer(copy):
+    cache = copy(numbered(2, layers=(2,)), np.array([1, 6, -1, 3]), np.array([6, 1, 0, -1]))
+    assert slots_of(cache) == [0, 6, 2, 3, 4, 5, 1, 7, 8, 14, 10, 11, 12, 13, 9, 15]

@@ -25,6 +25,6 @@ def test_example_runs(code):
 def test_every_export_is_on_the_api_page():
     page = (ROOT / "docs/api.md").read_text()
     names = [*jpa.__all__]
-    for module in "backends", "diagnostics", "models", "nn":
+    for module in "backends", "diagnostics", "linen", "masks", "models", "nn":
         names += [f"{module}.{name}" for name in getattr(jpa, module).__all__]
     assert [name for name in names if f"`{name}" not in page] == []

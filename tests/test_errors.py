@@ -39,7 +39,52 @@ def layer(**options):
     return jpa.nn.PagedAttention(16, **{"num_heads": 2} | options, rngs=nnx.Rngs(0))
 
 
+def ragged(k=X, **options):
+    return jpa.ragged_attention(X, k, k, jpa.Batch.unpaged([2, 1]), **options)
+
+
+def shared(prefix_len):
+    return jpa.shared_prefix_attention(X, cache(), batch(), prefix_len)
+
+
 VALUE_ERRORS = {
+    "sliding_window must be at least 1, got 0; None switches": lambda: attend(sliding_window=0),
+    "sliding_window must be at least 1, got -1": lambda: layer(sliding_window=-1),
+    "local_window_size must be at least 0, got -1": lambda: attend(local_window_size=(-1, 0)),
+    "local_window_size must be (left, right)": lambda: attend(local_window_size=(1, 2, 3)),
+    "sliding_window or local_window_size, not both": lambda: ragged(
+        sliding_window=2, local_window_size=(1, 1)
+    ),
+    "logits_soft_cap must be positive, got 0; None": lambda: attend(logits_soft_cap=0),
+    "alibi_slopes must have one entry for each of 2 heads": lambda: attend(alibi_slopes=[1.0]),
+    "alibi_slopes must be finite": lambda: attend(alibi_slopes=[1, np.nan]),
+    "sqrt_alibi needs alibi_slopes": lambda: attend(sqrt_alibi=True),
+    "sinks must have one entry for each of 2 heads": lambda: attend(sinks=np.zeros(3)),
+    "mask covers 4 keys, but the batch needs 5": lambda: attend(mask=np.ones((3, 4), bool)),
+    "mask must have shape [tokens=3, keys]": lambda: attend(mask=np.ones((2, 8), bool)),
+    "bias covers 1 keys, but the batch needs 2": lambda: ragged(bias=np.ones((3, 1, 1), "f4")),
+    "bias must have shape": lambda: attend(bias=np.ones((3, 3, 8), "f4")),
+    "score_mod must be elementwise": lambda: attend(score_mod=lambda s, at: s.sum(axis=1)),
+    "q_scale must be positive": lambda: attend(q_scale=0),
+    "output_scale must be positive": lambda: attend(output_scale=[1, -1]),
+    "out_dtype int8 needs an output_scale": lambda: attend(out_dtype=jnp.int8),
+    "k_scale must be positive": lambda: cache(dtype=jnp.int8, k_scale=-1, v_scale=1),
+    "v_scale must be a scalar or have one entry": lambda: cache(v_scale=[1, 2, 3]),
+    "source has other scales": lambda: jpa.copy_pages(cache(k_scale=1), [0], [1], cache(k_scale=2)),
+    "dst[0] is 16, but its cache has slots 0 to 15": lambda: jpa.copy_slots(cache(), [0], [16]),
+    "sliding_window goes by the order of the rows": lambda: jpa.paged_attention(
+        X, cache(), batch(positions=[0, 0, 0]), sliding_window=2
+    ),
+    "prefix_len is 2, but sequence 1 has only 1 keys": lambda: shared(2),
+    "entry 0 of page_table is 0 for sequence 0 and 2 for another": lambda: shared(1),
+    "k has 2 rows, but the batch's kv_lens add up to 3": lambda: ragged(X[:2]),
+    "dropout_rng is needed": lambda: ragged(dropout_rate=0.1),
+    "dropout_rate must be at least 0 and below 1": lambda: ragged(dropout_rate=1),
+    "parents[1] is 1": lambda: jpa.masks.draft_tree(batch(), [-1, 1, -1]),
+    "span_ids covers 3 keys": lambda: jpa.masks.spans(batch(), np.zeros((2, 3), int)),
+    "starts has 1 rows": lambda: jpa.masks.start_rows(batch(), np.zeros((1, 8), int)),
+    "the rows of tables": lambda: jpa.apply_rope(X, [0, 1, 3], tables=(LSE, LSE)),
+    "call its attend": lambda: layer(shares_kv=True)(np.ones((3, 16), "f4"), cache(), batch()),
     "num_pages must be at least 1": lambda: cache(num_pages=0),
     "num_pages * page_size is 2147483648": lambda: cache(num_pages=2**20, num_layers=2**9),
     "layout must be one of": lambda: cache().to_pages("BHD"),
@@ -104,6 +149,11 @@ VALUE_ERRORS = {
     "max_tokens must be at least 1": lambda: jpa.SamplingParams(max_tokens=0),
 }
 TYPE_ERRORS = {
+    "mask must hold booleans": lambda: attend(mask=np.ones((3, 8))),
+    "mask_mod must return one array of booleans": lambda: attend(mask_mod=lambda at: at.head),
+    "score_mod must be a function": lambda: attend(score_mod=1.0),
+    "int8 with a q_scale": lambda: attend(X.astype(np.int8)),
+    "out_dtype is only for attention over a cache": lambda: ragged(out_dtype=jnp.float32),
     "page_size must be a Python int": lambda: cache(page_size=4.0),
     "dtype int8 needs k_scale and v_scale": lambda: cache(dtype=jnp.int8),
     "q_lens must hold integers": lambda: batch(q_lens=[2.0, 1.0]),

@@ -1,36 +1,21 @@
-"""The layer and the decoder, against NumPy and against transformers' stored logits."""
+"""The decoder, against transformers' stored logits."""
 
+import functools
 import json
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from tests import oracle
 
 pytest.importorskip("transformers", reason="loading checkpoints needs the `models` extra")
 from tests import tiny
 
 STORED = json.loads((Path(__file__).parent / "data/tiny_logits.json").read_text())
-
-
-def test_the_layer_in_chunks_equals_its_definition():
-    layer = jpa.nn.PagedAttention(
-        24, num_heads=6, num_kv_heads=2, v_head_dim=5, rope_base=None, scale=0.7, rngs=nnx.Rngs(0)
-    )
-    x = np.random.default_rng(0).normal(size=(9, 24)).astype(np.float32)
-    cache, outs = layer.init_cache(num_pages=4, page_size=4), []
-    for start, stop in (0, 5), (5, 8), (8, 9):
-        batch = jpa.Batch.create([stop - start], [stop], [[3, 0, 2]], page_size=4)
-        out, cache = layer(x[start:stop], cache, batch)
-        outs.append(out)
-    q, k, v = np.split(x @ np.asarray(layer.qkv.kernel[...], np.float64), [24, 32], axis=1)
-    heads, *_ = oracle.attend(q.reshape(9, 6, 4), k.reshape(9, 2, 4), v.reshape(9, 2, 5), scale=0.7)
-    want = heads.reshape(9, 30) @ np.asarray(layer.out.kernel[...])
-    np.testing.assert_allclose(np.concatenate(outs), want, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
@@ -47,6 +32,50 @@ def test_logits_match_transformers(name, tmp_path):
         caches[0].to_pages()
     last, _ = step(nnx.state(model), np.array(tiny.PROMPT), written, batch)
     np.testing.assert_allclose(last[0], STORED["logits"][name][-1], atol=5e-5)
+    assert model.sliding_window == (7 if name == "mistral" else None)
+
+
+def test_the_uncached_decoder_is_the_same_function_and_trains(tmp_path):
+    model = jpa.models.from_pretrained(tiny.save(tmp_path, "gemma3"), jnp.float32)
+    ids, batch = np.array([9, 8, 7, *tiny.PROMPT, 10**6]), jpa.Batch.unpaged([3, 24], max_tokens=28)
+
+    @nnx.jit
+    @functools.partial(nnx.value_and_grad, has_aux=True)
+    def loss(model):
+        hidden, caches = model(ids, None, batch)
+        logits = model.logits(hidden)[3 + np.array(STORED["rows"])]
+        return -jax.nn.log_softmax(logits)[:, 0].sum(), (logits, caches)
+
+    (before, (logits, caches)), grads = loss(model)
+    np.testing.assert_allclose(logits, STORED["logits"]["gemma3"], atol=5e-5)
+    squares = [float((x**2).sum()) for x in jax.tree.leaves(grads)]
+    assert caches is None and min(squares) > 0
+    rate = 0.01 / sum(squares)  # To first order, this step lowers the loss by 0.01.
+    nnx.update(model, jax.tree.map(lambda x, g: x - rate * g, nnx.state(model), grads))
+    np.testing.assert_allclose(before - loss(model)[0][0], 0.01, rtol=0.03)
+
+
+def test_verifying_a_draft_tree_equals_decoding_its_accepted_path(tmp_path):
+    model = jpa.models.from_pretrained(tiny.save(tmp_path, "llama"), jnp.float32)
+    prompt, drafts, parents, path = [5, 9, 2], [11, 12, 13, 14, 15], [-1, 0, 0, 1, 2], [0, 2, 4]
+    table, padding = [[2, 0, 1]], {"page_size": 4, "max_tokens": 8}
+
+    @jax.jit
+    def run(ids, caches, batch, mask=None):
+        hidden, caches = model(jnp.pad(jnp.array(ids), (0, 8 - len(ids))), caches, batch, mask=mask)
+        return model.logits(hidden), caches
+
+    plain = [*prompt, *np.take(drafts, path), 20]
+    empty = model.init_caches(num_pages=3, page_size=4)
+    want, _ = run(plain, empty, jpa.Batch.create([7], [7], table, **padding))
+
+    _, caches = run(prompt, empty, jpa.Batch.create([3], [3], table, **padding))
+    mask, batch = jpa.masks.draft_tree(jpa.Batch.create([5], [8], table, **padding), parents)
+    assert batch.positions[:5].tolist() == [3, 4, 4, 5, 5]
+    verified, caches = run(drafts, caches, batch, mask)
+    caches = [jpa.copy_slots(x, batch.slots[np.array(path)], batch.slots[:3]) for x in caches]
+    following, _ = run([20], caches, jpa.Batch.create([1], [7], table, **padding))
+    np.testing.assert_allclose([*verified[np.array(path)], following[0]], want[3:7], atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -60,9 +89,10 @@ def test_logits_match_transformers(name, tmp_path):
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_type 'linear'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
         ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type 'yarn'"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding_window=8"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("llama", {"mlp_bias": False}, "down_proj.bias"),
     ],
 )

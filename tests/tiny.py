@@ -35,6 +35,25 @@ CONFIGS = {
     },
     "qwen2": {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "qwen2-window": {
+        "model_type": "qwen2",
+        "sliding_window": 8,
+        "use_sliding_window": True,
+        "max_window_layers": 1,
+    },
+    "mistral": {"model_type": "mistral", "head_dim": 16, "sliding_window": 7},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 30.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "query_pre_attn_scalar": 24,
+        "final_logit_softcapping": 3.0,
+        "tie_word_embeddings": True,
+    },
 }
 PROMPT = [(7 * i * i + 3) % 50 for i in range(24)]
 
@@ -55,7 +74,9 @@ def tensors(config):
         "mlp.down_proj": (hidden, inner, mlp_bias),
     }
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if family == "qwen3":
+    if family == "gemma3_text":
+        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if family in ("qwen3", "gemma3_text"):
         norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
 
     shapes = {
@@ -72,7 +93,9 @@ def tensors(config):
         shapes |= {f"model.layers.{layer}.{name}.weight": (size,) for name, size in norms.items()}
     rng = np.random.RandomState(0)  # The one generator whose stream NumPy keeps fixed.
     return {
-        name: (0.25 * rng.standard_normal(shape) + ("norm" in name)).astype(np.float32)
+        name: (
+            0.25 * rng.standard_normal(shape) + ("norm" in name and "gemma" not in family)
+        ).astype(np.float32)
         for name, shape in shapes.items()
     }
 

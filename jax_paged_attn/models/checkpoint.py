@@ -15,7 +15,7 @@ from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.models import hub
-from jax_paged_attn.models.config import check_family, from_hugging_face
+from jax_paged_attn.models.config import DecoderConfig, check_family, from_hugging_face
 from jax_paged_attn.models.decoder import Decoder
 
 _INDEX = "model.safetensors.index.json"
@@ -32,6 +32,11 @@ _IN_LAYER = {
     "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
     "down": ["mlp.down_proj"],
 }
+_IN_GEMMA_LAYER = _IN_LAYER | {
+    "attention_out_norm": ["post_attention_layernorm"],
+    "mlp_norm": ["pre_feedforward_layernorm"],
+    "mlp_out_norm": ["post_feedforward_layernorm"],
+}
 
 
 def from_pretrained(
@@ -39,7 +44,7 @@ def from_pretrained(
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> Decoder:
-    """Loads a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint in safetensors.
+    """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3 or Gemma 3 text checkpoint in safetensors.
 
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder.
@@ -55,26 +60,32 @@ def from_pretrained(
         plain_cpu = find_target().platform == "cpu" and not isinstance(backend, PallasBackend)
         dtype = jnp.float32 if plain_cpu else jnp.bfloat16
     dtype = _checks.float_dtype("dtype", dtype)
-    config = from_hugging_face(_read_config(name_or_folder))  # Before the large download.
+    config = read_config(name_or_folder)  # Before the large download.
     tensors = _open_tensors(hub.fetch(name_or_folder, _INDEX, "model*.safetensors"))
 
     model = nnx.eval_shape(
         lambda: Decoder(config, dtype=dtype, implementation=backend, rngs=nnx.Rngs(0))
     )
     graph, state = nnx.split(model)
-    params = [(path, param, _tensor_names(path)) for path, param in nnx.to_flat_state(state)]
+    is_gemma = config.post_norms
+    in_layer = _IN_GEMMA_LAYER if is_gemma else _IN_LAYER
+    params = [
+        (path, param, _tensor_names(path, in_layer)) for path, param in nnx.to_flat_state(state)
+    ]
     _check_names({name for *_, names in params for name in names}, tensors, config.tie_embeddings)
     for path, param, names in params:
         value = _join(names, tensors, param.shape, transposed=path[-1] == "kernel")
+        if is_gemma and path[-1] == "scale":  # It stores what a norm adds to 1.
+            value = value.astype(np.float32) + 1
         param.set_value(jax.device_put(value).astype(dtype))
     return nnx.merge(graph, state)
 
 
-def _read_config(name_or_folder: hub.ModelName) -> dict[str, Any]:
+def read_config(name_or_folder: hub.ModelName) -> DecoderConfig:
     folder = hub.fetch(name_or_folder, "config.json")
     check_family(hub.read_json(folder / "config.json"))  # Before transformers looks for its class.
     auto = hub.require("transformers").AutoConfig
-    return auto.from_pretrained(folder, trust_remote_code=False).to_dict()
+    return from_hugging_face(auto.from_pretrained(folder, trust_remote_code=False).to_dict())
 
 
 def _open_tensors(folder: Path) -> dict[str, Any]:
@@ -91,10 +102,10 @@ def _open_tensors(folder: Path) -> dict[str, Any]:
     return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
 
 
-def _tensor_names(path: Sequence[Any]) -> list[str]:
+def _tensor_names(path: Sequence[Any], in_layer: dict[str, list[str]]) -> list[str]:
     suffix = "bias" if path[-1] == "bias" else "weight"
     if path[0] == "layers":
-        return [f"model.layers.{path[1]}.{module}.{suffix}" for module in _IN_LAYER[path[-2]]]
+        return [f"model.layers.{path[1]}.{module}.{suffix}" for module in in_layer[path[-2]]]
     return [f"{_TOP_LEVEL[path[0]]}.{suffix}"]
 
 

@@ -1,6 +1,7 @@
-"""One decoder for Llama, SmolLM2, Qwen2 and Qwen3."""
+"""One decoder for Llama, SmolLM2, Mistral, Qwen2, Qwen3 and Gemma 3."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_paged_attn import _checks
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache import KVCache, Scales
 from jax_paged_attn.models.config import DecoderConfig
-from jax_paged_attn.nn.attention import PagedAttention, matmul_precision, projection
+from jax_paged_attn.nn.attention import PagedAttention
+from jax_paged_attn.nn.linear import matmul_precision, projection
 
 
 def _norm(config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
@@ -39,6 +41,7 @@ class _Block(nnx.Module):
     def __init__(
         self,
         config: DecoderConfig,
+        window: int | None,
         dtype: DTypeLike,
         implementation: Implementation,
         rngs: nnx.Rngs,
@@ -55,7 +58,9 @@ class _Block(nnx.Module):
             qk_norm=config.qk_norm,
             norm_epsilon=config.norm_epsilon,
             rope_base=config.rope_base,
-            rope_frequencies=config.rope_frequencies,
+            rope_frequencies=(window and config.window_rope_frequencies) or config.rope_frequencies,  # type: ignore[arg-type]
+            scale=config.attention_scale,
+            sliding_window=window,
             param_dtype=dtype,
             implementation=implementation,
             rngs=rngs,
@@ -63,16 +68,22 @@ class _Block(nnx.Module):
         self.mlp_norm = _norm(config, dtype, rngs)
         self.gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, dtype, rngs)
         self.down = projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs)
+        self.activation = jax.nn.gelu if config.activation == "gelu" else jax.nn.silu
+        self.attention_out_norm = _norm(config, dtype, rngs) if config.post_norms else None
+        self.mlp_out_norm = _norm(config, dtype, rngs) if config.post_norms else None
 
-    def __call__(self, x: jax.Array, cache: KVCache, batch: Batch) -> tuple[jax.Array, KVCache]:
-        attended, cache = self.attention(self.attention_norm(x), cache, batch)
-        x = x + attended
+    def __call__(self, x: jax.Array, cache: KVCache | None, batch: Batch, **options: Any) -> Any:
+        def add(x: jax.Array, change: jax.Array, norm: nnx.RMSNorm | None) -> jax.Array:
+            return x + (change if norm is None else norm(change))
+
+        attended, cache = self.attention(self.attention_norm(x), cache, batch, **options)
+        x = add(x, attended, self.attention_out_norm)
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up), cache
+        return add(x, self.down(self.activation(gate) * up), self.mlp_out_norm), cache
 
 
 class Decoder(nnx.Module):
-    """A pre-norm transformer with RoPE and SwiGLU. `from_pretrained` gives one with weights."""
+    """A pre-norm transformer with RoPE and a gated MLP. `from_pretrained` loads weights."""
 
     def __init__(
         self,
@@ -88,34 +99,57 @@ class Decoder(nnx.Module):
         self.config = config
         self.dtype = _checks.float_dtype("dtype", dtype)
         self.embed = table()
-        self.layers = nnx.List(
-            [_Block(config, dtype, implementation, rngs) for _ in range(config.num_layers)]
-        )
+        windows = config.sliding_windows or (None,) * config.num_layers
+        self.layers = nnx.List([_Block(config, w, dtype, implementation, rngs) for w in windows])
         self.norm = _norm(config, dtype, rngs)
         self.unembed = None if config.tie_embeddings else table()
 
+    @property
+    def sliding_window(self) -> int | None:
+        """How many keys its widest layer sees, or None if that has no window."""
+        windows: Any = self.config.sliding_windows or [None]
+        return None if None in windows else max(windows)
+
     def init_caches(
-        self, *, num_pages: int, page_size: int, dtype: DTypeLike | None = None
+        self,
+        *,
+        num_pages: int,
+        page_size: int,
+        dtype: DTypeLike | None = None,
+        k_scale: Scales = None,
+        v_scale: Scales = None,
     ) -> list[KVCache]:
-        """An empty cache for each layer, in the model's dtype by default."""
+        """An empty cache for each layer, in the model's dtype by default.
+
+        A scale is a scalar, one for each KV head, or `[num_layers, num_kv_heads]`.
+        """
+        sizes = self.config.num_kv_heads, len(self.layers)
+        k, v = (
+            [None] * len(self.layers) if scale is None else _checks.scales(name, scale, *sizes)
+            for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
+        )
         return [
-            layer.attention.init_cache(num_pages=num_pages, page_size=page_size, dtype=dtype)
-            for layer in self.layers
+            layer.attention.init_cache(
+                num_pages=num_pages, page_size=page_size, dtype=dtype, k_scale=k[i], v_scale=v[i]
+            )
+            for i, layer in enumerate(self.layers)
         ]
 
     def __call__(
         self,
         token_ids: Int[Array, " T"],
-        caches: Sequence[KVCache],
+        caches: Sequence[KVCache] | None,
         batch: Batch,
         *,
         embeds: Float[Array, "T hidden"] | None = None,
         embed_mask: Bool[Array, " T"] | None = None,
-    ) -> tuple[Float[Array, "T hidden"], list[KVCache]]:
+        mask: Bool[Array, "T keys"] | None = None,
+    ) -> tuple[Float[Array, "T hidden"], Any]:
         """The final hidden state of every row, and the caches with this step written.
 
         Rows where `embed_mask` is true take their input from `embeds`, not from their token.
-        Without a mask, all rows do.
+        Without `embed_mask`, all rows do. `mask` is `paged_attention`'s, for every layer.
+        With `caches=None` there is no cache, and there are gradients.
         """
         ids = _checks.int_array("token_ids", token_ids, 1)
         if len(ids) != batch.max_tokens:
@@ -123,22 +157,30 @@ class Decoder(nnx.Module):
         if _checks.is_concrete(ids, batch):
             real = ids[: np.asarray(batch.cu_q_lens)[-1]]
             _checks.below("token_ids", real, self.config.vocab_size, "the model's tokens")
-        _checks.instance("caches", caches, Sequence)
-        if len(caches) != len(self.layers):
-            raise ValueError(f"caches has {len(caches)} entries for {len(self.layers)} layers")
-        x, written = _with_embeds(self.embed(ids), embeds, embed_mask), []
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer(x, cache, batch)
+        if caches is not None:
+            _checks.instance("caches", caches, Sequence)
+            if len(caches) != len(self.layers):
+                raise ValueError(f"caches has {len(caches)} entries for {len(self.layers)} layers")
+        x = self.embed(ids)
+        if self.config.embed_scale is not None:
+            x *= jnp.asarray(self.config.embed_scale, x.dtype)
+        x, written = _with_embeds(x, embeds, embed_mask), []
+        if caches is None:  # A padding row's NaN would reach the weights' gradients.
+            x = jnp.where(batch.token_mask[:, None], x, 0)
+        for i, layer in enumerate(self.layers):
+            x, cache = layer(x, None if caches is None else caches[i], batch, mask=mask)
             written.append(cache)
-        return self.norm(x), written
+        return self.norm(x), None if caches is None else written
 
     def logits(self, hidden: Float[Array, "*B hidden"]) -> Float[Array, "*B vocab"]:
         """In float32."""
         table = self.embed if self.unembed is None else self.unembed
-        return jnp.einsum(
+        logits = jnp.einsum(
             "...d,vd->...v",
             hidden,
             table.embedding[...],
             precision=matmul_precision(self.dtype),
             preferred_element_type=jnp.float32,
         )
+        cap = self.config.final_soft_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)

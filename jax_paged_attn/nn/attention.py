@@ -1,6 +1,7 @@
 """The attention layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +10,25 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn import _checks
+from jax_paged_attn import _checks, _options
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache import KVCache, Scales
+from jax_paged_attn.nn.linear import projection, some_columns
 from jax_paged_attn.ops.attention import paged_attention
 from jax_paged_attn.ops.kv import write_kv
-from jax_paged_attn.ops.rope import apply_rope, rope_frequencies
+from jax_paged_attn.ops.ragged import ragged_attention
+from jax_paged_attn.ops.rope import apply_rope, check_rotary_dim, rope_frequencies
+from pallas_kernels.variant import At, Window
+
+Packed = tuple[Float[Array, "S Hkv D"], Float[Array, "S Hkv Dv"]]  # K and V, with no cache.
+Tables = tuple[ArrayLike, ArrayLike] | None
 
 
 class PagedAttention(nnx.Module):
-    """Self-attention over a paged cache: a fused QKV projection, RoPE and an output projection.
+    """Attention over a paged cache: a fused QKV projection, RoPE and an output projection.
 
+    With `cache=None` it is the same function with no cache, and has gradients.
     The columns of `qkv.kernel` are all query heads, then all key heads, then all value heads.
 
     Args:
@@ -33,10 +41,15 @@ class PagedAttention(nnx.Module):
         use_out_bias: Overrides `use_bias` for the output projection.
         qk_norm: Whether each query and key head goes through an RMS norm, before RoPE.
         norm_epsilon: Of those norms.
+        shares_kv: Whether it only reads another layer's K and V, by `attend`, and so has no
+            parameters for them.
         rope_base: As `apply_rope`'s `base`. None turns RoPE off.
         rope_frequencies: As `apply_rope`'s `frequencies`, in place of `rope_base`.
-        scale: As in `paged_attention`.
-        is_causal: As in `paged_attention`.
+        rope_interleaved: As `apply_rope`'s `interleaved`.
+        rotary_dim: As in `apply_rope`.
+        scale: As in `paged_attention`, like all the options from here to `mask_mod`.
+        use_sinks: Whether it learns `sinks`, which start at 0.
+        dropout_rate: Of the attention weights, in an uncached call that is given `dropout_rng`.
         dtype: Of the computation and, by default, the cache. Defaults to `param_dtype`.
         param_dtype: Of the parameters.
         implementation: As in `paged_attention`.
@@ -55,10 +68,22 @@ class PagedAttention(nnx.Module):
         use_out_bias: bool | None = None,
         qk_norm: bool = False,
         norm_epsilon: float = 1e-6,
+        shares_kv: bool = False,
         rope_base: float | None = 10000.0,
         rope_frequencies: Sequence[float] | np.ndarray | None = None,
+        rope_interleaved: bool = False,
+        rotary_dim: int | None = None,
         scale: float | None = None,
         is_causal: bool = True,
+        sliding_window: int | None = None,
+        local_window_size: Window | int | None = None,
+        logits_soft_cap: float | None = None,
+        alibi_slopes: ArrayLike | Sequence[float] | None = None,
+        sqrt_alibi: bool = False,
+        use_sinks: bool = False,
+        score_mod: Callable[[jax.Array, At], jax.Array] | None = None,
+        mask_mod: Callable[[At], jax.Array] | None = None,
+        dropout_rate: float = 0.0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation = None,
@@ -74,9 +99,21 @@ class PagedAttention(nnx.Module):
         self.v_head_dim = size("v_head_dim", v_head_dim, self.head_dim)
         if num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads {num_kv_heads} must divide num_heads {num_heads}")
-        self.rope_frequencies = _frequencies(self.head_dim, rope_base, rope_frequencies)
+        self.shares_kv = _checks.flag("shares_kv", shares_kv)
+        self.rotary_dim = (
+            None if rotary_dim is None else check_rotary_dim(rotary_dim, self.head_dim)
+        )
+        self.rope_frequencies = _frequencies(
+            rotary_dim or self.head_dim, rope_base, rope_frequencies
+        )
+        self.rope_interleaved = _checks.flag("rope_interleaved", rope_interleaved)
         self.scale = None if scale is None else _checks.positive_number("scale", scale)
         self.is_causal = is_causal
+        self.local_window_size = _options.window(sliding_window, local_window_size)
+        self.logits_soft_cap = _options.soft_cap(logits_soft_cap)
+        self.alibi_slopes = _static_slopes(alibi_slopes, num_heads)
+        self.sqrt_alibi, self.score_mod, self.mask_mod = sqrt_alibi, score_mod, mask_mod
+        self.dropout_rate = _options.dropout_rate(dropout_rate) or 0.0
         self.dtype = _checks.float_dtype("dtype", param_dtype if dtype is None else dtype)
         self.implementation = named_backend(implementation)
 
@@ -92,12 +129,13 @@ class PagedAttention(nnx.Module):
                 rngs=rngs,
             )
 
-        kv_width = self.num_kv_heads * (self.head_dim + self.v_head_dim)
+        kv_width = 0 if shares_kv else self.num_kv_heads * (self.head_dim + self.v_head_dim)
         self.qkv = linear(features, num_heads * self.head_dim + kv_width, use_bias)
         out_bias = use_bias if use_out_bias is None else use_out_bias
         self.out = linear(num_heads * self.v_head_dim, features, out_bias)
         self.q_norm = norm() if qk_norm else None
-        self.k_norm = norm() if qk_norm else None
+        self.k_norm = norm() if qk_norm and not shares_kv else None
+        self.sinks = nnx.Param(jnp.zeros(num_heads, param_dtype)) if use_sinks else None
 
     def init_cache(
         self,
@@ -105,6 +143,8 @@ class PagedAttention(nnx.Module):
         num_pages: int,
         page_size: int,
         dtype: DTypeLike | None = None,
+        k_scale: Scales = None,
+        v_scale: Scales = None,
         num_layers: int | None = None,
     ) -> KVCache:
         """An empty cache for this layer or, with `num_layers`, for a stack of layers like it."""
@@ -115,64 +155,134 @@ class PagedAttention(nnx.Module):
             head_dim=self.head_dim,
             v_head_dim=self.v_head_dim,
             dtype=self.dtype if dtype is None else dtype,
+            k_scale=k_scale,
+            v_scale=v_scale,
             num_layers=num_layers,
         )
 
     def __call__(
         self,
         x: Float[Array, "T features"],
-        cache: KVCache,
+        cache: KVCache | None,
         batch: Batch,
         *,
         layer: ArrayLike | None = None,
-    ) -> tuple[Float[Array, "T features"], KVCache]:
-        """Writes this step's K and V, then attends. Returns the output and the new cache."""
+        rope_tables: Tables = None,
+        **options: Any,
+    ) -> tuple[Float[Array, "T features"], Any]:
+        """Writes this step's K and V, then attends. Returns the output and the new cache.
+
+        `rope_tables` is `apply_rope`'s `tables`, in place of the layer's own frequencies.
+        `options`, such as `mask`, `bias` and `dropout_rng`, go to `paged_attention` or
+        `ragged_attention`, and override the layer's.
+        """
+        self._check(x, batch, writes=True)
+        q, kv = jnp.split(self.qkv(x), [self.num_heads * self.head_dim], axis=-1)
+        written = self._store(kv, cache, batch, layer, rope_tables)
+        y = self._read(q, written, batch, layer, rope_tables, options)
+        return y, None if cache is None else written
+
+    def write(
+        self,
+        x: Float[Array, "S features"],
+        cache: KVCache | None,
+        batch: Batch,
+        *,
+        layer: ArrayLike | None = None,
+        rope_tables: Tables = None,
+    ) -> Any:
+        """The first half of a call: the cache with the K and V of `x`, or for None `(k, v)`."""
+        self._check(x, batch, writes=True)
+        kv = some_columns(self.qkv, x, slice(self.num_heads * self.head_dim, None))
+        return self._store(kv, cache, batch, layer, rope_tables)
+
+    def attend(
+        self,
+        x: Float[Array, "T features"],
+        cache: KVCache | Packed,
+        batch: Batch,
+        *,
+        layer: ArrayLike | None = None,
+        rope_tables: Tables = None,
+        **options: Any,
+    ) -> Float[Array, "T features"]:
+        """The second half: reads what `write` gave, here or in another layer, and writes nothing."""
+        self._check(x, batch, writes=False)
+        if not isinstance(cache, KVCache | tuple):
+            raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
+        q = some_columns(self.qkv, x, slice(self.num_heads * self.head_dim))
+        return self._read(q, cache, batch, layer, rope_tables, options)
+
+    def _check(self, x: jax.Array, batch: Batch, *, writes: bool) -> None:
+        if writes and self.shares_kv:
+            raise ValueError("with shares_kv the layer has no K and V to write; call its attend")
         _checks.instance("batch", batch, Batch)
         _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
-        q, k, v = self._project(x, batch)
-        cache = write_kv(cache, k, v, batch, layer, self.implementation)
-        out = paged_attention(
-            q,
-            cache,
-            batch,
-            scale=self.scale,
-            is_causal=self.is_causal,
-            layer=layer,
-            implementation=self.implementation,
+
+    def _store(
+        self, kv: jax.Array, cache: KVCache | None, batch: Batch, layer: Any, tables: Tables
+    ) -> KVCache | Packed:
+        k, v = jnp.split(kv, [self.num_kv_heads * self.head_dim], axis=-1)
+        k = self._heads(k, self.num_kv_heads, self.k_norm, batch, tables)
+        v = v.reshape(len(v), self.num_kv_heads, self.v_head_dim)
+        return (k, v) if cache is None else write_kv(cache, k, v, batch, layer, self.implementation)
+
+    def _read(
+        self,
+        q: jax.Array,
+        keys: KVCache | Packed,
+        batch: Batch,
+        layer: Any,
+        tables: Tables,
+        overrides: dict[str, Any],
+    ) -> jax.Array:
+        q = self._heads(q, self.num_heads, self.q_norm, batch, tables)
+        options = {name: getattr(self, name) for name in _PASSED_ON}
+        options["sinks"] = None if self.sinks is None else self.sinks[...]
+        if "sliding_window" in overrides:
+            del options["local_window_size"]
+        if overrides.get("return_lse"):
+            raise TypeError("return_lse is not for a layer, which returns the projected output")
+        rng = overrides.pop("dropout_rng", None)
+        if rng is not None and self.dropout_rate:
+            if isinstance(keys, KVCache):
+                raise ValueError("dropout_rng is only for the uncached form, with cache=None")
+            options |= {"dropout_rate": self.dropout_rate, "dropout_rng": rng}
+        if isinstance(keys, KVCache):
+            out = paged_attention(q, keys, batch, layer=layer, **options | overrides)
+        else:
+            out = ragged_attention(q, *keys, batch, **options | overrides)
+        return self.out(out.reshape(len(q), self.num_heads * self.v_head_dim))
+
+    def _heads(
+        self, x: jax.Array, heads: int, norm: Any, batch: Batch, tables: Tables
+    ) -> jax.Array:
+        x = x.reshape(len(x), heads, self.head_dim)
+        x = x if norm is None else norm(x)
+        if tables is None and self.rope_frequencies is None:
+            return x
+        return apply_rope(
+            x,
+            batch.positions,
+            interleaved=self.rope_interleaved,
+            rotary_dim=self.rotary_dim,
+            frequencies=self.rope_frequencies if tables is None else None,
+            tables=tables,
         )
-        return self.out(out.reshape(len(x), self.num_heads * self.v_head_dim)), cache
-
-    def _project(self, x: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
-        ends = np.cumsum([self.num_heads, self.num_kv_heads]) * self.head_dim
-        q, k, v = jnp.split(self.qkv(x), ends, axis=-1)
-        q = q.reshape(len(x), self.num_heads, self.head_dim)
-        k = k.reshape(len(x), self.num_kv_heads, self.head_dim)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if self.rope_frequencies is not None:
-            q, k = (
-                apply_rope(y, batch.positions, frequencies=self.rope_frequencies) for y in (q, k)
-            )
-        return q, k, v.reshape(len(x), self.num_kv_heads, self.v_head_dim)
 
 
-def projection(
-    inputs: int, outputs: int, bias: bool, dtype: DTypeLike, param_dtype: DTypeLike, rngs: nnx.Rngs
-) -> nnx.Linear:
-    """A linear layer in which float32 means float32, on accelerators too."""
-    return nnx.Linear(
-        inputs,
-        outputs,
-        use_bias=bias,
-        dtype=dtype,
-        param_dtype=param_dtype,
-        precision=matmul_precision(dtype),
-        rngs=rngs,
+_PASSED_ON = (
+    *("scale", "is_causal", "local_window_size", "logits_soft_cap", "alibi_slopes", "sqrt_alibi"),
+    *("score_mod", "mask_mod", "implementation"),
+)
+
+
+def _static_slopes(slopes: Any, heads: int) -> tuple[float, ...] | None:
+    if not _checks.is_concrete(slopes):
+        raise TypeError("alibi_slopes is traced, but a layer's are static: make them outside jit")
+    return (
+        None if slopes is None else tuple(_checks.per_head("alibi_slopes", slopes, heads).tolist())
     )
-
-
-def matmul_precision(dtype: DTypeLike) -> str | None:
-    return "highest" if jnp.dtype(dtype) == jnp.float32 else None
 
 
 def _frequencies(

@@ -1,18 +1,16 @@
 """ALiBi's slopes."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_paged_attn import _checks
 
 
-def alibi_slopes(num_heads: int) -> jax.Array:
-    """The ALiBi paper's slopes, as `f32[num_heads]`. Shard them with the heads.
+def alibi_slopes(num_heads: int) -> np.ndarray:
+    """The ALiBi paper's slopes, as a NumPy `f32[num_heads]`. Shard them with the heads.
 
     For a power of two they fall geometrically to `2 ** -8`. Further heads take every other slope
     of the next power.
     """
     whole = 1 << (_checks.integer("num_heads", num_heads).bit_length() - 1)
     steps = np.concatenate([np.arange(whole) + 1, np.arange(num_heads - whole) + 0.5])
-    return jnp.asarray(2 ** (-8 * steps / whole), jnp.float32)
+    return (2 ** (-8 * steps / whole)).astype(np.float32)

@@ -48,6 +48,7 @@ def _attend_pieces(
     """
     width, every = min(config.decode_width, pieces.capacity), pieces.all()
     order = jnp.argsort(every.key_start - every.key_stop, stable=True)  # Padding stays last.
+    fields = jnp.stack(every)[:, order]
 
     def attend(piece: Tile) -> Attended:
         tile = piece._replace(window=piece.row_start)
@@ -55,12 +56,13 @@ def _attend_pieces(
         return Attended(out[0], lse[0])
 
     def trip(i: jax.Array, result: Attended) -> Attended:
-        chosen = lax.dynamic_slice_in_dim(order, i * width, width)
-        rows = jax.vmap(attend)(jax.tree.map(lambda field: field[chosen], every))
-        return jax.tree.map(lambda whole, part: whole.at[chosen].set(part), result, rows)
+        first = jnp.minimum(i * width, pieces.capacity - width)
+        rows = jax.vmap(attend)(Tile(*lax.dynamic_slice_in_dim(fields, first, width, axis=1)))
+        return jax.tree.map(lambda *x: lax.dynamic_update_slice_in_dim(*x, first, 0), result, rows)
 
     empty = _empty((pieces.capacity, q.shape[1]), pages, jnp.float32)
-    return lax.fori_loop(0, -(-pieces.count // width), trip, empty)
+    done = lax.fori_loop(0, -(-pieces.count // width), trip, empty)
+    return jax.tree.map(lambda x: x[jnp.argsort(order)], done)
 
 
 def plan_windows(seqs: Sequences, variant: Variant, tokens: int, block_q: int) -> Tiles:
