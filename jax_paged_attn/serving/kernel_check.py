@@ -26,6 +26,8 @@ class _Heads(NamedTuple):
     v_head_dim: int
     dtype: Any
     implementation: Implementation
+    local_window_size: Any = None
+    logits_soft_cap: float | None = None
 
 
 def check_kernels(model: Any, caches: Any, page_size: int) -> None:
@@ -73,7 +75,12 @@ def _error(heads: _Heads, page_size: int) -> float:
         cache = KVCache.from_pages(k_pages, v_pages)
         cache = write_kv(cache, jnp.asarray(k), jnp.asarray(v), batch, None, implementation)
         out = paged_attention(
-            jnp.asarray(q, heads.dtype), cache, batch, implementation=implementation
+            jnp.asarray(q, heads.dtype),
+            cache,
+            batch,
+            local_window_size=heads.local_window_size,
+            logits_soft_cap=heads.logits_soft_cap,
+            implementation=implementation,
         )
         return np.asarray(out, np.float32)
 

@@ -77,8 +77,9 @@ def trained_length(model: Any) -> int | None:
 def window_of(model: Any, asked: int | None) -> int | None:
     """How far back the model's widest layer looks, by the caller's word or the model's own."""
     own, asked = getattr(model, "sliding_window", None), _optional("sliding_window", asked)
+    own = own if isinstance(own, int) and own > 0 else None
     if asked is None:
-        return None if own is None else _checks.integer("model.sliding_window", own)
+        return own
     if own is not None and asked < own:
         raise ValueError(f"sliding_window is {asked}, but the model looks back over {own} tokens")
     if own is None and isinstance(model, Decoder):

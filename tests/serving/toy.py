@@ -67,14 +67,14 @@ def finish(engine, **options):
 @functools.partial(jax.jit, static_argnums=0)
 def _logprobs(graph, state, tokens, batch):
     model = nnx.merge(graph, state)
-    hidden, _ = model(tokens, model.init_caches(num_pages=1, page_size=len(tokens)), batch)
+    hidden, _ = model(tokens, None, batch)
     return jax.nn.log_softmax(model.logits(hidden))
 
 
 def logprobs_after(model, tokens):
-    """The next token's distribution at each position, from one pass over one page."""
+    """The next token's distribution at each position, from the uncached training pass."""
     n = len(tokens)
-    batch = jpa.Batch.create([n], [n], [[0]], page_size=128, max_tokens=128)
+    batch = jpa.Batch.unpaged([n], max_tokens=128)
     return np.asarray(_logprobs(*nnx.split(model), np.pad(tokens, (0, 128 - n)), batch))[:n]
 
 
