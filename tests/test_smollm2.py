@@ -33,15 +33,21 @@ def test_golden_tokens_together():
 
 
 @pytest.mark.slow
-def test_golden_tokens_alone():
-    llm = load()
+def test_golden_tokens_alone_then_chat_and_characters_of_several_tokens():
+    llm = load(max_num_batched_tokens=16, max_num_seqs=1)
     assert_golden([llm.generate([case["prompt_ids"]], GREEDY)[0] for case in CASES])
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    (answer,) = llm.chat(question, jpa.SamplingParams(temperature=0, max_tokens=40))
+    assert "Paris" in answer.text and answer.finish_reason == "stop"
+    parts = [out.new_text for out in llm.stream("語🙂 語🙂 語🙂 語🙂", GREEDY)]
+    assert "".join(parts).startswith(" 語🙂 語🙂") and "" in parts
 
 
 @pytest.mark.slow
-def test_golden_tokens_in_chunks_of_16():
-    llm = load(max_num_batched_tokens=16)
+def test_golden_tokens_in_chunks_of_16_with_drafts():
+    llm = load(max_num_batched_tokens=16, num_speculative_tokens=3)
     assert_golden(llm.generate([case["prompt_ids"] for case in CASES], GREEDY))
+    assert llm.engine.stats.accepted_draft_tokens > 0
 
 
 @pytest.mark.slow
