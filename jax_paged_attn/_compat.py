@@ -9,7 +9,10 @@ import jax.numpy as jnp
 
 
 def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
-    """How a pool holds `dtype`. XLA:CPU copies a float8 pool to write it, and once a bfloat16 one."""
+    """How a pool holds `dtype`.
+
+    XLA:CPU copies a float8 pool to write it, and before jax 0.11 a bfloat16 one too.
+    """
     if dtype.itemsize == 1 and dtype != jnp.int8:
         return jnp.dtype(jnp.uint8)
     if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11):

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 
@@ -17,6 +17,7 @@ from jax_paged_attn.diagnostics.report import compile_report
 from jax_paged_attn.models.checkpoint import read_config
 from jax_paged_attn.serving.llm import LLM
 from jax_paged_attn.serving.request import SamplingParams
+from pallas_kernels.formats import EIGHT_BIT
 
 _PROGRAM = "jax-paged-attn"
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,6 +83,7 @@ def _add_compile(parser: argparse.ArgumentParser) -> None:
     for name in *_LLAMA_3_8B, "v_head_dim":
         add(f"--{name.replace('_', '-')}", type=int, help="in place of the model's")
     add("--dtype", choices=_DTYPES, help="default: bfloat16")
+    add("--cache-dtype", choices=[*_DTYPES, *map(str, EIGHT_BIT)], help="default: --dtype")
     add("--page-size", type=int, help="default: 128 on a TPU, else 64")
     add("--max-tokens", type=int, help="rows in a step (default: 512)")
     add("--max-seqs", type=int, help="sequences in a step (default: 64)")
@@ -138,7 +140,7 @@ def _check(args: argparse.Namespace) -> int:
 
 def _compile(args: argparse.Namespace) -> int:
     given = {name: value for name, value in vars(args).items() if value is not None}
-    heads = _LLAMA_3_8B
+    heads: dict[str, Any] = _LLAMA_3_8B
     if model := given.pop("model", None):
         config = read_config(model)
         heads = {name: getattr(config, name) for name in heads}

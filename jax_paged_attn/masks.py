@@ -1,4 +1,4 @@
-"""Masks for `paged_attention` and `ragged_attention`, as `bool[tokens, keys]`. All are traceable."""
+"""Values for the `mask` option of attention, as `bool[tokens, keys]`. All are traceable."""
 
 import dataclasses
 from typing import Any

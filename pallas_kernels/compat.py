@@ -10,7 +10,7 @@ INTERPRETS_WGMMA_FROM_REGISTERS = jax.__version_info__ >= (0, 12)
 
 
 def describe_tpu(device_kind: str) -> tuple[int, int, int, bool] | None:
-    """A core's VMEM and SMEM in bytes, the most cores in a device, and whether it widens 8-bit types.
+    """The fields of a `tpu.config.Chip`, with as many cores as one device can have.
 
     None for chips before v4, and for those that jax lacks.
     """

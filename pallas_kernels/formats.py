@@ -20,7 +20,7 @@ def saturate(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 
 def widen(stored: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """From a pool's bits to float32 by integer arithmetic, for chips that have no such conversion."""
+    """From a pool's bits to float32 by integer arithmetic, for chips that cannot convert."""
     bits = stored.astype(jnp.int32)
     if dtype == jnp.int8:  # Added to 1.5 * 2**23, whose last place is 1.
         return lax.bitcast_convert_type(bits + 0x4B400000, jnp.float32) - 1.5 * 2**23

@@ -22,7 +22,8 @@ _SHAPE = 8, 128
 
 def trace(mod: Callable[..., Any], *, takes_scores: bool) -> Any:
     """The jaxpr of `mod` on one block."""
-    ints, scores = (jax.ShapeDtypeStruct(_SHAPE, dtype) for dtype in (jnp.int32, jnp.float32))
+    ints: Any = jax.ShapeDtypeStruct(_SHAPE, jnp.int32)
+    scores = jax.ShapeDtypeStruct(_SHAPE, jnp.float32)
     return jax.make_jaxpr(mod)(*[scores] * takes_scores, At(ints, ints, ints, ints))
 
 

@@ -63,7 +63,8 @@ class PerScore(NamedTuple):
     mask: Any = None  # 0 hides a key.
 
 
-def _static(default: Any) -> Any:
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field of a dataclass pytree that is part of its structure."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
@@ -72,23 +73,23 @@ def _static(default: Any) -> Any:
 class Variant:
     """The options of an attention call. A kernel takes it as an operand, and `cut`s its arrays."""
 
-    scale: float = dataclasses.field(metadata={"static": True})
-    is_causal: bool = _static(True)
-    window: Window = _static((None, None))
-    soft_cap: float | None = _static(None)
-    sqrt_alibi: bool = _static(False)
-    score_mod: Callable[[jax.Array, At], jax.Array] | None = _static(None)
-    mask_mod: Callable[[At], jax.Array] | None = _static(None)
-    dropout_rate: float = _static(0.0)
-    max_keys: int | None = _static(None)  # Those that `per_score` describes. The rest are hidden.
-    skips_prefix: bool = _static(False)  # Whether sequences have a `kv_start`.
-    always_masks: bool = _static(False)  # Whether no block counts as clear.
+    scale: float = static()
+    is_causal: bool = static(True)
+    window: Window = static((None, None))
+    soft_cap: float | None = static(None)
+    sqrt_alibi: bool = static(False)
+    score_mod: Callable[[jax.Array, At], jax.Array] | None = static(None)
+    mask_mod: Callable[[At], jax.Array] | None = static(None)
+    dropout_rate: float = static(0.0)
+    max_keys: int | None = static(None)  # Those that `per_score` describes. The rest are hidden.
+    skips_prefix: bool = static(False)  # Whether sequences have a `kv_start`.
+    always_masks: bool = static(False)  # Whether no block counts as clear.
     per_head: PerHead = PerHead()  # noqa: RUF009
     per_row: PerRow = PerRow()  # noqa: RUF009
     per_score: PerScore = PerScore()  # noqa: RUF009
 
     def cut(self, **parts: Callable[[Any], Any] | None) -> "Variant":
-        """Applies a function to each array of `per_head`, `per_row` or `per_score`; None drops them.
+        """Maps the arrays of `per_head`, `per_row` or `per_score`, or with None drops them.
 
         The methods below take the first two as row statistics, and the last as scores.
         """

@@ -60,7 +60,16 @@ def draw_all(names, rng, shapes):
 def random_names(rng):
     """At most one from each group."""
     groups = [["sliding", "local"], ["alibi", "sqrt alibi"], ["bias", "shared bias"]]
-    alone = "non-causal cap sinks mask score_mod mask_mod q_scale output_scale".split()
+    alone = [
+        "non-causal",
+        "cap",
+        "sinks",
+        "mask",
+        "score_mod",
+        "mask_mod",
+        "q_scale",
+        "output_scale",
+    ]
     groups += [[name] for name in alone]
     return [rng.choice(group) for group in groups if rng.random() < 0.3 + 0.2 * (len(group) > 1)]
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import bundles, jax_peers, report, run, sweep, tpu_schedule
+from benchmarks import bundles, jax_peers, report, run, sweep, tpu_schedule, window
 from benchmarks.data import Data, reference
 from benchmarks.timing import Runnable, timed_and_checked
 from benchmarks.worker import Worker
@@ -116,3 +116,10 @@ def test_the_schedule_benchmark_finds_its_loops(case, capsys):
     _, _, _, ours, peer, floor, _ = capsys.readouterr().out.splitlines()[2].split("|")
     assert float(ours) > (float(floor) if case.startswith("prefill") else 0)
     assert bool(peer.strip()) == case.startswith("decode")
+
+
+@pytest.mark.slow
+def test_window(capsys):
+    assert window.main(["--context", "128", "--window", "16"]) == 0
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len(rows) == 2 and all(float(row.split("|")[4]) > 0 for row in rows)

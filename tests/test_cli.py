@@ -75,7 +75,13 @@ def test_compile_notices_a_copied_cache(monkeypatch):
     monkeypatch.setattr(compiler, "write_kv", reversing)
     sizes = "num_heads", "num_kv_heads", "head_dim", "v_head_dim", "page_size", "max_kv_len"
     request = dict.fromkeys([*sizes, "max_tokens", "max_seqs"], 16)
-    options = {"target": "cpu", "dtype": "float32", "mode": "decode", "implementation": None}
+    options = {
+        "target": "cpu",
+        "dtype": "float32",
+        "cache_dtype": "int8",
+        "mode": "decode",
+        "implementation": None,
+    }
     assert "COPIED" in str(compiler.report(types.SimpleNamespace(**request, **options)))
 
 

@@ -1,6 +1,6 @@
 """Every option through the real compilers.
 
-Mosaic binds a process to one GPU architecture, so each test runs this file as a program.
+Mosaic binds a process to one GPU architecture, so each GPU's test runs this file as a program.
 """
 
 import subprocess
@@ -73,29 +73,23 @@ def compile_training(chip):
     )
 
 
-BOTH = ["decode", "prefill"]
-CHECKS = [
-    (lambda chip: compile_layer(chip, ["sliding", "cap", "alibi", "sinks", "q_scale"], "float8_e4m3fn"), BOTH),
-    (
-        lambda chip: compile_layer(
-            chip, ["non-causal", "sqrt alibi", "mask_mod"], local_window_size=(9, 9),
-            score_mod=every_primitive, return_lse=True,
-        ),
-        BOTH,
-    ),
-    (lambda chip: compile_layer(chip, ["alibi", "sinks"], "float8_e5m2", prefix=40), [*BOTH, "prefill"]),
-    (
-        lambda chip: compile_layer(chip, ["mask", "bias"], "int8", invariant=True, output_scale=0.1, out_dtype="int8"),
-        ["prefill"],
-    ),
-    (compile_training, ["prefill"]),
-]  # fmt: skip
+def compile_everything(chip):
+    both, scaled = ["decode", "prefill"], ["sliding", "cap", "alibi", "sinks", "q_scale"]
+    assert compile_layer(chip, scaled, "float8_e4m3fn") == both
+    modded = {"local_window_size": (9, 9), "score_mod": every_primitive, "return_lse": True}
+    assert compile_layer(chip, ["non-causal", "sqrt alibi", "mask_mod"], **modded) == both
+    assert compile_layer(chip, ["alibi", "sinks"], "float8_e5m2", prefix=40) == [*both, "prefill"]
+    rounded = {"invariant": True, "output_scale": 0.1, "out_dtype": "int8"}
+    assert compile_layer(chip, ["mask", "bias"], "int8", **rounded) == ["prefill"]
+    assert compile_training(chip) == ["prefill"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["v4", "v5e", "v6e", "tpu7x", "sm_80", "sm_90a"])
 def test_every_option_compiles(chip):
     require(chip)
+    if chip in TPUS:
+        return compile_everything(chip)
     command = [sys.executable, "-m", "tests.test_compile_options", chip]
     run = subprocess.run(command, capture_output=True, text=True, timeout=550)
     assert run.returncode == 0, run.stderr[-3000:]
@@ -115,5 +109,4 @@ def test_an_8_bit_pool_is_not_copied_on_a_cpu(dtype):
 
 
 if __name__ == "__main__":
-    for check, kernels in CHECKS:
-        assert check(sys.argv[1]) == kernels
+    compile_everything(sys.argv[1])

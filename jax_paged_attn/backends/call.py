@@ -14,11 +14,7 @@ from jax_paged_attn._operands import check_operands
 from jax_paged_attn.backends.target import Target, find_target
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
-from pallas_kernels.variant import At, Window
-
-
-def _static(**default: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **default)
+from pallas_kernels.variant import At, Window, static
 
 
 @jax.tree_util.register_dataclass
@@ -30,30 +26,30 @@ class Call:
     cache: KVCache
     batch: Batch
     layer: Int[Array, ""] | None
-    scale: float = _static()
-    is_causal: bool = _static()
-    precision: lax.Precision = _static()
-    return_lse: bool = _static()
-    target: Target = _static()
+    scale: float = static()
+    is_causal: bool = static()
+    precision: lax.Precision = static()
+    return_lse: bool = static()
+    target: Target = static()
 
-    local_window_size: Window | None = _static(default=None)  # `sliding_window` comes as this too.
-    logits_soft_cap: float | None = _static(default=None)
+    local_window_size: Window | None = static(None)  # `sliding_window` comes as this too.
+    logits_soft_cap: float | None = static(None)
     alibi_slopes: Float[Array, " Hq"] | None = None
-    sqrt_alibi: bool = _static(default=False)
+    sqrt_alibi: bool = static(False)
     sinks: Float[Array, " Hq"] | None = None
     mask: Bool[Array, "T keys"] | None = None
-    bias: Float[Array, "T #Hq keys"] | None = None
-    score_mod: Callable[[jax.Array, At], jax.Array] | None = _static(default=None)
-    mask_mod: Callable[[At], jax.Array] | None = _static(default=None)
+    bias: Float[Array, "T H keys"] | None = None
+    score_mod: Callable[[jax.Array, At], jax.Array] | None = static(None)
+    mask_mod: Callable[[At], jax.Array] | None = static(None)
     q_scale: Float[Array, " Hq"] | None = None
     output_scale: Float[Array, " Hq"] | None = None
-    out_dtype: jnp.dtype | None = _static(default=None)
-    dropout_rate: float | None = _static(default=None)
+    out_dtype: jnp.dtype | None = static(None)
+    dropout_rate: float | None = static(None)
     dropout_seeds: Int[Array, " Hq"] | None = None
 
     # Facts that a backend may use to go faster. They do not change the result.
     prefix_len: Int[Array, ""] | None = None  # Keys that are in the same pages in every sequence.
-    consecutive_pages: bool = _static(default=False)
+    consecutive_pages: bool = static(False)
 
     @property
     def options(self) -> frozenset[str]:

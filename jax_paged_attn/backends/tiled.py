@@ -108,7 +108,7 @@ class TiledBackend(Backend):
         return self._prefill_kernel(call, pages, seqs, variant)
 
     def _around_prefix(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
-        """All rows read the prefix as one sequence; then each sequence reads the rest of its keys."""
+        """All rows read the prefix as one sequence; then each sequence reads its other keys."""
         assert call.prefix_len is not None
         partial, batch = _partial(call), call.batch
         active = seqs.q_len > 0

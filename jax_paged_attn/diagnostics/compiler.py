@@ -27,8 +27,10 @@ _POOL_BYTES = 1 << 28, 1 << 29
 def _operands(r: SimpleNamespace, pool_bytes: int) -> tuple[Any, ...]:
     pages = pool_bytes // (r.page_size * r.num_kv_heads * min(r.head_dim, r.v_head_dim)) + 1
     sizes = {"num_kv_heads": r.num_kv_heads, "head_dim": r.head_dim, "v_head_dim": r.v_head_dim}
+    if r.cache_dtype == "int8":
+        sizes |= {"k_scale": 1, "v_scale": 1}
     cache = jax.eval_shape(
-        lambda: KVCache.create(num_pages=pages, page_size=r.page_size, dtype=r.dtype, **sizes)
+        lambda: KVCache.create(num_pages=pages, page_size=r.page_size, dtype=r.cache_dtype, **sizes)
     )
     padding = {"max_tokens": r.max_tokens, "max_seqs": r.max_seqs, "mode": r.mode}
     max_pages = -(-r.max_kv_len // r.page_size)
@@ -51,8 +53,9 @@ def report(r: SimpleNamespace) -> CompileReport:
     fallback = refusals[kernels.name] if kernels and not r.implementation else None
 
     step, on_gpu = jax.jit(layer, donate_argnums=0), backend == "mosaic_gpu"
+    watching: Any = _compat.gpu_launches() if on_gpu else contextlib.nullcontext([])
     try:
-        with _compat.gpu_launches() if on_gpu else contextlib.nullcontext([]) as launches:
+        with watching as launches:
             compiled = chips.compile_for(r.target, step, *small)
         memory, more = (
             x.memory_analysis() for x in (compiled, chips.compile_for(r.target, step, *large))

@@ -71,6 +71,7 @@ def compile_report(
     head_dim: int,
     v_head_dim: int | None = None,
     dtype: DTypeLike = jnp.bfloat16,
+    cache_dtype: DTypeLike | None = None,
     page_size: int | None = None,
     max_tokens: int = 512,
     max_seqs: int = 64,
@@ -85,6 +86,7 @@ def compile_report(
     Args:
         target: A TPU generation (v4, v5e, v5p, v6e, tpu7x), a GPU architecture (sm_75, sm_80,
             sm_86, sm_89, sm_90a, sm_100a, sm_103a, sm_120a), or cpu.
+        cache_dtype: `dtype` by default; it may be 8-bit.
         page_size: 128 for a TPU by default, and else 64.
         implementation: A backend's name. None takes the one that a call on that chip would.
 
@@ -113,6 +115,9 @@ def compile_report(
         raise ImportError(missing)
     request |= {"target": target, "mode": mode, "implementation": implementation}
     request["dtype"] = _checks.float_dtype("dtype", dtype).name
+    request["cache_dtype"] = _checks.stored_dtype(
+        "cache_dtype", dtype if cache_dtype is None else cache_dtype
+    ).name
     return _in_a_process(request)
 
 

@@ -65,7 +65,7 @@ class DecoderConfig:
         _checks.one_of("activation", self.activation, ("silu", "gelu"))
         if self.sliding_windows is not None and len(self.sliding_windows) != self.num_layers:
             raise ValueError(
-                f"sliding_windows has {len(self.sliding_windows)} entries for {self.num_layers} layers"
+                f"sliding_windows needs one entry for each of {self.num_layers} layers"
             )
 
 
@@ -86,7 +86,7 @@ def from_hugging_face(config: Mapping[str, Any]) -> DecoderConfig:
     check_family(config)
     family, rope = config["model_type"], config["rope_parameters"]
     is_gemma = family == "gemma3_text"
-    rope, window_rope = (rope[_FULL], rope[_SLIDING]) if is_gemma else (rope, None)
+    rope = rope[_FULL] if is_gemma else rope
     settings = {**config, **rope}
     for name, values in _SUPPORTED.items():
         if settings.get(name) not in values:
@@ -117,7 +117,7 @@ def from_hugging_face(config: Mapping[str, Any]) -> DecoderConfig:
         return common
     return dataclasses.replace(
         common,
-        window_rope_frequencies=_frequencies(head_dim, window_rope),
+        window_rope_frequencies=_frequencies(head_dim, config["rope_parameters"][_SLIDING]),
         attention_scale=config["query_pre_attn_scalar"] ** -0.5,
         activation="gelu",
         post_norms=True,

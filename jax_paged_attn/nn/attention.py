@@ -206,7 +206,7 @@ class PagedAttention(nnx.Module):
         rope_tables: Tables = None,
         **options: Any,
     ) -> Float[Array, "T features"]:
-        """The second half: reads what `write` gave, here or in another layer, and writes nothing."""
+        """The second half: reads what `write` gave, here or in another layer; writes nothing."""
         self._check(x, batch, writes=False)
         if not isinstance(cache, KVCache | tuple):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")

@@ -45,7 +45,7 @@ def paged_attention(  # type: ignore[misc]
     sqrt_alibi: bool = False,
     sinks: PerHead = None,
     mask: Bool[Array, "T keys"] | None = None,
-    bias: Float[Array, "T #Hq keys"] | None = None,
+    bias: Float[Array, "T H keys"] | None = None,
     score_mod: Callable[[jax.Array, At], jax.Array] | None = None,
     mask_mod: Callable[[At], jax.Array] | None = None,
     q_scale: Scales = None,
@@ -77,7 +77,7 @@ def paged_attention(  # type: ignore[misc]
         sinks: `[Hq]`. A logit that joins each softmax's normaliser, and has no value.
         mask: Which keys each row sees, by position. It must cover the longest sequence; under
             `jit`, keys past its end are hidden.
-        bias: Added to the scores, after the cap. As wide as `mask` must be.
+        bias: For each head or for one, added to the scores after the cap. Its width is as `mask`'s.
         score_mod: `score_mod(scores, at)` changes the scores, last of all. It is elementwise, and
             reads `at.seq`, `at.head`, `at.q_pos` and `at.kv_pos`. A new function compiles anew.
         mask_mod: `mask_mod(at)` is true for the keys that are seen.

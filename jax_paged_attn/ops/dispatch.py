@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_paged_attn.backends.base import Backend, Result
+from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.tiled import TiledBackend
 from pallas_kernels.formats import saturate
@@ -30,7 +30,7 @@ _run_tiled = jax.custom_jvp(run, nondiff_argnums=(0,))
 
 
 @_run_tiled.defjvp
-def _refuse_gradients(backend: Backend, *_: object) -> Result:
+def _refuse_gradients(backend: Backend, *_: object) -> Any:
     raise NotImplementedError(
         f"paged_attention is for inference, and has no gradient on {backend.name}; "
         "ragged_attention has"

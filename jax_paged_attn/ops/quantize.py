@@ -22,7 +22,8 @@ def calibrate_scale(
         raise TypeError(f"dtype must be {', '.join(map(str, EIGHT_BIT))}; got {parsed}")
     if batch is not None:
         _checks.instance("batch", batch, Batch)
-    _checks.float_array("x", x, tokens=batch and batch.max_tokens, heads=None, head_dim=None)
+    tokens = None if batch is None else batch.max_tokens
+    _checks.float_array("x", x, tokens=tokens, heads=None, head_dim=None)
     size = abs(jnp.asarray(x, jnp.float32))
     counts = jnp.isfinite(size)
     if batch is not None:

@@ -41,7 +41,7 @@ def launch(
     by_kv_head: bool,
     name: str,
 ) -> Sequence[jax.Array]:
-    """Calls `body(consumer, q_ref, variant_of_refs, *out_refs)` in each consumer of each real tile's blocks.
+    """Calls `body(consumer, q, variant, *outs)`, on refs, in each consumer of each real tile.
 
     Thread blocks start in the order of the tiles: for one KV head after another with `by_kv_head`,
     and else for all heads together.
@@ -75,7 +75,7 @@ def launch(
                 body(
                     Consumer(index, part, ring, cores),
                     q_ref,
-                    structure.unflatten(refs[: len(options)]),
+                    jax.tree.unflatten(structure, refs[: len(options)]),
                     *outs,
                 )
                 cores.finish()

@@ -56,7 +56,7 @@ class _Keys(NamedTuple):
     block: Block
     offset: Index  # Of the first key, in the block.
     position: jax.Array
-    count: int
+    size: int
     masked: bool
 
 
@@ -109,10 +109,10 @@ class TileAttention:
     def _edge(self, block: _Keys, side: Index) -> None:
         size = self.config.edge_kv
 
-        @pl.loop(*self.tile.parts(block.position, block.count, size))
+        @pl.loop(*self.tile.parts(block.position, block.size, size))
         def _(part: jax.Array) -> None:
             offset = pl.multiple_of(part * size, size)
-            keys = block._replace(offset=offset, position=block.position + offset, count=size)
+            keys = block._replace(offset=offset, position=block.position + offset, size=size)
             self._update(keys._replace(masked=True), side)
 
     def _update(self, keys: _Keys, side: Index) -> None:
@@ -125,7 +125,7 @@ class TileAttention:
             self.softmax.store(side, unit.index, state)
 
         def trip(units: list[Unit], _: None) -> None:
-            ahead = min(_SCORES_AHEAD // (self._rows * keys.count + 1), 8)
+            ahead = min(_SCORES_AHEAD // (self._rows * keys.size + 1), 8)
             staggered(units, ahead, lambda unit: self._score(keys, unit), finish)
 
         self._fold_units(keys, trip, None)
@@ -157,11 +157,11 @@ class TileAttention:
         return self._fold_units(keys, trip, jnp.int32(1))
 
     def _fold_units(self, keys: _Keys, trip: Callable[..., Any], carry: Any) -> Any:
-        per_trip = units_per_trip(self._form, self.queries.bundle, self._rows * keys.count)
+        per_trip = units_per_trip(self._form, self.queries.bundle, self._rows * keys.size)
         return fold_trips(self.queries.ref.shape[0], per_trip, trip, carry)
 
     def _score(self, keys: _Keys, unit: Unit) -> _Scored:
-        shape = self._rows, keys.count
+        shape = self._rows, keys.size
         stacked, rows = lax.broadcasted_iota(jnp.int32, shape, 0), jnp.int32(self.queries.rows)
         head, row = lax.div(stacked, rows), lax.rem(stacked, rows)
         at = At(
@@ -178,12 +178,12 @@ class TileAttention:
         return _Scored(self.tile.mask(logits, at, variant) if keys.masked else logits, at, variant)
 
     def _options(self, keys: _Keys, unit: Unit) -> Variant:
-        heads, columns = self.queries.heads, pl.ds(keys.offset, keys.count)
+        heads, columns = self.queries.heads, pl.ds(keys.offset, keys.size)
 
         def per_score(ref: Any) -> jax.Array:
             if ref.shape[0] == 1:
                 return jnp.concatenate([ref[0, :, columns]] * heads)
-            return ref[pl.ds(unit.index * heads, heads), :, columns].reshape(-1, keys.count)
+            return ref[pl.ds(unit.index * heads, heads), :, columns].reshape(-1, keys.size)
 
         variant = self.queries.options(self.variant, unit.index)
         return dataclasses.replace(variant, per_score=jax.tree.map(per_score, keys.block.per_score))
@@ -197,7 +197,7 @@ class TileAttention:
         return self._matmul(p, v, 0)
 
     def _load(self, ref: Any, dim: int, keys: _Keys, unit: Unit, dtype: Any) -> jax.Array:
-        stored = unit.load(ref, self.queries.bundle * dim, pl.ds(keys.offset, keys.count))
+        stored = unit.load(ref, self.queries.bundle * dim, pl.ds(keys.offset, keys.size))
         return self._form.widened(stored, dtype, widens_8_bit=self.config.chip.widens_8_bit)
 
     def _matmul(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:

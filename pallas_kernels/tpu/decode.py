@@ -66,7 +66,6 @@ def decode(
 
     def body(step: Step, softmax: SoftmaxScratch, wide_q: Any, q: Any, out: Any) -> None:
         # Single rows can be picked only from 32-bit values.
-        assert step.old is not None
         q[...], out[...] = (_by_head(ref[...], q_heads) for ref in (step.q, step.old.out))
         if step.old.lse is not None:
             step.new.lse[...] = step.old.lse[...]

@@ -32,7 +32,8 @@ class StreamScratch(NamedTuple):
             return pltpu.VMEM((DEPTH, *shape), x.dtype)
 
         return cls(
-            *(ring(x, config.block_kv, x.shape[-1]) for x in (pages.k, pages.v)),
+            ring(pages.k, config.block_kv, pages.k.shape[-1]),
+            ring(pages.v, config.block_kv, pages.v.shape[-1]),
             jax.tree.map(lambda x: ring(x, len(x), config.block_q, config.block_kv), per_score),
             pltpu.SemaphoreType.DMA((DEPTH,)),
             pltpu.SMEM((4,), jnp.int32),

@@ -29,8 +29,8 @@ class Step(NamedTuple):
     """What a kernel has in a grid step. The refs hold `block_q` rows."""
 
     q: Any
-    old: Attended | None  # Refs to the results so far, if the kernel was given any.
-    new: Attended
+    old: Any  # An `Attended` of the results so far, if the kernel was given any.
+    new: Any
     variant: Variant  # With `per_head` as [units, heads, LANES], and `per_row` as [rows, LANES].
     stream: PageStream
     tile_range: tuple[jax.Array, jax.Array]
@@ -60,10 +60,11 @@ def launch(
         return pad_to_multiple(x.reshape(tokens, -1), config.block_q)
 
     flat = as_blocks(q)
-    results = Attended(
-        jax.ShapeDtypeStruct((len(flat), q_heads * pages.format.v_head_dim), config.out_dtype),
-        jax.ShapeDtypeStruct((len(flat), q_heads), jnp.float32) if config.with_lse else None,
-    )
+    results = [
+        jax.ShapeDtypeStruct((len(flat), q_heads * pages.format.v_head_dim), config.out_dtype)
+    ]
+    if config.with_lse:
+        results.append(jax.ShapeDtypeStruct((len(flat), q_heads), jnp.float32))
     if old is not None:
         old = jax.tree.map(as_blocks, old if config.with_lse else old._replace(lse=None))
 
@@ -84,7 +85,8 @@ def launch(
         old: Any,
         *refs: Any,
     ) -> None:
-        out, lse, ring, *rest = refs if config.with_lse else (refs[0], None, *refs[1:])
+        new = Attended(refs[0], refs[1] if config.with_lse else None)
+        ring, *rest = refs[len(results) :]
         core, nth = pl.program_id(0), pl.program_id(1)
         first, stop = steps.tiles_of_core(core)
         in_hbm = dataclasses.replace(pages, k=pools[0], v=pools[1], table=table)
@@ -96,7 +98,7 @@ def launch(
         step = Step(
             q,
             old,
-            Attended(out, lse),
+            new,
             variant.cut(per_score=None),
             stream,
             steps.tiles_of_step(index),
@@ -108,12 +110,12 @@ def launch(
     before_old = len(jax.tree.leaves((scalars, pools, variant, flat)))
     out, *lse = pl.pallas_call(
         kernel,
-        jax.tree.leaves(results),
+        results,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
             grid=(steps.cores, steps.longest_run[0]),
             in_specs=[(IN_HBM, IN_HBM), variant_specs, rows_of(flat), jax.tree.map(rows_of, old)],
-            out_specs=[rows_of(x) for x in jax.tree.leaves(results)],
+            out_specs=[rows_of(x) for x in results],
             scratch_shapes=[StreamScratch.types(pages, variant.per_score, config), *scratch],
         ),
         input_output_aliases={before_old + i: i for i in range(len(jax.tree.leaves(old)))},

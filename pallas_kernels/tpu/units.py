@@ -1,8 +1,9 @@
 """The matmuls of a block, one for each KV head or bundle of heads, and the loop over them."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -13,7 +14,8 @@ from pallas_kernels.pages import LANES
 T = TypeVar("T")
 
 
-class Unit(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Unit:
     """Place `nth` in a trip of a loop that unrolls `per_trip` units. No trip means no loop."""
 
     trip: jax.Array | None

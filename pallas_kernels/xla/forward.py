@@ -58,7 +58,9 @@ def _attend_pieces(
     def trip(i: jax.Array, result: Attended) -> Attended:
         first = jnp.minimum(i * width, pieces.capacity - width)
         rows = jax.vmap(attend)(Tile(*lax.dynamic_slice_in_dim(fields, first, width, axis=1)))
-        return jax.tree.map(lambda *x: lax.dynamic_update_slice_in_dim(*x, first, 0), result, rows)
+        return jax.tree.map(
+            lambda x, new: lax.dynamic_update_slice_in_dim(x, new, first, 0), result, rows
+        )
 
     empty = _empty((pieces.capacity, q.shape[1]), pages, jnp.float32)
     done = lax.fori_loop(0, -(-pieces.count // width), trip, empty)
