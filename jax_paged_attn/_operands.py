@@ -30,29 +30,29 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
     return layer
 
 
-def _used_entries(batch: Batch, seq: int | None = None) -> np.ndarray:
-    """Which entries of the table hold keys: of one sequence, or of all that have queries."""
-    active = np.diff(np.asarray(batch.cu_q_lens)) > 0
-    chosen = active if seq is None else np.arange(batch.max_seqs) == seq
+def _used_entries(batch: Batch, seq: int | None = None, window: Window | None = None) -> np.ndarray:
+    """Which entries of the table hold keys: of one sequence, or of all that have queries.
+
+    Pages behind the window of every query do not count.
+    """
+    q_lens, kv_lens = np.diff(np.asarray(batch.cu_q_lens)), np.asarray(batch.kv_lens)
+    chosen = q_lens > 0 if seq is None else np.arange(batch.max_seqs) == seq
     assert batch.page_table is not None and batch.page_size is not None
     starts = np.arange(batch.page_table.shape[1]) * batch.page_size
-    return starts < np.where(chosen, np.asarray(batch.kv_lens), 0)[:, None]
+    used = starts < np.where(chosen, kv_lens, 0)[:, None]
+    if window is not None and window[0] is not None:
+        used &= starts + batch.page_size > (kv_lens - q_lens - window[0])[:, None]
+    return used
 
 
 def check_reads(
     cache: KVCache, batch: Batch, seq: int | None = None, window: Window | None = None
 ) -> None:
-    """The pages of one sequence, or of all that have queries, lie in the pool.
-
-    Those behind the window of every query need not.
-    """
+    """The pages of one sequence, or of all that have queries, lie in the pool."""
     if not _checks.is_concrete(batch):
         return
     table, kv_lens = np.asarray(batch.page_table), np.asarray(batch.kv_lens)
-    used = _used_entries(batch, seq)
-    if window is not None and window[0] is not None:
-        first_key = kv_lens - np.diff(np.asarray(batch.cu_q_lens)) - window[0]
-        used &= np.arange(table.shape[1]) >= first_key[:, None] // cache.page_size
+    used = _used_entries(batch, seq, window)
     for row, column in np.argwhere(used & ((table < 0) | (table >= cache.num_pages)))[:1]:
         raise ValueError(
             f"page_table row {row} needs entry {column} for kv_len {kv_lens[row]}, but it is "
@@ -60,7 +60,7 @@ def check_reads(
         )
 
 
-def check_prefix(batch: Batch, prefix_len: Any) -> Any:
+def check_prefix(batch: Batch, prefix_len: Any, window: Window | None) -> Any:
     """All sequences with queries have that many keys, in the same pages. Returns it as int32."""
     length = _checks.int_array("prefix_len", prefix_len, 0)
     if _checks.is_concrete(length) and length < 0:
@@ -72,7 +72,8 @@ def check_prefix(batch: Batch, prefix_len: Any) -> Any:
     for seq in active[kv_lens[active] < length][:1]:
         raise ValueError(f"prefix_len is {length}, but sequence {seq} has only {kv_lens[seq]} keys")
     assert batch.page_size is not None
-    pages = np.asarray(batch.page_table)[active, : -(-length // batch.page_size)]
+    table = np.where(_used_entries(batch, window=window), np.asarray(batch.page_table), -1)
+    pages = table[active, : -(-length // batch.page_size)]
     for row, column in np.argwhere((pages >= 0) & (pages != pages.max(axis=0, initial=-1)))[:1]:
         raise ValueError(
             f"prefix_len is {length}, but entry {column} of page_table is {pages[row, column]} for "

@@ -143,4 +143,6 @@ def _mod(name: str, mod: Any, kind: Any) -> Callable[..., Any] | None:
         raise TypeError(f"{name} must return one array of {wanted}, got {results}")
     if results[0].shape not in ((), block):
         raise ValueError(f"{name} must be elementwise, but made {results[0].shape} of {block}")
-    return mod
+    if _checks.is_concrete(traced.consts):
+        return jax.tree_util.Partial(mod)
+    return mods.with_arrays_as_leaves(mod, takes_scores=name == "score_mod")

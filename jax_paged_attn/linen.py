@@ -81,7 +81,7 @@ class PagedAttention(linen.Module):
 
     @linen.nowrap
     def _with_rng(self, deterministic: bool = True, **options: Any) -> dict[str, Any]:
-        if deterministic or not self.dropout_rate:
+        if deterministic or not options.get("dropout_rate", self.dropout_rate):
             return options
         return options | {"dropout_rng": self.make_rng("dropout")}
 

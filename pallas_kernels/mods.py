@@ -1,11 +1,13 @@
-"""What a user's `score_mod` or `mask_mod` may do inside a kernel."""
+"""A user's `score_mod` or `mask_mod`: as a pytree, and what it may do inside a kernel."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
+from jax.tree_util import Partial
 
 from pallas_kernels.variant import At
 
@@ -20,11 +22,29 @@ _DTYPES = "float32", "int32", "bool"
 _SHAPE = 8, 128
 
 
-def trace(mod: Callable[..., Any], *, takes_scores: bool) -> Any:
+def trace(mod: Callable[..., Any], *, takes_scores: bool, shape: tuple[int, ...] = _SHAPE) -> Any:
     """The jaxpr of `mod` on one block."""
-    ints: Any = jax.ShapeDtypeStruct(_SHAPE, jnp.int32)
-    scores = jax.ShapeDtypeStruct(_SHAPE, jnp.float32)
+    ints: Any = jax.ShapeDtypeStruct(shape, jnp.int32)
+    scores = jax.ShapeDtypeStruct(shape, jnp.float32)
     return jax.make_jaxpr(mod)(*[scores] * takes_scores, At(ints, ints, ints, ints))
+
+
+def with_arrays_as_leaves(mod: Callable[..., Any], *, takes_scores: bool) -> Partial:
+    """For a mod that closes over tracers, which a backward pass would outlive.
+
+    The result's first argument is a dict of those that can have gradients.
+    """
+    traced = trace(mod, takes_scores=takes_scores, shape=())
+    arrays = dict(enumerate(traced.consts))
+    floats = {i: x for i, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    others = {i: x for i, x in arrays.items() if i not in floats}
+    return Partial(functools.partial(_elementwise, traced.jaxpr), floats, others)
+
+
+def _elementwise(jaxpr: Any, floats: dict[int, Any], others: dict[int, Any], *args: Any) -> Any:
+    arrays = [x for _, x in sorted((floats | others).items())]
+    one = jnp.vectorize(lambda *scalars: jax.core.eval_jaxpr(jaxpr, arrays, *scalars)[0])
+    return one(*jax.tree.leaves(args))
 
 
 def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str | None:
@@ -57,13 +77,13 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
-def for_gpu(mod: Callable[..., Any]) -> Callable[..., Any]:
+def for_gpu(mod: Callable[..., Any]) -> Partial:
     """The same function without what Mosaic GPU fails on: a boolean `not`, and calls."""
 
     def rewritten(*args: Any) -> Any:
         return _evaluate(jax.make_jaxpr(mod)(*args).jaxpr, jax.tree.leaves(args))[0]
 
-    return rewritten
+    return Partial(rewritten)
 
 
 def _evaluate(jaxpr: Any, args: list[Any]) -> list[Any]:

@@ -78,12 +78,12 @@ class Variant:
     window: Window = static((None, None))
     soft_cap: float | None = static(None)
     sqrt_alibi: bool = static(False)
-    score_mod: Callable[[jax.Array, At], jax.Array] | None = static(None)
-    mask_mod: Callable[[At], jax.Array] | None = static(None)
     dropout_rate: float = static(0.0)
     max_keys: int | None = static(None)  # Those that `per_score` describes. The rest are hidden.
     skips_prefix: bool = static(False)  # Whether sequences have a `kv_start`.
     always_masks: bool = static(False)  # Whether no block counts as clear.
+    score_mod: Any = None  # Each is a `Partial`, whose arguments are arrays that it closed over.
+    mask_mod: Any = None
     per_head: PerHead = PerHead()  # noqa: RUF009
     per_row: PerRow = PerRow()  # noqa: RUF009
     per_score: PerScore = PerScore()  # noqa: RUF009

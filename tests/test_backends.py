@@ -99,6 +99,14 @@ def test_the_operands_name_the_target_when_no_context_does():
     assert "paged_prefill" in traced(*args)
 
 
+@pytest.mark.parametrize("backend", ["mosaic_gpu-8.0"], indirect=True)
+def test_a_shape_that_cp_async_cannot_copy_is_refused(backend):
+    q, _, batch = operands(head_dim=80)
+    cache = operands(head_dim=80, dtype=jnp.float8_e5m2)[1]
+    answers = jpa.backends.explain(q, cache, batch, implementation=backend)
+    assert "multiples of 32" in answers["mosaic_gpu"]
+
+
 def test_explain_answers_for_an_instance():
     answers = jpa.backends.explain(
         *operands(), implementation=jpa.backends.MosaicGPU(interpret=True)

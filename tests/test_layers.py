@@ -101,6 +101,18 @@ def test_a_call_takes_masks_and_an_8_bit_cache():
     assert cache.dtype == jnp.int8 and 1e-4 < abs(out - want).max() < 0.05
 
 
+def test_training_ignores_padding_and_takes_dropout_for_one_call():
+    x, batch = np.concatenate([X, np.full((1, 24), np.nan, "f4")]), jpa.Batch.unpaged([9], None, 10)
+
+    def loss(layer):
+        out, _ = layer(x, None, batch, dropout_rate=0.5, dropout_rng=jax.random.key(0))
+        return out.sum(), out
+
+    grads, out = nnx.jit(nnx.grad(loss, has_aux=True))(make())
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(grads))
+    assert abs(out[:9] - definition(make(), X)).max() > 0.1
+
+
 def test_linen_has_every_field_of_nnx():
     fields = {x.name: x.default for x in dataclasses.fields(jpa.linen.PagedAttention)}
     for name, parameter in inspect.signature(jpa.nn.PagedAttention.__init__).parameters.items():

@@ -101,6 +101,31 @@ def test_values_and_gradients(backend, names):
     oracle.assert_matches(scenario, *map(np.asarray, results), **learned, **chosen)
 
 
+@pytest.mark.parametrize("backend", ["reference", "xla"], indirect=True)
+def test_gradients_reach_the_arrays_that_a_mod_closes_over(backend):
+    scenario = Scenario.random(Shapes(2, 1, dtype=jnp.float32), [(9, 9), (20, 20)])
+    q, k, v, batch = packed(scenario)
+    documents = np.arange(80) // 6
+
+    def mods(table, ids):
+        return {
+            "score_mod": lambda s, at: s + table[at.head, abs(at.q_pos - at.kv_pos) % 7],
+            "mask_mod": lambda at: ids[at.q_pos] == ids[at.kv_pos],
+        }
+
+    @jax.jit
+    def function(x, ids):
+        closed = mods(x["table"], ids)
+        return (jpa.ragged_attention(x["q"], k, v, batch, implementation=backend, **closed),)
+
+    def in_float64(x):
+        moved = unpacked(scenario, np.float64(x["q"]), k, v)
+        return oracle.attend_all(moved, **mods(x["table"], documents))[:1]
+
+    inputs = {"q": q, "table": np.random.default_rng(0).normal(size=(2, 7)).astype(np.float32)}
+    assert_gradients_match(lambda x: function(x, documents), in_float64, inputs, 2e-5)
+
+
 def dropped(implementation, key, dtype=jnp.float32):
     """Dropout's factor on each weight of a 60-token sequence, read off with V as the identity."""
     zeros, v = np.zeros((60, 2, 64), dtype), np.eye(60, 64, dtype=dtype)[:, None]

@@ -110,3 +110,16 @@ def test_a_write_has_gradients(backend):
         return jpa.write_kv(cache, k, k, batch, implementation=backend).to_pages()[0].sum()
 
     assert jax.grad(total)(jnp.zeros((3, 1, 64)))[:, 0, 0].tolist() == [1, 1, 0]
+
+
+@on_tpu
+def test_a_write_runs_inside_shard_map(backend):
+    mesh, by_page = jax.sharding.Mesh(jax.devices()[:1], ("x",)), jax.P("x")
+    cache = jpa.KVCache.create(num_pages=1, page_size=16, num_kv_heads=1, head_dim=64)
+    batch, k = jpa.Batch.create([2], [2], [[0]], page_size=16), jnp.ones((2, 1, 64))
+
+    @jax.shard_map(mesh=mesh, in_specs=by_page, out_specs=by_page)
+    def write(cache, k):
+        return jpa.write_kv(cache, k, k, batch, implementation=backend)
+
+    assert np.asarray(jax.jit(write)(cache, k).to_pages()[0], np.float32).sum() == 128

@@ -1,5 +1,7 @@
 """The options of attention on every backend, against float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,12 +198,12 @@ def test_sequences_may_have_freed_different_pages_of_their_prefix(backend):
     scenario = options.with_prefix(Scenario.random(SMALL, [(1, 100), (0, 0), (3, 70)]), 64)
     q, cache, batch = scenario.paged()
     table = np.array(options.share_pages(batch, 64).page_table)
-    table[0, :3], table[1] = -1, 10**6
-    attend = jax.jit(
-        lambda *x: jpa.shared_prefix_attention(*x, sliding_window=45, implementation=backend)
+    table[0, :3], table[1] = (-1, 31, 10**6), 10**6
+    attend = functools.partial(
+        jpa.shared_prefix_attention, sliding_window=45, implementation=backend
     )
-    for prefix_len in 64, 3, 0:
-        out = attend(q, cache, batch.with_page_table(table), prefix_len)
+    for run, prefix_len in (attend, 64), (jax.jit(attend), 64), (attend, 3), (attend, 0):
+        out = run(q, cache, batch.with_page_table(table), prefix_len)
         oracle.assert_matches(scenario, out, None, sliding_window=45)
 
 

@@ -39,8 +39,8 @@ class Call:
     sinks: Float[Array, " Hq"] | None = None
     mask: Bool[Array, "T keys"] | None = None
     bias: Float[Array, "T H keys"] | None = None
-    score_mod: Callable[[jax.Array, At], jax.Array] | None = static(None)
-    mask_mod: Callable[[At], jax.Array] | None = static(None)
+    score_mod: Callable[[jax.Array, At], jax.Array] | None = None
+    mask_mod: Callable[[At], jax.Array] | None = None
     q_scale: Float[Array, " Hq"] | None = None
     output_scale: Float[Array, " Hq"] | None = None
     out_dtype: jnp.dtype | None = static(None)

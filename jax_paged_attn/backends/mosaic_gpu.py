@@ -60,6 +60,11 @@ class MosaicGPU(PallasBackend):
         for launched, _ in self._launches(call):
             if self.block_q == 2 * ROWS and (reason := self._cannot_pair(launched)):
                 return reason
+        cache = call.cache
+        # cp.async shares 16 rows between four warps only if a row has an even number of 16 bytes.
+        odd = cache.dtype.itemsize == 1 and 80 in (cache.head_dim, cache.v_head_dim)
+        if odd and cache.page_size % 32 and not self._arch(call).tma:
+            return "before Hopper, 8-bit heads of 80 need pages in multiples of 32"
         tiles = 2 * call.batch.max_seqs + len(call.q) // ROWS + gpu.MOST_SPLIT_TARGET
         if tiles > gpu.MAX_TILES:
             return f"the batch may need more than the {gpu.MAX_TILES} tiles that a launch holds"

@@ -59,8 +59,9 @@ def _attend(call: Call, seq: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...
         terms = jnp.append(terms, jnp.broadcast_to(call.sinks[head], (tokens, heads, 1)), axis=-1)
 
     empty = (terms == -jnp.inf).all(axis=-1, keepdims=True)
-    lse = jax.nn.logsumexp(jnp.where(empty, 0, terms), axis=-1, keepdims=True)
-    weights = jnp.exp(terms - lse)[..., : len(k)]
+    terms = jnp.where(empty, 0, terms)
+    lse = jax.nn.logsumexp(terms, axis=-1, keepdims=True)
+    weights = jnp.where(empty, 0, jax.nn.softmax(terms)[..., : len(k)])
     if call.dropout_rate is not None and call.dropout_seeds is not None:
         kept = dropout.keeps(call.dropout_seeds[head], seq, at.q_pos, kv_pos, call.dropout_rate)
         weights = weights * kept / (1 - call.dropout_rate)

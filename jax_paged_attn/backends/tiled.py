@@ -115,9 +115,9 @@ class TiledBackend(Backend):
         shortest = jnp.where(active, seqs.kv_len, max_kv_len(call)).min()
         length = jnp.clip(call.prefix_len, 0, shortest)
 
-        # A sequence may have freed pages of the prefix that another still needs, and lists -1.
-        table = jnp.where(active[:, None], call.page_table, -1).max(axis=0, keepdims=True)
-        pages = pages_of(call, table)
+        # The others may have freed pages behind their window that this one still needs.
+        earliest = jnp.where(active, seqs.kv_len - seqs.q_len, max_kv_len(call)).argmin()
+        pages = pages_of(call, call.page_table[earliest][None])
         stop_row = seqs.first_row + seqs.q_len
         q_pos = jnp.arange(len(call.q), dtype=jnp.int32) + (seqs.kv_len - stop_row)[batch.seq_ids]
         lowest = jnp.where(batch.token_mask, q_pos, max_kv_len(call)).min()

@@ -176,7 +176,7 @@ class PagedAttention(nnx.Module):
         `options`, such as `mask`, `bias` and `dropout_rng`, go to `paged_attention` or
         `ragged_attention`, and override the layer's.
         """
-        self._check(x, batch, writes=True)
+        x = self._checked(x, cache, batch, writes=True)
         q, kv = jnp.split(self.qkv(x), [self.num_heads * self.head_dim], axis=-1)
         written = self._store(kv, cache, batch, layer, rope_tables)
         y = self._read(q, written, batch, layer, rope_tables, options)
@@ -192,7 +192,7 @@ class PagedAttention(nnx.Module):
         rope_tables: Tables = None,
     ) -> Any:
         """The first half of a call: the cache with the K and V of `x`, or for None `(k, v)`."""
-        self._check(x, batch, writes=True)
+        x = self._checked(x, cache, batch, writes=True)
         kv = some_columns(self.qkv, x, slice(self.num_heads * self.head_dim, None))
         return self._store(kv, cache, batch, layer, rope_tables)
 
@@ -207,17 +207,19 @@ class PagedAttention(nnx.Module):
         **options: Any,
     ) -> Float[Array, "T features"]:
         """The second half: reads what `write` gave, here or in another layer; writes nothing."""
-        self._check(x, batch, writes=False)
+        x = self._checked(x, cache, batch, writes=False)
         if not isinstance(cache, KVCache | tuple):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
         q = some_columns(self.qkv, x, slice(self.num_heads * self.head_dim))
         return self._read(q, cache, batch, layer, rope_tables, options)
 
-    def _check(self, x: jax.Array, batch: Batch, *, writes: bool) -> None:
+    def _checked(self, x: jax.Array, cache: Any, batch: Batch, *, writes: bool) -> jax.Array:
         if writes and self.shares_kv:
             raise ValueError("with shares_kv the layer has no K and V to write; call its attend")
         _checks.instance("batch", batch, Batch)
         _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
+        # In training, a padding row's NaN would reach the weights' gradients.
+        return x if isinstance(cache, KVCache) else jnp.where(batch.token_mask[:, None], x, 0)
 
     def _store(
         self, kv: jax.Array, cache: KVCache | None, batch: Batch, layer: Any, tables: Tables
@@ -243,11 +245,14 @@ class PagedAttention(nnx.Module):
             del options["local_window_size"]
         if overrides.get("return_lse"):
             raise TypeError("return_lse is not for a layer, which returns the projected output")
-        rng = overrides.pop("dropout_rng", None)
-        if rng is not None and self.dropout_rate:
+        rate, rng = (
+            overrides.pop("dropout_rate", self.dropout_rate),
+            overrides.pop("dropout_rng", None),
+        )
+        if rng is not None and rate:
             if isinstance(keys, KVCache):
                 raise ValueError("dropout_rng is only for the uncached form, with cache=None")
-            options |= {"dropout_rate": self.dropout_rate, "dropout_rng": rng}
+            options |= {"dropout_rate": rate, "dropout_rng": rng}
         if isinstance(keys, KVCache):
             out = paged_attention(q, keys, batch, layer=layer, **options | overrides)
         else:

@@ -118,7 +118,8 @@ def shared_prefix_attention(
     """
     call = describe_call(q, cache, batch, **options)
     check_reads(cache, batch, window=call.local_window_size)
-    call = dataclasses.replace(call, prefix_len=check_prefix(batch, prefix_len))
+    length = check_prefix(batch, prefix_len, call.local_window_size)
+    call = dataclasses.replace(call, prefix_len=length)
     return infer(select(implementation, call), call)
 
 

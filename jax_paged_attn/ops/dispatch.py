@@ -26,10 +26,10 @@ def run(backend: Backend, call: Call) -> Attended:
     return result if isinstance(backend, TiledBackend) else result.keep(call.batch.token_mask)
 
 
-_run_tiled = jax.custom_jvp(run, nondiff_argnums=(0,))
+_without_gradients = jax.custom_jvp(run, nondiff_argnums=(0,))
 
 
-@_run_tiled.defjvp
+@_without_gradients.defjvp
 def _refuse_gradients(backend: Backend, *_: object) -> Any:
     raise NotImplementedError(
         f"paged_attention is for inference, and has no gradient on {backend.name}; "
@@ -41,6 +41,6 @@ def _refuse_gradients(backend: Backend, *_: object) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def infer(backend: Backend, call: Call) -> Any:
     """The output, or `(output, lse)`."""
-    out, lse = (_run_tiled if isinstance(backend, TiledBackend) else run)(backend, call)
+    out, lse = (_without_gradients if isinstance(backend, TiledBackend) else run)(backend, call)
     out = saturate(out, call.q.dtype if call.out_dtype is None else call.out_dtype)
     return out if lse is None else (out, lse)

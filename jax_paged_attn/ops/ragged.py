@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
@@ -42,7 +43,7 @@ def ragged_attention(
     """Attention within each of the packed sequences, for encoders and for training.
 
     Memory is linear in length, in both passes. There are gradients for `q`, `k`, `v`, `sinks`,
-    `bias` and `alibi_slopes`, but not for arrays that a mod closes over.
+    `bias`, `alibi_slopes`, and the arrays that `score_mod` closes over.
 
     Args:
         q: Packed by `batch.q_lens`.
@@ -142,12 +143,12 @@ def _paged(k: jax.Array, v: jax.Array, batch: Batch) -> tuple[KVCache, Batch]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _attend(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
-    attend = _run_tiled if isinstance(backend, TiledBackend) and len(call.q) else run
+    attend = _with_gradients if isinstance(backend, TiledBackend) and len(call.q) else run
     out, lse = attend(backend, _in_pages(call, k, v))
     return out if lse is None else (out, lse)
 
 
-_run_tiled = jax.custom_vjp(run, nondiff_argnums=(0,))
+_with_gradients = jax.custom_vjp(run, nondiff_argnums=(0,))
 
 
 def _forward(backend: Backend, call: Call) -> tuple[Attended, Any]:
@@ -175,7 +176,9 @@ def _backward(backend: Backend, saved: Any, cotangents: Attended) -> tuple[Call]
     def as_pool(pool: jax.Array, grad: jax.Array) -> jax.Array:
         return like(pool, pad_to_multiple(grad.reshape(*pool.shape[:2], -1), LANES, 2))
 
-    none = jax.tree.map(lambda _: None, call)
+    none: Any = jax.tree.map(lambda _: None, call)
+    mod: Any = call.score_mod
+    tables = mod.args[:1] if mod else ()
     k, v = as_pool(call.cache._k, grads.k), as_pool(call.cache._v, grads.v)
     changed = dataclasses.replace(
         none,
@@ -184,8 +187,10 @@ def _backward(backend: Backend, saved: Any, cotangents: Attended) -> tuple[Call]
         bias=like(call.bias, grads.bias),
         alibi_slopes=like(call.alibi_slopes, grads.slopes),
         sinks=like(call.sinks, grads.sinks),
+        score_mod=mod
+        and Partial(mod.func, *jax.tree.map(like, tables, grads.tables), *none.score_mod.args[1:]),
     )
     return (changed,)
 
 
-_run_tiled.defvjp(_forward, _backward)
+_with_gradients.defvjp(_forward, _backward)

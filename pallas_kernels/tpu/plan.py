@@ -59,6 +59,7 @@ def plan(seqs: Sequences, variant: Variant, config: Config, *, tokens: int, tile
 
     def kernel(seqs: Sequences, tiles: Tiles, steps: Steps, work: Any) -> None:
         count = _list_tiles(seqs, variant, tile_rows, tiles)
+        tiles.packed[Tiles.size(capacity) - 1] = count
         used = _list_steps(tiles, count, config.block_q, steps, work)
 
         # These run only if there is at most one real step, whose block they avoid.

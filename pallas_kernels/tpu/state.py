@@ -50,18 +50,13 @@ class SoftmaxScratch(NamedTuple):
         return cls(*(pltpu.VMEM(shape, jnp.float32) for shape in shapes))
 
     def reset(self, unit: Index) -> None:
-        empty = self.max.shape[1:], self.sum.shape[2:], self.acc.shape[2:]
-        values = LOWEST, 0.0, 0.0
-        self.store(
-            0, unit, Softmax(*map(functools.partial(jnp.full, dtype="float32"), empty, values))
-        )
+        self.max[unit] = jnp.full(self.max.shape[1:], LOWEST, jnp.float32)
+        for ref in self.sum, self.acc:
+            ref[0, unit] = jnp.zeros(ref.shape[2:], jnp.float32)
 
     def load(self, side: Index, unit: Index) -> Softmax:
         return Softmax(self.max[unit], self.sum[side, unit], self.acc[side, unit])
 
     def store(self, side: Index, unit: Index, state: Softmax) -> None:
         self.max[unit] = state.max
-        self.store_sums(side, unit, state)
-
-    def store_sums(self, side: Index, unit: Index, state: Softmax) -> None:
         self.sum[side, unit], self.acc[side, unit] = state.sum, state.acc

@@ -48,7 +48,7 @@ def write(
     )
     k, v = pl.pallas_call(
         kernel,
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in pools],
+        jax.eval_shape(list, pools),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(lax.div(used + (block - 1), jnp.int32(block)),),

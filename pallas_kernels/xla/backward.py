@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from pallas_kernels.pages import Pages, pad_to_multiple
@@ -30,6 +31,7 @@ class Gradients(NamedTuple):
     bias: Any
     slopes: Any
     sinks: Any
+    tables: Any  # A tuple that holds `score_mod`'s first argument, if it has one.
 
 
 class _Rows(NamedTuple):
@@ -73,7 +75,10 @@ def backward(
         zeros(rows.q),
         zeros(pages.k, form.kv_heads, form.head_dim),
         zeros(pages.v, form.kv_heads, form.v_head_dim),
-        *map(zeros, (blocked_bias, variant.per_head.slope, variant.per_head.sink)),
+        bias=zeros(blocked_bias),
+        slopes=zeros(variant.per_head.slope),
+        sinks=zeros(variant.per_head.sink),
+        tables=jax.tree.map(zeros, _tables(variant)),
     )
     total = lax.fori_loop(
         0,
@@ -84,6 +89,10 @@ def backward(
     if bias is not None:
         total = total._replace(bias=total.bias.reshape(*bias.shape[:2], -1)[..., : bias.shape[2]])
     return total._replace(q=total.q[:tokens])
+
+
+def _tables(variant: Variant) -> tuple[Any, ...]:
+    return () if variant.score_mod is None else variant.score_mod.args[:1]
 
 
 def _add_tile(
@@ -122,21 +131,25 @@ def _add_block(
     seen = options.visible(at, tile.key_start, tile.key_stop, dots)
     seen &= tile.owns(tile.window + blocks.row[..., None])
 
-    def logits(dots: jax.Array, bias: Any, slope: Any) -> jax.Array:
+    def logits(dots: jax.Array, bias: Any, slope: Any, tables: Any) -> jax.Array:
         # A hidden score may have a NaN derivative, which selecting its inputs keeps from them.
         dots, bias = jax.tree.map(lambda x: jnp.where(seen, x, 0), (dots, bias))
+        mod = options.score_mod
         changed = dataclasses.replace(
             options,
+            score_mod=mod and Partial(mod.func, *tables, *mod.args[1:]),
             per_head=options.per_head._replace(slope=slope),
             per_score=options.per_score._replace(bias=bias),
         )
         return changed.logits(dots, at)
 
-    scores, pull_back = jax.vjp(logits, dots, options.per_score.bias, options.per_head.slope)
+    scores, pull_back = jax.vjp(
+        logits, dots, options.per_score.bias, options.per_head.slope, _tables(options)
+    )
     p = jnp.where(seen, jnp.exp2(scores - rows.lse[..., None] * LOG2_E), 0)
     kept = options.drop(p, at)
     d_scores = kept * einsum("hqd,hkd->hqk", d_out, v) - p * rows.baseline[..., None]
-    d_dots, d_bias, d_slope = pull_back(d_scores * math.log(2))
+    d_dots, d_bias, d_slope, d_tables = pull_back(d_scores * math.log(2))
 
     def add_pages(pool: jax.Array, weights: jax.Array, x: jax.Array) -> jax.Array:
         new = einsum("hqk,hqd->khd", weights.astype(dtype), x)
@@ -151,4 +164,5 @@ def _add_block(
             lambda x, d: x.at[blocks.score_index(x, block)].add(d), total.bias, d_bias
         ),
         slopes=jax.tree.map(lambda x, d: x.at[blocks.head].add(d), total.slopes, d_slope),
+        tables=jax.tree.map(jnp.add, total.tables, d_tables),
     )

@@ -7,7 +7,7 @@ none is issued outside this package. Its comments cite these rules, which are Mo
    before the barrier can complete again. None is left unawaited at the end.
 2. A buffer is overwritten only after its readers have finished. Each matmul here returns only
    once its wgmma has.
-3. `commit_smem` stands between ordinary accesses to a buffer and TMA's or wgmma's, either way.
+3. `commit_smem` stands between ordinary accesses to a buffer and TMA's or wgmma's that follow.
 4. Copies to and from a swizzled buffer start on multiples of `ROW_TILE` rows, and on multiples of
    the swizzle's width in columns.
 5. No copy is in flight when its buffer is reused or the thread block ends.

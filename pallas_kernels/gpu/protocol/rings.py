@@ -73,7 +73,10 @@ class Ring(abc.ABC):
     def _await(self, block: jax.Array) -> None: ...
 
     def _widen(self, slot: jax.Array, start: jax.Array) -> tuple[Any, Any]:
-        """The matmuls take 16-bit operands. Rule 2 holds, since there is one consumer."""
+        """The matmuls take 16-bit operands.
+
+        Rule 2 holds since there is one consumer, whose warps Mosaic joins before each store.
+        """
         memory, config = self.memory, self.config
 
         def widened(ring: Any, rows: Any) -> jax.Array:
