@@ -191,7 +191,11 @@ class KVCache:
     def _gather(self, pages: jax.Array, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         """The pages end to end, as `[keys, kv_heads, dim]`. Scaled values come as float32."""
         ids = self._read_ids(pages, layer)
-        stored = self._to_heads(*(x[ids].reshape(-1, x.shape[-1]) for x in (self._k, self._v)))
+        k, v = (x[ids].reshape(-1, x.shape[-1]) for x in (self._k, self._v))
+        return self._as_read(k, v, layer)
+
+    def _as_read(self, k: Any, v: Any, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
+        stored = self._to_heads(k, v)
         k, v = (
             x if scale is None else x.astype(jnp.float32) * scale[:, None]
             for x, scale in zip(stored, self._scales(layer), strict=True)

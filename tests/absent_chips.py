@@ -29,3 +29,8 @@ def compile_for(chip, jitted, *args):
 def kernels_in(compiled):
     """The names of our Pallas kernels in an executable, one for each call."""
     return sorted(name for name, _ in chips.kernel_calls(compiled))
+
+
+def ptxas_complaints(log):
+    """The lines of ptxas's report that tell of spills or of lost performance."""
+    return re.findall(r"^.*(?:[1-9]\d* bytes spill|warning|Performance Loss).*$", log, re.M)

@@ -16,7 +16,7 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 
-RUNNING, VOCAB, MAX_LEN = 256, 64, 1024
+RUNNING, VOCAB = 256, 64
 # Layers of the model, requests in the queue, and pages in the pool.
 SETTINGS = [(1, 100, 16_384), (1, 10_000, 100_000), (32, 10_000, 100_000)]
 
@@ -51,7 +51,6 @@ class Load:
             num_pages=pages,
             page_size=16,
             max_num_seqs=RUNNING,
-            max_model_len=MAX_LEN,
         )
         for _ in range(1000):  # Compiles, and spreads the requests' ages.
             self.step()

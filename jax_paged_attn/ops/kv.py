@@ -1,7 +1,10 @@
 """Writing, reading and copying the contents of a cache."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,6 +21,18 @@ from jax_paged_attn.backends.target import Target, find_target
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.cache import KVCache
 from pallas_kernels.pages import scatter
+
+_watcher: contextvars.ContextVar[Any] = contextvars.ContextVar("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching_writes(watcher: Callable[[Any], None] | None) -> Iterator[None]:
+    """Each `write_kv` traced meanwhile calls `watcher((k, v))`, with what `read_kv` should give."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def write_kv(
@@ -41,6 +56,8 @@ def write_kv(
     target = find_target(k, v, cache)
     backend = named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
     check_writes(cache, batch)
+    if watcher := _watcher.get():
+        jax.debug.callback(watcher, cache._as_read(*cache._as_stored(k, v, layer), layer))
     return _write(backend, target, cache, k, v, batch.slots, layer)
 
 

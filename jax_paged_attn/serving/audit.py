@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.generation import Generation
 from jax_paged_attn.serving.limits import Limits
 from jax_paged_attn.serving.plan import Plan
+from jax_paged_attn.serving.runner import Runner
 
 Values = tuple[bytes, ...]  # One token's K and V, for each layer.
 
@@ -22,8 +24,8 @@ Values = tuple[bytes, ...]  # One token's K and V, for each layer.
 class Audit:
     """Files what a step wrote under the text that it was computed from, never under its page.
 
-    So it shares nothing with the pool's bookkeeping, and finds a page that was overwritten,
-    wrongly shared or not copied.
+    So it shares nothing with the pool's bookkeeping, and finds a write that was lost, and a page
+    that was overwritten, wrongly shared or not copied.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -31,15 +33,24 @@ class Audit:
         # Rounding depends on the batch, so one text may have been written in several ways.
         self._written: dict[bytes, set[Values]] = collections.defaultdict(set)
 
-    def check(self, plan: Plan, caches: Any, tables: np.ndarray) -> None:
+    def check(self, plan: Plan, runner: Runner) -> None:
         """Call it after the step has been launched, and before it is committed."""
-        pools, old = kv_caches(caches), []
+        pools, tables, old = kv_caches(runner.caches), np.array(runner.table), []
+        jax.effects_barrier()
+        writes, rows = jax.device_get(runner.writes), itertools.count()
         for index, generation in enumerate(plan.generations):
             texts = _texts(generation, plan.drafts.get(generation, []))
             stop, table = plan.kv_lens[index], tables[plan.seats[index]]
             start = stop - plan.q_lens.get(index, 1)
             for position, page, values in self._read(pools, table, start, stop):
                 if position >= start:
+                    row = next(rows)
+                    if any(k[row].tobytes() + v[row].tobytes() not in values for k, v in writes):
+                        raise RuntimeError(
+                            f"page {page} lacks a K and V that this step wrote for position "
+                            f"{position} of request {generation.request_id}; does the model return "
+                            "the caches that write_kv gave it?"
+                        )
                     self._written[texts[position]].add(values)
                 else:  # Checked last, since another sequence may have written it in this step.
                     old.append((generation, position, page, texts[position], values))

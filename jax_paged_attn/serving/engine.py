@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,8 @@ class Engine:
             `config.max_position_embeddings`, or what the pool holds if that is less.
         eos_token_ids: Tokens that end a request.
         sliding_window: A promise that no layer looks further back, so that older pages can be
-            freed. By default the model's `sliding_window`, if it has one.
+            freed. A `Decoder` needs none: its own is used.
+        cache_options: More keywords for `model.init_caches`, such as an 8-bit `dtype` and scales.
         memory_fraction: The default pool's share of free memory: 0.8, or 0.05 on a CPU.
         enable_prefix_caching: Whether requests reuse the pages of prefixes seen before.
         num_speculative_tokens: Turns on speculative decoding, with drafts of up to this length.
@@ -66,6 +68,7 @@ class Engine:
         max_model_len: int | None = None,
         eos_token_ids: Iterable[int] = (),
         sliding_window: int | None = None,
+        cache_options: Mapping[str, Any] | None = None,
         memory_fraction: float | None = None,
         enable_prefix_caching: bool = True,
         num_speculative_tokens: int | None = None,
@@ -80,9 +83,14 @@ class Engine:
             compilation_cache.set_cache_dir(os.path.expanduser(compilation_cache_dir))
             compilation_cache.reset_cache()
         self._model, self._weights = model, Weights(model)
+
+        def init_caches(model: Any, **sizes: int) -> Any:
+            return model.init_caches(**sizes, **(cache_options or {}))
+
         limits = sizing.choose_limits(
             model,
             self._weights.home.device_set,
+            functools.partial(init_caches, model),
             num_pages=num_pages,
             page_size=page_size,
             max_num_seqs=max_num_seqs,
@@ -95,7 +103,12 @@ class Engine:
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
         self.max_model_len = limits.max_len
         self._intake = Intake(self._weights, limits, eos_token_ids, tokenizer)
-        runner = Runner(model, self._weights, limits, self._intake.embed_dtype)
+        make_pool = functools.partial(
+            init_caches, num_pages=self.num_pages, page_size=self.page_size
+        )
+        runner = Runner(
+            make_pool, self._weights, limits, self._intake.embed_dtype, keep_writes=check_kv
+        )
         if check_kv and not kv_caches(runner.caches):
             raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
         self._loop = Loop(runner, limits, prefix_caching=prefix_caching, check_kv=check_kv)
@@ -143,7 +156,7 @@ class Engine:
             check_kernels(self._model, runner.caches, self.page_size)
             self._kernels_checked = True
         with self._loop.transaction():
-            runner.warm_up(self._loop.scheduler.tables.rows, embed_dim, progress)
+            runner.warm_up(embed_dim, progress)
             if self._check_kv:
                 read_page(kv_caches(runner.caches), np.int32(0))
 
@@ -193,7 +206,10 @@ class Engine:
     def stream(
         self, prompts: Sequence[Tokens], params: Params = None
     ) -> Generator[RequestOutput, None, None]:
-        """As `generate`, but yields an output whenever one grows. Closing it aborts the rest."""
+        """As `generate`, but yields an output whenever one grows. Closing it aborts the rest.
+
+        It also runs and yields any request that is added while it is open.
+        """
         requests = self._requests(prompts, params)
 
         def outputs() -> Generator[RequestOutput, None, None]:
@@ -213,6 +229,7 @@ class Engine:
         with self._loop.transaction():
             self._weights.set(arrays)
             self._loop.restart()
+            self._loop.runner.release_pool()  # Its scales may come from the weights.
 
     def release_pool(self) -> None:
         """Frees the pool's memory. Unfinished requests keep their tokens, and are recomputed."""
@@ -226,9 +243,18 @@ class Engine:
             self._loop.runner.ensure_pool()
 
     def _follow_model(self) -> None:
-        """Takes up weights that were changed in the model itself, as an optimiser does."""
-        if self._weights.model_changed():
-            self.update_weights({})
+        """Takes up weights that were changed in the model itself, as an optimiser does.
+
+        Running requests keep their pages, or with an update at every step they would never end.
+        """
+        if not self._weights.model_changed():
+            return
+        if not self.num_unfinished:
+            return self.update_weights({})
+        arrays = self._weights.checked({})
+        with self._loop.transaction():
+            self._weights.set(arrays)
+            self._loop.scheduler.forget_prefixes()
 
     def _requests(self, prompts: Sequence[Tokens], params: Params) -> list[list[Generation]]:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)

@@ -83,7 +83,7 @@ class Generation:
             self.finish_reason = "length"
 
     def output(self) -> RequestOutput:
-        """Made in constant time, without `__init__`: the output copies a list when it is read."""
+        """Until the last, made in constant time: the output copies a list when it is read."""
         fields = self._fixed_fields.copy()
         fields["_count"] = len(self.logprobs)
         if self.finish_reason:
@@ -94,7 +94,7 @@ class Generation:
             self.shown = len(text)
         output = _new(RequestOutput)
         _set(output, "__dict__", fields)
-        return output
+        return dataclasses.replace(output) if self.finish_reason else output
 
     def take_back(self, output: RequestOutput) -> None:
         """For an output that never reached the caller."""

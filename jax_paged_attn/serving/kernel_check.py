@@ -1,5 +1,6 @@
 """Warm-up's check of the attention kernels, at the model's own head sizes."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -32,8 +33,12 @@ class _Heads(NamedTuple):
 
 def check_kernels(model: Any, caches: Any, page_size: int) -> None:
     """Raises `RuntimeError` if a backend that the model uses disagrees with the reference."""
-    for heads in _configurations(model, caches):
-        error, tolerance = _error(heads, page_size), max(4 * jnp.finfo(heads.dtype).eps, 1e-4)
+    stored = {cache.dtype for cache in kv_caches(caches) if cache.dtype.itemsize == 1}
+    for heads, narrow in itertools.product(_configurations(model, caches), stored or [None]):
+        error, tolerance = (
+            _error(heads, page_size, narrow),
+            max(4 * jnp.finfo(heads.dtype).eps, 1e-4),
+        )
         if not error <= tolerance:
             raise RuntimeError(
                 f"attention on {jax.devices()[0].device_kind} is {error:.3g} away from the "
@@ -55,7 +60,8 @@ def _computed_in(cache: KVCache) -> Any:
     return cache.dtype if cache.dtype.itemsize > 1 else jnp.dtype(jnp.bfloat16)
 
 
-def _error(heads: _Heads, page_size: int) -> float:
+def _error(heads: _Heads, page_size: int, narrow: Any) -> float:
+    """`narrow` is the cache's dtype, if that has 8 bits."""
     rng = np.random.default_rng(0)
 
     def uniform(*shape: int) -> np.ndarray:
@@ -73,6 +79,9 @@ def _error(heads: _Heads, page_size: int) -> float:
 
     def attend(implementation: Implementation) -> np.ndarray:
         cache = KVCache.from_pages(k_pages, v_pages)
+        if narrow is not None:
+            pages = ((64 * x).astype(narrow) for x in (k_pages, v_pages))
+            cache = KVCache.from_pages(*pages, k_scale=1 / 64, v_scale=1 / 64)
         cache = write_kv(cache, jnp.asarray(k), jnp.asarray(v), batch, None, implementation)
         out = paged_attention(
             jnp.asarray(q, heads.dtype),

@@ -134,9 +134,9 @@ class Loop:
         plan = self.scheduler.schedule()
         if not plan.tokens:
             return None
-        flight = self.runner.launch(plan, self.scheduler.tables.rows)
+        flight = self.runner.launch(plan, self.scheduler.tables.take_edits())
         if self._audit:
-            self._audit.check(plan, self.runner.caches, self.scheduler.tables.rows)
+            self._audit.check(plan, self.runner)
         return flight
 
     def _commit(self, flight: Flight) -> list[Generation]:

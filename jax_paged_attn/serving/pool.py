@@ -1,4 +1,4 @@
-"""Which pages are in use, and which hold a known prefix. Every operation takes constant time."""
+"""Which pages are in use, and which hold a known prefix. Operations take constant time."""
 
 import collections
 
@@ -52,6 +52,11 @@ class PagePool:
         """Offers a full page, which must never be written again. The first with a key stays."""
         if key not in self._by_key:
             self._by_key[key], self._key_of[page] = page, key
+
+    def forget(self) -> None:
+        """Withdraws every key. This alone takes time in proportion to the pool."""
+        self._blank += self._idle
+        self._idle, self._by_key, self._key_of = collections.OrderedDict(), {}, {}
 
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)

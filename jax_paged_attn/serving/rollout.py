@@ -108,7 +108,7 @@ class _Progress(NamedTuple):
     caches: Any
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _rollout(
     graph: Any,
     params: SamplingParams,

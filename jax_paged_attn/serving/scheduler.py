@@ -46,6 +46,12 @@ class Scheduler:
             self.decoders.leave(place)
             self.tables.vacate(generation, place)
 
+    def forget_prefixes(self) -> None:
+        """Keeps all that has been computed so far from any later request."""
+        self.tables.pool.forget()
+        for place in self.running.values():
+            place.published = self.limits.pages_for(self.limits.max_len)
+
     def schedule(self) -> Plan:
         """Spends the token budget in order of admission.
 

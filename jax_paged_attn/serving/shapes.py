@@ -18,6 +18,11 @@ class Shape(NamedTuple):
     seqs: int
     draws: int
 
+    @property
+    def edits(self) -> int:
+        """The changes to the page table that a step can carry: a new page and a freed one a row."""
+        return 2 * self.rows
+
 
 class Inputs(NamedTuple):
     """A step's arrays, as parts of one flat array, so that they take one transfer."""
@@ -27,19 +32,19 @@ class Inputs(NamedTuple):
     kv_lens: Any
     draw_rows: Any  # [draws]: the row of the batch that each is drawn after.
     draw_words: Any  # [draws, SEAT_WORDS]
-    table: Any  # [seqs, max_pages]
+    seats: Any  # [seqs]: the rows of the page table, which stays on the device.
+    edits: Any  # [edits, 3]: seat, column and page. A negative seat is padding.
 
     @staticmethod
     def sizes(shape: Shape) -> tuple[int, ...]:
-        """Of all but the table, which takes the rest."""
-        return shape.rows, shape.seqs, shape.seqs, shape.draws, shape.draws * SEAT_WORDS
+        seqs, draws = shape.seqs, shape.draws
+        return shape.rows, seqs, seqs, draws, draws * SEAT_WORDS, seqs, 3 * shape.edits
 
     @classmethod
     def within(cls, flat: Any, shape: Shape) -> "Inputs":
-        ends = itertools.pairwise((0, *itertools.accumulate(cls.sizes(shape)), None))
-        tokens, q_lens, kv_lens, rows, words, table = (flat[start:stop] for start, stop in ends)
-        words, table = words.reshape(shape.draws, -1), table.reshape(shape.seqs, -1)
-        return cls(tokens, q_lens, kv_lens, rows, words, table)
+        ends = itertools.pairwise((0, *itertools.accumulate(cls.sizes(shape))))
+        *lengths, words, seats, edits = (flat[start:stop] for start, stop in ends)
+        return cls._make((*lengths, words.reshape(shape.draws, -1), seats, edits.reshape(-1, 3)))
 
 
 def all_shapes(limits: Limits) -> list[Shape]:
@@ -60,13 +65,15 @@ def smallest_fit(shapes: list[Shape], plan: Plan) -> Shape:
     return next(s for s in shapes if s.decode_only == wanted and s.rows >= len(plan.tokens))
 
 
-def pack(plan: Plan, shape: Shape, tables: np.ndarray, seat_words: np.ndarray) -> np.ndarray:
-    """The flat array of `Inputs`. `tables` and `seat_words` have a row for each seat."""
-    flat = np.zeros(sum(Inputs.sizes(shape)) + shape.seqs * tables.shape[1], np.int32)
+def pack(plan: Plan, shape: Shape, edits: list[Any], seat_words: np.ndarray) -> np.ndarray:
+    """The flat array of `Inputs`. `seat_words` has a row for each seat."""
+    flat = np.zeros(sum(Inputs.sizes(shape)), np.int32)
     inputs, count = Inputs.within(flat, shape), len(plan.generations)
-    seats = np.array(plan.seats)
+    seats = np.array(plan.seats, np.int32)
     inputs.tokens[: len(plan.tokens)] = plan.tokens
-    inputs.table[:count] = tables.take(seats, axis=0)
+    inputs.seats[:count] = seats
+    inputs.edits[: len(edits)] = np.reshape(edits, (-1, 3))
+    inputs.edits[len(edits) :] = -1
     inputs.kv_lens[:count] = plan.kv_lens
     inputs.q_lens[:count] = 1
     for index, q_len in plan.q_lens.items():

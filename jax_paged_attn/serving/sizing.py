@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ _HOST_SHARE = 0.05  # Other programs need the host's memory too.
 def choose_limits(
     model: Any,
     devices: Iterable[Any],
+    init_caches: Callable[..., Any],
     *,
     num_pages: int | None,
     page_size: int | None,
@@ -43,7 +44,13 @@ def choose_limits(
         raise ValueError(f"memory_fraction must be at most 1, got {memory_fraction}")
     if num_pages is None:
         pages = _default_num_pages(
-            model, devices, memory_fraction, page_size=size, max_seqs=seqs, max_len=asked
+            model,
+            devices,
+            init_caches,
+            memory_fraction,
+            page_size=size,
+            max_seqs=seqs,
+            max_len=asked,
         )
     else:
         pages = _checks.integer("num_pages", num_pages)
@@ -75,16 +82,16 @@ def trained_length(model: Any) -> int | None:
 
 
 def window_of(model: Any, asked: int | None) -> int | None:
-    """How far back the model's widest layer looks, by the caller's word or the model's own."""
-    own, asked = getattr(model, "sliding_window", None), _optional("sliding_window", asked)
-    own = own if isinstance(own, int) and own > 0 else None
-    if asked is None:
-        return own
-    if own is not None and asked < own:
-        raise ValueError(f"sliding_window is {asked}, but the model looks back over {own} tokens")
-    if own is None and isinstance(model, Decoder):
+    """How far back the model's widest layer looks, by the caller's word or a `Decoder`'s own."""
+    asked = _optional("sliding_window", asked)
+    if not isinstance(model, Decoder):
+        return asked
+    own = model.sliding_window
+    if asked and not own:
         raise ValueError(f"sliding_window is {asked}, but the model has layers without a window")
-    return asked
+    if asked and own and asked < own:
+        raise ValueError(f"sliding_window is {asked}, but the model looks back over {own} tokens")
+    return asked or own
 
 
 def _pages_that_fit(device: Any, page_bytes: int, fraction: float | None) -> int:
@@ -100,6 +107,7 @@ def _pages_that_fit(device: Any, page_bytes: int, fraction: float | None) -> int
 def _default_num_pages(
     model: Any,
     devices: Iterable[Any],
+    init_caches: Callable[..., Any],
     fraction: float | None,
     *,
     page_size: int,
@@ -107,7 +115,7 @@ def _default_num_pages(
     max_len: int | None,
 ) -> int:
     """What fits on the fullest device, within what requests can use and what a long one needs."""
-    page = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
+    page = jax.eval_shape(lambda: init_caches(num_pages=1, page_size=page_size))
     page_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(page))
     longest = max_len or trained_length(model) or _FEWEST_POOL_TOKENS
     usable = max_seqs * math.ceil(longest / page_size)

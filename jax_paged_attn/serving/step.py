@@ -20,7 +20,7 @@ def make_step(model: Any, *, sliding_window: int | None = None) -> "Step":
     The result is called as `step(nnx.state(model), token_ids, caches, batch, logit_rows=None)` and
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
     Logits are computed for `logit_rows` only, which defaults to `batch.last_tokens`.
-    Pages behind `sliding_window`, by default the model's, may be -1 in the table.
+    Pages behind `sliding_window`, by default a `Decoder`'s own, may be -1 in the table.
     """
     return Step(_jit_step(model), window_of(model, sliding_window))
 
@@ -68,7 +68,7 @@ def trace_step(graph: Any, state: Any, page_size: int, **embeds: Any) -> tuple[A
     return _one_token.eval_shape(graph, state, np.zeros(1, np.int32), batch, embeds)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit  # As a pytree the graph is compared, not hashed, so its attributes need no hash.
 def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
     model = nnx.merge(graph, state)
     caches = model.init_caches(num_pages=1, page_size=batch.page_size)

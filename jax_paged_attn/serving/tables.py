@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from jax_paged_attn.serving.generation import Generation, Placement
 from jax_paged_attn.serving.limits import Limits
 from jax_paged_attn.serving.pool import PagePool
@@ -24,8 +22,12 @@ class PageTables:
         self.limits, self._prefix_caching = limits, prefix_caching
         self.pool = PagePool(limits.num_pages)
         self.free_seats = list(reversed(range(limits.max_seqs)))
-        # Each seat's `pages`, kept as an array so that a step need not convert them.
-        self.rows = np.full((limits.max_seqs, limits.pages_for(limits.max_len)), -1, np.int32)
+        self.edits: dict[tuple[int, int], int] = {}  # By seat and column, for the device's table.
+
+    def take_edits(self) -> list[tuple[int, int, int]]:
+        """Each `(seat, column, page)` that has changed since the last call."""
+        edits, self.edits = self.edits, {}
+        return [(*place, page) for place, page in edits.items()]
 
     def cached_prefix(self, generation: Generation) -> Prefix:
         """The longest in the prefix cache that leaves a token to compute, for its logits."""
@@ -71,14 +73,14 @@ class PageTables:
             pages.append(self.pool.allocate())
             copies.append((partial, pages[-1]))
         place = Placement(self.free_seats.pop(), pages, prefix.length, freed, published=whole)
-        self.rows[place.seat, : len(pages)] = pages
+        self.edits.update(((place.seat, column), page) for column, page in enumerate(pages))
         return place
 
     def reserve(self, place: Placement, tokens: int) -> int:
         """Makes room for up to `tokens` more, and says for how many the free pages sufficed."""
         size, pages = self.limits.page_size, place.pages
         while len(pages) * size < place.cached + tokens and self.pool.num_free:
-            self.rows[place.seat, len(pages)] = page = self.pool.allocate()
+            self.edits[place.seat, len(pages)] = page = self.pool.allocate()
             pages.append(page)
         return min(tokens, len(pages) * size - place.cached)
 
@@ -98,7 +100,7 @@ class PageTables:
         while place.freed < self.limits.first_visible_page(place.cached):
             self.publish(generation, place)
             self.pool.release(place.pages[place.freed])
-            self.rows[place.seat, place.freed] = place.pages[place.freed] = -1
+            self.edits[place.seat, place.freed] = place.pages[place.freed] = -1
             place.freed += 1
 
     def vacate(self, generation: Generation, place: Placement) -> None:

@@ -50,8 +50,19 @@ class Weights:
         return jax.device_put(x, x.sharding if there else self.home)
 
     def model_changed(self) -> bool:
-        """Whether the model was updated in place since the weights were last set."""
-        return any(map(operator.is_not, self._model_values(), self._seen_values))
+        """Whether the model was updated in place since the weights were last set.
+
+        `nnx.jit` leaves new arrays in a model that it only read, so those are compared by value.
+        """
+        if not any(map(operator.is_not, self._model_values(), self._seen_values)):
+            return False
+        leaves = jax.tree.leaves(self.model_state)
+        pairs = list(zip(leaves, self._seen_leaves, strict=True))
+        self._seen_leaves = [new if _same(new, seen) else seen for new, seen in pairs]
+        if any(map(operator.is_not, leaves, self._seen_leaves)):
+            return True
+        self._seen_values = self._model_values()
+        return False
 
     def checked(self, state: Any) -> list[jax.Array]:
         """The arrays, with any that changed in the model and then those of `state` in place."""
@@ -82,6 +93,14 @@ class Weights:
 
     def _model_values(self) -> list[Any]:
         return [variable.get_raw_value() for variable in self._variables]
+
+
+def _same(new: Any, seen: Any) -> bool:
+    if new is seen or (isinstance(seen, jax.Array) and seen.is_deleted()):
+        return new is seen
+    if jnp.issubdtype(jnp.result_type(seen), jax.dtypes.prng_key):
+        new, seen = jax.random.key_data(new), jax.random.key_data(seen)
+    return bool(jnp.array_equal(new, seen, equal_nan=True))
 
 
 def _names(state: Any) -> list[str]:

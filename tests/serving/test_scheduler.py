@@ -44,6 +44,7 @@ class Machine:
             max_drafts=drafts,
         )
         self.limits, self.stats = limits, jpa.EngineStats()
+        self.table = {}  # The device's.
         self.scheduler = Scheduler(
             limits, self.stats, prefix_caching=rng.random() < 0.8, can_copy=rng.random() < 0.8
         )
@@ -83,6 +84,7 @@ class Machine:
         scheduler, limits = self.scheduler, self.limits
         decoding = [g for g in scheduler.running if g in self.caught_up]
         plan = scheduler.schedule()
+        self.table |= {(seat, i): page for seat, i, page in scheduler.tables.take_edits()}
         if not plan.tokens:
             assert not scheduler.running and not scheduler.waiting
             return None
@@ -99,7 +101,7 @@ class Machine:
 
     def slot(self, seat, position):
         column, offset = divmod(position, self.limits.page_size)
-        return self.scheduler.tables.rows[seat, column], offset
+        return self.table[seat, column], offset
 
     def write(self, plan, i, tokens):
         generation, seat, stop = plan.generations[i], plan.seats[i], plan.kv_lens[i]

@@ -80,6 +80,9 @@ def test_soak(compilations):
         assert engine.num_free_pages == 40
         assert min(stats.preemptions, stats.prefix_hit_tokens, stats.copied_pages) > 0
         assert len({place for (place, _), out in run.items() if out.finish_reason}) == 2000
+        for place, (_, params) in enumerate(requests):
+            ends = [getattr(run.get((place, i)), "finish_reason", None) for i in range(params.n)]
+            assert all(ends) or "abort" in ends
         assert 50 < sum(out.finish_reason == "abort" for out in run.values()) < 1000
     assert engines[0].stats.accepted_draft_tokens > 0
 

@@ -95,7 +95,9 @@ def default_limits(model, devices, **options):
     unset = "num_pages", "max_model_len", "sliding_window", "memory_fraction"
     sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
     options = dict.fromkeys(unset) | sizes | options
-    return sizing.choose_limits(model, devices, num_speculative_tokens=None, **options)
+    return sizing.choose_limits(
+        model, devices, model.init_caches, num_speculative_tokens=None, **options
+    )
 
 
 @pytest.mark.parametrize(
