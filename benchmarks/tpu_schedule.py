@@ -174,12 +174,14 @@ def ours_relayout(chip: str, page_size: int) -> Figures:
     return figures
 
 
-def _peer(page_size: int, **blocks: int) -> tuple[Any, ...]:
+def _peer(page_size: int, vmem_mib: int = 60, **blocks: int) -> tuple[Any, ...]:
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     ints = (SEQS,), (SEQS, CONTEXT // page_size), (SEQS + 1,), (1,)
     return (
-        jax.jit(functools.partial(ragged_paged_attention, vmem_limit_bytes=60 << 20, **blocks)),
+        jax.jit(
+            functools.partial(ragged_paged_attention, vmem_limit_bytes=vmem_mib << 20, **blocks)
+        ),
         _array(TOKENS, HEADS, DIM),
         _array(8192, page_size, 2 * KV_HEADS, DIM),
         *(_array(*shape, dtype="int32") for shape in ints),
@@ -236,7 +238,7 @@ def ours_compile(chip: str, page_size: int) -> Figures:
 def peer_compile(chip: str, page_size: int) -> Figures:
     """With the blocks of its tuned table, which it looks up for the first device."""
     with mock.patch.object(jax, "devices", return_value=[chips.device(chip)]):
-        return _seconds_to_compile(chip, *_peer(page_size))
+        return _seconds_to_compile(chip, *_peer(page_size, vmem_mib=120))
 
 
 class Case(NamedTuple):

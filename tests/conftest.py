@@ -41,7 +41,13 @@ def make_backend(name):
 OTHER_TILINGS = ["xla-accelerator", "mosaic_gpu-8.9", "mosaic_gpu-10.0"]
 BACKENDS = [
     *("reference", "xla", "mosaic_tpu", "mosaic_gpu"),
-    *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILINGS),
+    # 10.0 has the copies of 9.0 and the matmuls of 8.9, so it takes only some of the tests.
+    *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILINGS[:2]),
+]
+# For tests that need not take the other tilings, and whose interpreted runs are slow tests.
+MAIN_BACKENDS = [
+    *("reference", "xla"),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("mosaic_tpu", "mosaic_gpu")),
 ]
 
 

@@ -191,6 +191,7 @@ TmaRing.release = lambda self, block: (wait(self, block), release(self, block))[
 }
 
 
+@pytest.mark.slow
 @on_cpu
 @pytest.mark.parametrize("name", PLANTED)
 def test_the_interpreters_report_a_planted_race(name):

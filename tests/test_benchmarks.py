@@ -38,6 +38,7 @@ def test_run(tmp_path, capsys):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_sweep(capsys):
     assert sweep.main(["--toy", "--only", "decode, page 16", "--case-seconds", "200"]) == 0
     trials, winners = capsys.readouterr().out.split("Fastest for xla on cpu:\n")

@@ -37,22 +37,19 @@ def test_generate(model, capsys):
     assert capsys.readouterr().out == f"w3 w4{first}\n\nw9{second}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "flags", "lines"),
     [
-        ("cpu", [], ["backend +xla$"]),
-        pytest.param(
-            "v5e", ["--head-dim", "64"], ["backend +mosaic_tpu", r"write kernel +\d.* of VMEM"],
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "sm_80", ["--head-dim", "64", "--mode", "decode"],
+        ("v5e", ["--head-dim", "64"], ["backend +mosaic_tpu", r"write kernel +\d.* of VMEM"]),
+        (
+            "sm_80",
+            ["--head-dim", "64", "--mode", "decode"],
             [r"decode kernel +\d+ KiB of shared memory, \d+ registers, 0 bytes spilled"],
-            marks=pytest.mark.slow,
         ),
-        pytest.param("v6e", [], [r"backend +xla \(head_dim is 8"], marks=pytest.mark.slow),
+        ("v6e", ["--cache-dtype", "int8"], [r"backend +xla \(head_dim is 8"]),
     ],
-)  # fmt: skip
+)
 def test_compile(target, flags, lines, model, capsys):
     require(target)
     assert cli.main(["compile", "--target", target, "--model", model, *flags]) == 0

@@ -21,6 +21,10 @@ LONG = Shapes(2, 1, page_size=32, max_tokens=200, max_seqs=4, max_kv_len=1024, p
 like = dataclasses.replace
 
 
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
 def attend(backend, operands, **options):
     out, lse = jpa.paged_attention(*operands, return_lse=True, implementation=backend, **options)
     return np.asarray(out), np.asarray(lse)
@@ -150,7 +154,6 @@ def test_default_block_sizes(backend):
 
 @pytest.mark.parametrize("backend", OTHER_TILINGS, indirect=True)
 def test_the_tilings_of_other_chips(backend):
-    """The slow suite runs everything on these."""
     conforms(backend, LONG, [(5, 9), (1, 3), (70, 330), (1, 700)])
 
 
@@ -200,7 +203,9 @@ def test_without_lse(backend):
     )
 
 
-@pytest.mark.parametrize(("q_heads", "kv_heads"), [(2, 2), (9, 3), (28, 4), (64, 4), (71, 1)])
+@pytest.mark.parametrize(
+    ("q_heads", "kv_heads"), [(9, 3), (28, 4), *slow((2, 2), (64, 4), (71, 1))]
+)
 def test_head_ratios(backend, q_heads, kv_heads):
     mode = "mixed" if q_heads < 10 else "decode"
     shapes = Shapes(q_heads, kv_heads, mode=mode, max_tokens=8, max_seqs=2)
@@ -219,7 +224,7 @@ def test_an_odd_group_in_prefill(backend):
 
 @pytest.mark.parametrize(
     ("head_dim", "v_head_dim", "page_size"),
-    [(80, 80, 16), (96, 64, 48), (128, 128, 128), (192, 128, 256), (256, 256, 64)],
+    [(80, 80, 16), (128, 128, 128), *slow((96, 64, 48), (192, 128, 256), (256, 256, 64))],
 )
 def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(

@@ -16,7 +16,9 @@ from tests.options import EIGHT_BIT, draw_all
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [
     pytest.param(
-        code, id=f"{page.stem}-{i}", marks=[pytest.mark.slow] if "jpa.LLM(" in code else []
+        code,
+        id=f"{page.stem}-{i}",
+        marks=[pytest.mark.slow] if "jpa.LLM(" in code or page.stem == "serving" else [],
     )
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))

@@ -55,6 +55,7 @@ def test_the_uncached_decoder_is_the_same_function_and_trains(tmp_path):
     np.testing.assert_allclose(before - loss(model)[0][0], 0.01, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_verifying_a_draft_tree_equals_decoding_its_accepted_path(tmp_path):
     model = jpa.models.from_pretrained(tiny.save(tmp_path, "llama"), jnp.float32)
     prompt, drafts, parents, path = [5, 9, 2], [11, 12, 13, 14, 15], [-1, 0, 0, 1, 2], [0, 2, 4]

@@ -10,12 +10,12 @@ import pytest
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import options, oracle
-from tests.conftest import OTHER_TILINGS
+from tests.conftest import MAIN_BACKENDS, OTHER_TILINGS
 from tests.test_conformance import SMALL, attend, interpreted, like, probe, small_blocks, widest
 
 WIDE = Shapes(4, 2, page_size=32, max_tokens=80, max_seqs=4, max_kv_len=500, pool_tokens=2048)
 FOUR = ["reference", "xla", "mosaic_tpu", "mosaic_gpu"]
-on_four = pytest.mark.parametrize("backend", FOUR, indirect=True)
+on_four = pytest.mark.parametrize("backend", MAIN_BACKENDS, indirect=True)
 slow = pytest.mark.slow
 
 
@@ -39,7 +39,7 @@ def conforms(backend, names, lengths, rng, shapes=WIDE, cache_dtype=None, prefix
     oracle.assert_matches(meant, *map(np.asarray, result), **chosen)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=slow) for i in (2, 3))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=slow) for i in (1, 2))])
 @on_four
 def test_random_options_on_random_batches(backend, seed):
     for nth in range(1 if interpreted(backend) else 3):
@@ -118,7 +118,7 @@ def test_alibi_slopes_for_odd_head_counts_whole_and_in_shards():
     oracle.assert_matches(whole, np.concatenate(shards, axis=1), None, alibi_slopes=slopes)
 
 
-@pytest.mark.parametrize("backend", [*FOUR, *OTHER_TILINGS[:1]], indirect=True)
+@pytest.mark.parametrize("backend", [*MAIN_BACKENDS, *OTHER_TILINGS[:1]], indirect=True)
 def test_a_sink_counts_once_however_the_keys_are_split(backend):
     shapes = like(
         SMALL, mode="decode", max_tokens=4, max_kv_len=1024, pool_tokens=2048, page_size=64

@@ -22,6 +22,7 @@ def decoder(*windows):
     return jpa.models.Decoder(config, dtype=jnp.float32, implementation="xla", rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 def test_requests_outgrow_the_pool_where_every_layer_has_a_window():
     model = decoder(3, 6)
     engine = make_engine(model, num_pages=7, max_num_seqs=2, check_kv=True)
