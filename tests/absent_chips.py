@@ -1,6 +1,7 @@
 """The compilers for absent chips, as tests use them."""
 
 import os
+import re
 
 import jax
 import pytest
