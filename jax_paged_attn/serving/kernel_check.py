@@ -80,8 +80,8 @@ def _error(heads: _Heads, page_size: int, narrow: Any) -> float:
     def attend(implementation: Implementation) -> np.ndarray:
         cache = KVCache.from_pages(k_pages, v_pages)
         if narrow is not None:
-            pages = ((64 * x).astype(narrow) for x in (k_pages, v_pages))
-            cache = KVCache.from_pages(*pages, k_scale=1 / 64, v_scale=1 / 64)
+            k_bits, v_bits = ((64 * x).astype(narrow) for x in (k_pages, v_pages))
+            cache = KVCache.from_pages(k_bits, v_bits, k_scale=1 / 64, v_scale=1 / 64)
         cache = write_kv(cache, jnp.asarray(k), jnp.asarray(v), batch, None, implementation)
         out = paged_attention(
             jnp.asarray(q, heads.dtype),
