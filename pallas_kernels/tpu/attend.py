@@ -132,7 +132,6 @@ class TileAttention:
 
     def _try(self, keys: _Keys, side: jax.Array) -> jax.Array:
         """Writes the sums with this block to the other side. Returns 1 if they are safe, else 0."""
-
         shape = SUBLANES, LANES
 
         def trip(units: list[Unit], safe: jax.Array) -> jax.Array:

@@ -62,7 +62,7 @@ class PageStream:
     tiles: Tiles
     stop_tile: jax.Array
     scratch: StreamScratch
-    unroll: bool  # Whether a whole block's copies are issued in straight-line code.
+    unroll: bool  # The loop over a whole block's copies. An interpreter compiles that slowly.
 
     @property
     def block_kv(self) -> int:
@@ -77,11 +77,11 @@ class PageStream:
         cursor = self.scratch.cursor
         cursor[_FILL_SLOT] = cursor[_READ_SLOT] = jnp.int32(0)
         self._seek(first_tile)
-        pl.loop(0, DEPTH - 1)(lambda _: self._prefetch(unroll=False))
+        pl.loop(0, DEPTH - 1)(lambda _: self._prefetch(in_loop=False))
 
     def next(self, tile: Tile, block: jax.Array) -> Block:
         """The block, good until the next call. Stale slots hold anything."""
-        self._prefetch(self.unroll)  # Into the slot that the previous call handed out.
+        self._prefetch(in_loop=True)  # Into the slot that the previous call handed out.
         slot = self._rotate(_READ_SLOT)
         k, v = self.scratch.k.at[slot], self.scratch.v.at[slot]
 
@@ -102,7 +102,7 @@ class PageStream:
         cursor[_TILE] = index
         cursor[_BLOCK] = self.blocks(self.tiles[lax.min(index, self.tiles.capacity - 1)])[1]
 
-    def _prefetch(self, unroll: bool) -> None:
+    def _prefetch(self, in_loop: bool) -> None:
         cursor = self.scratch.cursor
         index, block = cursor[_TILE], cursor[_BLOCK]
 
@@ -113,7 +113,7 @@ class PageStream:
             def start(whole: bool) -> None:
                 self._for_each_chunk(tile, block, slot, lambda copy: copy.start(), whole)
 
-            if unroll:
+            if in_loop:  # Only there is a second, faster form worth its code.
                 stale = tile.has_stale_keys(block * self.block_kv, self.block_kv)
                 lax.cond(stale, lambda: start(whole=False), lambda: start(whole=True))
             else:
@@ -162,6 +162,6 @@ class PageStream:
                 act(pltpu.make_async_copy(pool.at[source], ring.at[target], landed))
 
         if whole:
-            pl.loop(0, self.block_kv // chunk, unroll=True)(one)
+            pl.loop(0, self.block_kv // chunk, unroll=self.unroll)(one)
         else:
             pl.loop(*tile.parts(start, self.block_kv, chunk))(one)

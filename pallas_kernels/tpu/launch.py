@@ -95,14 +95,7 @@ def launch(
         )
         pl.when(nth == 0)(lambda: stream.open(first))
         index, is_real = steps.locate(core, nth)
-        step = Step(
-            q,
-            old,
-            new,
-            variant.cut(per_score=None),
-            stream,
-            steps.tiles_of_step(index),
-        )
+        step = Step(q, old, new, variant.cut(per_score=None), stream, steps.tiles_of_step(index))
         pl.when(is_real)(lambda: body(step, *rest))
 
     rows_of = functools.partial(_rows_of, config=config)
