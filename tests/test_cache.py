@@ -1,4 +1,4 @@
-"""The cache, and what writes and copies do to it. All backends share these paths."""
+"""The cache, and what writes by scatter and copies do to it."""
 
 import jax
 import jax.numpy as jnp

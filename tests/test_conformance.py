@@ -1,6 +1,7 @@
 """One suite for every backend, against float64. Whatever must not be read holds NaN."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -261,6 +262,24 @@ def test_float32_queries_on_a_bfloat16_cache(backend):
     q, cache, batch = scenario.paged()
     wide = like(scenario, shapes=like(SMALL, dtype=jnp.float32))
     oracle.assert_matches(wide, *attend(backend, (q.astype(jnp.float32), cache, batch)))
+
+
+@pytest.mark.parametrize("backend", ["xla", "mosaic_tpu"], indirect=True)  # The two ways to write.
+@pytest.mark.parametrize(("real", "page"), [(3, 0), (0, 0), (3, -1), (3, 2), (3, 2**30)])
+def test_a_write_changes_only_real_rows_slots_in_the_pool(backend, real, page):
+    marked = np.full((2, 16, 1, 64), 7, jnp.bfloat16)
+    rows = np.where(np.indices((8, 1, 64))[0] < real, 1, np.nan).astype(jnp.bfloat16)
+    written = write_from_slot_5(backend, marked.copy(), rows, real, page).to_pages("NHD")
+    marked[0, 5 : 5 + real * (page == 0)] = 1
+    assert [np.asarray(x).tobytes() for x in written] == [marked.tobytes()] * 2
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def write_from_slot_5(backend, pages, rows, count, page):
+    lengths = jnp.stack([0, count]), jnp.stack([5 + count]), jnp.full((1, 1), page)
+    batch = jpa.Batch.from_arrays(*lengths, page_size=16, max_tokens=8)
+    cache = jpa.KVCache.from_pages(pages, pages, "NHD")
+    return jpa.write_kv(cache, rows, rows, batch, implementation=backend)
 
 
 def test_write_then_attend_in_a_scan_over_a_stacked_cache(backend):
