@@ -9,6 +9,8 @@ import numpy as np
 
 from benchmarks.data import Data, Group
 from benchmarks.timing import Runnable, Unsupported
+from pallas_kernels import compat
+from pallas_kernels.tpu.config import Chip
 
 Prepared = tuple[Callable[..., jax.Array], tuple[Any, ...]]
 
@@ -116,5 +118,10 @@ def ragged_paged(data: Data) -> Runnable:
             np.array([len(q_lens)], np.int32),
         )
     )
-    attend = jax.jit(lambda *x: ragged_paged_attention(*x, sm_scale=w.head_dim**-0.5))
+    # The table's blocks can need far more VMEM than the compiler allows by default.
+    facts = compat.describe_tpu(jax.devices()[0].device_kind)
+    limit = None if facts is None else Chip(*facts).vmem_budget
+    attend = jax.jit(
+        lambda *x: ragged_paged_attention(*x, sm_scale=w.head_dim**-0.5, vmem_limit_bytes=limit)
+    )
     return Runnable(lambda: attend(*operands), lambda out: np.asarray(out, np.float32))

@@ -1,6 +1,5 @@
 """The benchmark harness at toy size. Nothing here asserts a time."""
 
-import functools
 import json
 import os
 import time
@@ -87,17 +86,18 @@ def test_the_triton_peer_is_called_correctly():
 
 @pytest.mark.slow
 def test_the_tpu_peer_is_called_correctly(monkeypatch):
-    from jax.experimental import pallas as pl
-    from jax.experimental.pallas import tpu as pltpu
-    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
+    """No interpreter runs that kernel, so its own reference function takes the operands."""
+    from jax.experimental.pallas.ops.tpu import ragged_paged_attention as peer
 
-    monkeypatch.setattr(
-        pl, "pallas_call", functools.partial(pl.pallas_call, interpret=pltpu.InterpretParams())
-    )
-    monkeypatch.setattr(kernel, "get_tuned_block_sizes", lambda *_: (1, 8))  # It asks the chip.
+    def stand_in(*operands, sm_scale, vmem_limit_bytes):
+        return peer.ref_ragged_paged_attention(*operands, sm_scale=sm_scale)
+
+    monkeypatch.setattr(peer, "ragged_paged_attention", stand_in)
     w = Workload("w", ((1, 70), (7, 20)), q_heads=4, kv_heads=2)
     runnable = jax_peers.ragged_paged(Data.random(w))
-    np.testing.assert_allclose(runnable.to_rows(runnable.run()), reference(w), atol=0.02)
+    with jax.disable_jit():
+        got = runnable.to_rows(runnable.run())
+    np.testing.assert_allclose(got, reference(w), atol=0.02)
 
 
 def test_a_schedule_is_read_as_nested_loops():

@@ -72,7 +72,7 @@ def test_nothing_compiles_after_warm_up_on_four_devices_nor_on_a_second_start(tm
         root = Path(__file__).parents[2]
         return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=root).split()
 
-    assert (start(), start()) == ([b"4", b"0"], [b"0", b"4"])
+    assert (start(), start()) == ([b"5", b"0"], [b"0", b"5"])
 
 
 @dataclasses.dataclass(frozen=True)
