@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree import static
 
 from pallas_kernels import dropout
 from pallas_kernels.softmax import LOWEST, PER_ROW, Attended, RowStats
@@ -63,25 +64,20 @@ class PerScore(NamedTuple):
     mask: Any = None  # 0 hides a key.
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
-    """A field of a dataclass pytree that is part of its structure."""
-    return dataclasses.field(default=default, metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Variant:
     """The options of an attention call. A kernel takes it as an operand, and `cut`s its arrays."""
 
     scale: float = static()
-    is_causal: bool = static(True)
-    window: Window = static((None, None))
-    soft_cap: float | None = static(None)
-    sqrt_alibi: bool = static(False)
-    dropout_rate: float = static(0.0)
-    max_keys: int | None = static(None)  # Those that `per_score` describes. The rest are hidden.
-    skips_prefix: bool = static(False)  # Whether sequences have a `kv_start`.
-    always_masks: bool = static(False)  # Whether no block counts as clear.
+    is_causal: bool = static(default=True)
+    window: Window = static(default=(None, None))
+    soft_cap: float | None = static(default=None)
+    sqrt_alibi: bool = static(default=False)
+    dropout_rate: float = static(default=0.0)
+    max_keys: int | None = static(default=None)  # The width of `per_score`; later keys are hidden.
+    skips_prefix: bool = static(default=False)  # Whether sequences have a `kv_start`.
+    always_masks: bool = static(default=False)  # Whether no block counts as clear.
     score_mod: Any = None  # Each is a `Partial`, whose arguments are arrays that it closed over.
     mask_mod: Any = None
     per_head: PerHead = PerHead()  # noqa: RUF009
@@ -98,10 +94,6 @@ class Variant:
             for name, take in parts.items()
         }
         return dataclasses.replace(self, **changed)
-
-    def without_arrays(self) -> "Variant":
-        """Enough for `key_range`."""
-        return self.cut(per_head=None, per_row=None, per_score=None)
 
     def locate(self, at: At, like: jax.Array, stats: RowStats = PER_ROW) -> At:
         """Corrects `at` for rows that do not belong to their tile's sequence."""

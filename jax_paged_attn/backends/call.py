@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree import static
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks, _options
@@ -14,7 +15,7 @@ from jax_paged_attn._operands import check_operands
 from jax_paged_attn.backends.target import Target, find_target
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
-from pallas_kernels.variant import At, Window, static
+from pallas_kernels.variant import At, Window
 
 
 @jax.tree_util.register_dataclass
@@ -32,10 +33,10 @@ class Call:
     return_lse: bool = static()
     target: Target = static()
 
-    local_window_size: Window | None = static(None)  # `sliding_window` comes as this too.
-    logits_soft_cap: float | None = static(None)
+    local_window_size: Window | None = static(default=None)  # `sliding_window` comes as this too.
+    logits_soft_cap: float | None = static(default=None)
     alibi_slopes: Float[Array, " Hq"] | None = None
-    sqrt_alibi: bool = static(False)
+    sqrt_alibi: bool = static(default=False)
     sinks: Float[Array, " Hq"] | None = None
     mask: Bool[Array, "T keys"] | None = None
     bias: Float[Array, "T H keys"] | None = None
@@ -43,13 +44,13 @@ class Call:
     mask_mod: Callable[[At], jax.Array] | None = None
     q_scale: Float[Array, " Hq"] | None = None
     output_scale: Float[Array, " Hq"] | None = None
-    out_dtype: jnp.dtype | None = static(None)
-    dropout_rate: float | None = static(None)
+    out_dtype: jnp.dtype | None = static(default=None)
+    dropout_rate: float | None = static(default=None)
     dropout_seeds: Int[Array, " Hq"] | None = None
 
     # Facts that a backend may use to go faster. They do not change the result.
     prefix_len: Int[Array, ""] | None = None  # Keys that are in the same pages in every sequence.
-    consecutive_pages: bool = static(False)
+    consecutive_pages: bool = static(default=False)
 
     @property
     def options(self) -> frozenset[str]:

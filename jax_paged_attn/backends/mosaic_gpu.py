@@ -57,7 +57,8 @@ class MosaicGPU(PallasBackend):
     def _unsupported_sizes(self, call: Call) -> str | None:
         if call.q.dtype != call.cache.dtype and call.cache.dtype.itemsize > 1:
             return f"q is {call.q.dtype} and the cache {call.cache.dtype}, but they must match"
-        for launched, _ in self._launches(call):
+        launches = self._launches(call)
+        for launched, _ in launches:
             if self.block_q == 2 * ROWS and (reason := self._cannot_pair(launched)):
                 return reason
         cache = call.cache
@@ -68,7 +69,7 @@ class MosaicGPU(PallasBackend):
         tiles = 2 * call.batch.max_seqs + len(call.q) // ROWS + gpu.MOST_SPLIT_TARGET
         if tiles > gpu.MAX_TILES:
             return f"the batch may need more than the {gpu.MAX_TILES} tiles that a launch holds"
-        for config in (self._config(x, decode=decode) for x, decode in self._launches(call)):
+        for config in (self._config(x, decode=decode) for x, decode in launches):
             if config.stages < 2:
                 return (
                     f"two blocks of {config.block_kv} keys do not fit in {config.arch.smem >> 10} "

@@ -51,11 +51,12 @@ class Steps:
 
 def plan(seqs: Sequences, variant: Variant, config: Config, *, tokens: int, tile_rows: int) -> Any:
     """`(tiles, steps)`, with tiles of `tile_rows` rows. Entries past their counts are undefined."""
-    variant, blocks = variant.without_arrays(), pl.cdiv(tokens, config.block_q)
+    blocks = pl.cdiv(tokens, config.block_q)
     cores = min(config.chip.cores, blocks)
-    capacity = most_tiles(len(seqs.q_len), tokens, tile_rows, align=tile_rows)
     if tile_rows == 1:  # Decode has one row from each sequence.
         capacity = min(tokens, len(seqs.q_len))
+    else:
+        capacity = most_tiles(len(seqs.q_len), tokens, tile_rows, align=tile_rows)
 
     def kernel(seqs: Sequences, tiles: Tiles, steps: Steps, work: Any) -> None:
         count = _list_tiles(seqs, variant, tile_rows, tiles)
