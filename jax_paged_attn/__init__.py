@@ -3,9 +3,11 @@
 from jax_paged_attn import backends, diagnostics, linen, masks, models, nn
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.latent_cache import LatentCache
 from jax_paged_attn.ops.alibi import alibi_slopes
 from jax_paged_attn.ops.attention import merge_attention, paged_attention, shared_prefix_attention
 from jax_paged_attn.ops.kv import copy_pages, copy_slots, read_kv, write_kv
+from jax_paged_attn.ops.latent import mla_attention, read_latent, write_latent
 from jax_paged_attn.ops.quantize import calibrate_scale
 from jax_paged_attn.ops.ragged import attention_weights, ragged_attention
 from jax_paged_attn.ops.rope import apply_rope
@@ -22,6 +24,7 @@ __all__ = [
     "Engine",
     "EngineStats",
     "KVCache",
+    "LatentCache",
     "Prompt",
     "RequestOutput",
     "Rollout",
@@ -38,12 +41,15 @@ __all__ = [
     "make_step",
     "masks",
     "merge_attention",
+    "mla_attention",
     "models",
     "nn",
     "paged_attention",
     "ragged_attention",
     "read_kv",
+    "read_latent",
     "rollout",
     "shared_prefix_attention",
     "write_kv",
+    "write_latent",
 ]

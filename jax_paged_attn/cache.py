@@ -65,12 +65,16 @@ class KVCache:
             _checks.integer("v_head_dim", head_dim if v_head_dim is None else v_head_dim),
             _checks.stored_dtype("dtype", dtype),
         )
+        return cls._zeros(form, num_pages, num_layers)._first_scales(k_scale, v_scale)
+
+    @classmethod
+    def _zeros(cls, form: PageFormat, num_pages: int, num_layers: int | None) -> "KVCache":
         layers = None if num_layers is None else _checks.integer("num_layers", num_layers)
         pages = _checks.integer("num_pages", num_pages) * (layers or 1)
         _check_slots(pages, form.page_size)
         stored = _compat.storage_dtype(form.dtype)
-        k, v = (jnp.zeros((pages, page_size, w), stored) for w in (form.k_width, form.v_width))
-        return cls(k, v, form, layers)._first_scales(k_scale, v_scale)
+        k, v = (jnp.zeros((pages, form.page_size, w), stored) for w in (form.k_width, form.v_width))
+        return cls(k, v, form, layers)
 
     @classmethod
     def from_pages(
@@ -97,15 +101,19 @@ class KVCache:
             raise TypeError(f"v_pages is {v_pages.dtype}, but k_pages is {k_pages.dtype}")
         if 0 in (*k_pages.shape, *v_pages.shape):
             raise ValueError(f"k_pages {k_pages.shape} or v_pages {v_pages.shape} is empty")
-        pages = math.prod(k_pages.shape[:-3])
-        _check_slots(pages, sizes["page_size"])
-
-        k, v = jnp.array(k_pages), jnp.array(v_pages)
-        form = PageFormat(sizes["page_size"], sizes["kv_heads"], k.shape[-1], v.shape[-1], k.dtype)
         if layout == "HND":
-            k, v = k.swapaxes(-2, -3), v.swapaxes(-2, -3)
-        k, v = (_to_rows(x, form.dtype).reshape(pages, form.page_size, -1) for x in (k, v))
-        return cls(k, v, form, sizes.get("layers"))._first_scales(k_scale, v_scale)
+            k_pages, v_pages = k_pages.swapaxes(-2, -3), v_pages.swapaxes(-2, -3)
+        return cls._copy_of(k_pages, v_pages)._first_scales(k_scale, v_scale)
+
+    @classmethod
+    def _copy_of(cls, k_pages: Any, v_pages: Any, latent: bool = False) -> "KVCache":
+        """From checked pages in the layout NHD."""
+        *leading, page_size, kv_heads, head_dim = k_pages.shape
+        _check_slots(math.prod(leading), page_size)
+        k, v = (jnp.array(x).reshape(math.prod(leading), *x.shape[-3:]) for x in (k_pages, v_pages))
+        form = PageFormat(page_size, kv_heads, head_dim, v.shape[-1], k.dtype, latent)
+        layers = leading[0] if len(leading) == 2 else None
+        return cls(_to_rows(k, form.dtype), _to_rows(v, form.dtype), form, layers)
 
     def with_scales(self, k_scale: Scales = None, v_scale: Scales = None) -> "KVCache":
         """The same stored values under other scales. None keeps a scale as it is."""
@@ -128,7 +136,7 @@ class KVCache:
         _checks.one_of("layout", layout, ("HND", "NHD"))
         k, v = self._to_heads(self._k, self._v)
         if self.num_layers is not None:
-            k, v = (x.reshape(self.num_layers, -1, *x.shape[1:]) for x in (k, v))
+            k, v = (x.reshape(self.num_layers, self.num_pages, *x.shape[1:]) for x in (k, v))
         return (k.swapaxes(-2, -3), v.swapaxes(-2, -3)) if layout == "HND" else (k, v)
 
     @property
@@ -191,7 +199,7 @@ class KVCache:
     def _gather(self, pages: jax.Array, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         """The pages end to end, as `[keys, kv_heads, dim]`. Scaled values come as float32."""
         ids = self._read_ids(pages, layer)
-        k, v = (x[ids].reshape(-1, x.shape[-1]) for x in (self._k, self._v))
+        k, v = (lax.collapse(x[ids], 0, 2) for x in (self._k, self._v))
         return self._as_read(k, v, layer)
 
     def _as_read(self, k: Any, v: Any, layer: ArrayLike | None) -> tuple[jax.Array, jax.Array]:

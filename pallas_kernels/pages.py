@@ -51,6 +51,12 @@ class PageFormat:
     head_dim: int
     v_head_dim: int
     dtype: jnp.dtype  # Of the values. The pool may store their bits as unsigned integers.
+    # Whether a key is its value followed by what the K pool holds, as in latent attention.
+    latent: bool = False
+
+    @property
+    def q_dim(self) -> int:
+        return self.head_dim + (self.v_head_dim if self.latent else 0)
 
     @property
     def k_width(self) -> int:

@@ -48,6 +48,7 @@ class PerHead(NamedTuple):
     sink: Any = None
     out_gain: Any = None  # On the output: the scale of V, over that of the output.
     seed: Any = None  # For dropout.
+    head: Any = None  # Its number among all heads, where the call has a shard of them.
 
 
 class PerRow(NamedTuple):
@@ -96,8 +97,9 @@ class Variant:
         return dataclasses.replace(self, **changed)
 
     def locate(self, at: At, like: jax.Array, stats: RowStats = PER_ROW) -> At:
-        """Corrects `at` for rows that do not belong to their tile's sequence."""
-        given = {name: x for name, x in self.per_row._asdict().items() if x is not None}
+        """Corrects `at` for rows from outside their tile's sequence, and for a shard of heads."""
+        fields = self.per_row._asdict() | {"head": self.per_head.head}
+        given = {name: x for name, x in fields.items() if x is not None}
         return at._replace(**{name: stats.spread(x, like) for name, x in given.items()})
 
     def logits(self, dots: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:

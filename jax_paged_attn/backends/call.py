@@ -47,10 +47,17 @@ class Call:
     out_dtype: jnp.dtype | None = static(default=None)
     dropout_rate: float | None = static(default=None)
     dropout_seeds: Int[Array, " Hq"] | None = None
+    head_ids: Int[Array, " Hq"] | None = None  # What mods see as `at.head`, if not 0, 1, 2, ...
+    indices: Int[Array, "T top_k"] | None = None  # The only positions that each row may see.
 
     # Facts that a backend may use to go faster. They do not change the result.
     prefix_len: Int[Array, ""] | None = None  # Keys that are in the same pages in every sequence.
     consecutive_pages: bool = static(default=False)
+
+    @property
+    def latent(self) -> bool | None:
+        """True for `mla_attention`, whose `q` and keys are a latent and then a rotated part."""
+        return self.cache._format.latent or None
 
     @property
     def options(self) -> frozenset[str]:
@@ -73,12 +80,13 @@ class Call:
 
         They are dequantised.
         """
-        return self.cache._gather(self.page_table[seq], self.layer)
+        k, v = self.cache._gather(self.page_table[seq], self.layer)
+        return (jnp.concatenate([v, k], axis=-1) if self.latent else k), v
 
 
 OPTIONS = frozenset(
     {"local_window_size", "logits_soft_cap", "alibi_slopes", "sinks", "mask", "bias"}
-    | {"score_mod", "mask_mod", "q_scale", "output_scale", "dropout_rate"}
+    | {"score_mod", "mask_mod", "q_scale", "output_scale", "dropout_rate", "latent", "indices"}
 )
 
 
@@ -99,7 +107,7 @@ def describe_call(
 ) -> Call:
     """Checks all that shapes and static options can show, and the values that are concrete."""
     layer = check_operands(cache, batch, layer)
-    _checks.stored_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=cache.head_dim)
+    _checks.stored_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=cache._format.q_dim)
     heads, target = q.shape[1], find_target(q, cache)
     if not heads or heads % cache.num_kv_heads:
         raise ValueError(

@@ -4,11 +4,12 @@ import dataclasses
 from typing import ClassVar
 
 from jax_paged_attn import _checks
-from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.call import OPTIONS, Call
 from jax_paged_attn.backends.tiled import TiledBackend
 from pallas_kernels import mods
 
-HEAD_DIMS = (64, 80, 96, 128, 192, 256)
+_HEAD_SIZES = dict.fromkeys(["head_dim", "v_head_dim"], (64, 80, 96, 128, 192, 256))
+_LATENT_SIZES = {"rope_dim": (32, 64), "latent_dim": (128, 256, 512)}
 PAGE_MULTIPLE = 16
 
 
@@ -16,6 +17,7 @@ PAGE_MULTIPLE = 16
 class PallasBackend(TiledBackend):
     """`interpret=True` runs the same kernels in Pallas's checking interpreter, on the CPU."""
 
+    supported_options: ClassVar[frozenset[str]] = OPTIONS - {"indices"}
     interpret: bool = False
     _dtypes: ClassVar[tuple[str, ...]]
 
@@ -30,9 +32,12 @@ class PallasBackend(TiledBackend):
         for name, dtype in ("q", call.q.dtype), ("the cache", cache.dtype):
             if dtype.name not in self._dtypes and dtype.itemsize > 1:
                 return f"{name} is {dtype}, and the kernels take {' or '.join(self._dtypes)}"
-        for name, dim in ("head_dim", cache.head_dim), ("v_head_dim", cache.v_head_dim):
-            if dim not in HEAD_DIMS:
-                return f"{name} is {dim}, and the kernels take {', '.join(map(str, HEAD_DIMS))}"
+        sizes = _LATENT_SIZES if call.latent else _HEAD_SIZES
+        for (name, taken), dim in zip(
+            sizes.items(), (cache.head_dim, cache.v_head_dim), strict=True
+        ):
+            if dim not in taken:
+                return f"{name} is {dim}, and the kernels take {', '.join(map(str, taken))}"
         if cache.page_size % PAGE_MULTIPLE:
             return f"page_size is {cache.page_size}, not a multiple of {PAGE_MULTIPLE}"
         for name, mod in ("score_mod", call.score_mod), ("mask_mod", call.mask_mod):

@@ -86,8 +86,14 @@ def _visible(call: Call, at: At) -> jax.Array:
     if call.bias is not None:
         visible &= j < call.bias.shape[-1]
     if call.mask_mod is not None:
-        visible &= call.mask_mod(at)
+        visible &= call.mask_mod(_for_mods(call, at))
+    if call.indices is not None:
+        visible &= (call.indices[..., None] == j).any(axis=1, keepdims=True)
     return visible
+
+
+def _for_mods(call: Call, at: At) -> At:
+    return at if call.head_ids is None else at._replace(head=call.head_ids[at.head])
 
 
 def _scores(call: Call, dots: jax.Array, at: At, visible: jax.Array) -> jax.Array:
@@ -101,7 +107,9 @@ def _scores(call: Call, dots: jax.Array, at: At, visible: jax.Array) -> jax.Arra
         scores -= call.alibi_slopes[at.head] * (jnp.sqrt(distance) if call.sqrt_alibi else distance)
     if call.bias is not None:
         scores += jnp.where(visible, _as_wide_as(at.kv_pos, call.bias), 0)
-    return scores if call.score_mod is None else call.score_mod(scores, at).astype(jnp.float32)
+    if call.score_mod is not None:
+        scores = call.score_mod(scores, _for_mods(call, at)).astype(jnp.float32)
+    return scores
 
 
 def _as_wide_as(kv_pos: jax.Array, x: jax.Array) -> jax.Array:

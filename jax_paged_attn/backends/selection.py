@@ -46,7 +46,8 @@ def select(implementation: Implementation, call: Call) -> Backend:
         if reason := _refusal(asked, call):
             raise NotImplementedError(f"{asked.name} cannot serve this call: {reason}")
         return asked
-    if (kernels := KERNELS_FOR.get(call.target.platform)) is not None:
+    # Attention over `indices` is a gather, and is meant for xla everywhere.
+    if call.indices is None and (kernels := KERNELS_FOR.get(call.target.platform)) is not None:
         if (reason := kernels.unsupported(call)) is None:
             return kernels
         message = f"attention falls back from {kernels.name} to the slower xla: {reason}"

@@ -179,6 +179,7 @@ def variant_of(call: Call) -> Variant:
             sink=call.sinks,
             out_gain=_product(v_scale, jax.tree.map(jnp.reciprocal, call.output_scale)),
             seed=call.dropout_seeds,
+            head=call.head_ids,
         ),
         per_score=per_score,
     )

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,10 @@ from jax_paged_attn.backends.selection import BY_NAME, KERNELS_FOR, Implementati
 from jax_paged_attn.backends.target import Target, find_target
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.latent_cache import LatentCache
 from pallas_kernels.pages import scatter
 
+Cache = TypeVar("Cache", KVCache, LatentCache)
 _watcher: contextvars.ContextVar[Any] = contextvars.ContextVar("watcher", default=None)
 
 
@@ -92,14 +94,17 @@ def read_kv(
     return jnp.where(live, k, 0), jnp.where(live, v, 0)
 
 
-def copy_pages(cache: KVCache, src: Ints, dst: Ints, source: KVCache | None = None) -> KVCache:
+def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) -> Cache:
     """A cache whose page `dst[i]` is page `src[i]` of `source`, in every layer.
 
     `source` defaults to `cache`, and outside `jit` may live on another device. All reads precede
     all writes. A pair with a negative id is padding; so, under `jit`, is one that is out of range.
     """
-    _checks.instance("cache", cache, KVCache)
     source = cache if source is None else source
+    if isinstance(cache, LatentCache):
+        _checks.instance("source", source, LatentCache)
+        return LatentCache(copy_pages(cache._pages, src, dst, source._pages))
+    _checks.instance("cache", cache, KVCache)
     _checks.instance("source", source, KVCache)
     if (source._format, source.num_layers) != (cache._format, cache.num_layers):
         raise ValueError(f"source may differ from cache only in num_pages: {source} and {cache}")
@@ -118,11 +123,13 @@ def copy_pages(cache: KVCache, src: Ints, dst: Ints, source: KVCache | None = No
     return _put_pages(cache, pages, jnp.where((src >= 0) & (src < source.num_pages), dst, -1))
 
 
-def copy_slots(cache: KVCache, src: Ints, dst: Ints) -> KVCache:
+def copy_slots(cache: Cache, src: Ints, dst: Ints) -> Cache:
     """The same as `copy_pages` for single tokens: it keeps the accepted path of a draft tree.
 
     A slot is `page * page_size + offset`, as in `batch.slots`.
     """
+    if isinstance(cache, LatentCache):
+        return LatentCache(copy_slots(cache._pages, src, dst))
     _checks.instance("cache", cache, KVCache)
     slots = cache.num_pages * cache.page_size
     return _move_slots(cache, *_pairs("slot", src, slots, dst, slots))

@@ -121,7 +121,7 @@ def load_rows(dtype: jnp.dtype) -> int:
 
 def write_rows(form: PageFormat, chip: Chip, tokens: int) -> int | None:
     """The rows that the write kernel takes in a grid step, or None if it cannot serve."""
-    if form.page_size % ROW_TILE or not 0 < 2 * tokens <= chip.max_scalars:
+    if form.page_size % ROW_TILE or not form.k_width or not 0 < 2 * tokens <= chip.max_scalars:
         return None
     # Two input buffers, a widened copy with its margins, and the tiles in flight.
     per_row = (form.k_width + form.v_width) * (6 * form.dtype.itemsize + 12)

@@ -74,6 +74,8 @@ class Blocks(NamedTuple):
         form, ids = self.pages.format, self.page_ids(block)
 
         def load(pool: jax.Array, dim: int) -> jax.Array:
+            if not dim:
+                return jnp.zeros((len(self.kv_heads), self.config.block_kv, 0), dtype)
             if self.config.for_cpu:
                 return form.values(_gather_by_head(pool, ids, self.kv_heads, dim)).astype(dtype)
             stored = pool.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -91,6 +93,11 @@ class Blocks(NamedTuple):
             keys_first = self.config.einsum("hkd,hdq->hkq", k, q.swapaxes(1, 2))
             return lax.optimization_barrier(keys_first).swapaxes(1, 2)
         return self.config.einsum("hqd,hkd->hqk", q, k)
+
+    def latent_dots(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """With the keys' two parts left where they lie."""
+        q_latent, q_rope = jnp.split(q, [v.shape[-1]], axis=-1)
+        return self.dots(q_latent, v) + self.dots(q_rope, k)
 
     def score_index(self, whole: jax.Array, block: jax.Array) -> tuple[Any, ...]:
         """The block's place in a per-score array that is split into blocks along its last axis."""

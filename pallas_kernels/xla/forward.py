@@ -134,7 +134,8 @@ def _attend_heads(
 
     def attend_block(block: jax.Array, state: Softmax) -> Softmax:
         k, v = blocks.gather(block, q.dtype)
-        dots, options = blocks.dots(q, k), blocks.options(variant, block)
+        dots = blocks.latent_dots(q, k, v) if form.latent else blocks.dots(q, k)
+        options = blocks.options(variant, block)
         at = blocks.at(block, options, dots)
 
         def add_values(acc: jax.Array, p: jax.Array) -> jax.Array:

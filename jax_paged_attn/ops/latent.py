@@ -1,0 +1,128 @@
+"""Latent attention (MLA): one KV head whose value is the first part of its key."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jax_paged_attn import _checks
+from jax_paged_attn._operands import check_reads
+from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.selection import Implementation, select
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
+from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.ops.dispatch import infer
+from jax_paged_attn.ops.kv import read_kv, write_kv
+
+
+def write_latent(
+    cache: LatentCache,
+    latent: Float[Array, "T C"],
+    k_rope: Float[Array, "T R"] | None,
+    batch: Batch,
+    layer: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> LatentCache:
+    """As `write_kv`, for latents and rotated keys. With `rope_dim=0`, `k_rope` may be None."""
+    _checks.instance("cache", cache, LatentCache)
+    _checks.instance("batch", batch, Batch)
+    _checks.float_array("latent", latent, tokens=batch.max_tokens, latent_dim=cache.latent_dim)
+    k_rope = latent[:, :0] if k_rope is None and not cache.rope_dim else k_rope
+    _checks.float_array("k_rope", k_rope, tokens=batch.max_tokens, rope_dim=cache.rope_dim)
+    assert k_rope is not None
+    return LatentCache(
+        write_kv(cache._pages, k_rope[:, None], latent[:, None], batch, layer, implementation)
+    )
+
+
+def read_latent(
+    cache: LatentCache, batch: Batch, seq: ArrayLike, layer: ArrayLike | None = None
+) -> tuple[Float[Array, "kv_len C"], Float[Array, "kv_len R"]]:
+    """As `read_kv`: one sequence's latents and rotated keys."""
+    _checks.instance("cache", cache, LatentCache)
+    k_rope, latent = read_kv(cache._pages, batch, seq, layer)
+    return latent[:, 0], k_rope[:, 0]
+
+
+def mla_attention(
+    q_latent: Float[Array, "T H C"],
+    q_rope: Float[Array, "T H R"],
+    cache: LatentCache,
+    batch: Batch,
+    *,
+    scale: float,
+    indices: Int[Array, "T top_k"] | None = None,
+    implementation: Implementation = None,
+    **options: Any,
+) -> Any:
+    """Attends from each query to its sequence's latents, which `write_latent` has already stored.
+
+    A score is `scale * (dot(q_latent, latent) + dot(q_rope, k_rope))`, and the output
+    `[tokens, heads, latent_dim]` is the weighted mean of the latents.
+
+    Args:
+        q_latent: The queries' unrotated part, times the key up-projection.
+        q_rope: Their rotated part.
+        cache: The pages.
+        batch: The sequences, in any order and any mix of prefill and decode.
+        scale: Required, since it follows the head before absorption: `192 ** -0.5` and not
+            `576 ** -0.5` in DeepSeek-V3, times YaRN's correction.
+        indices: The only key positions that each row sees, in any order, as from
+            `lightning_index`. A repeat counts once. Entries that are negative, past the sequence
+            or hidden by another option are ignored. The cost follows `top_k`, not the context.
+            It runs on `xla`.
+        implementation: A backend or its name. None takes the fastest that supports the call.
+        **options: Those of `paged_attention`, such as `return_lse`, `layer` and `is_causal`.
+
+    Returns:
+        The output, or `(output, lse)`.
+    """
+    call = describe_latent_call(q_latent, q_rope, cache, batch, scale, indices, options)
+    check_reads(call.cache, batch, window=call.local_window_size)
+    return infer(select(implementation, call), call)
+
+
+def describe_latent_call(
+    q_latent: Any,
+    q_rope: Any,
+    cache: LatentCache,
+    batch: Batch,
+    scale: float,
+    indices: Any,
+    options: dict[str, Any],
+) -> Call:
+    _checks.instance("cache", cache, LatentCache)
+    _checks.instance("batch", batch, Batch)
+    if scale is None:
+        raise TypeError("scale is required: it follows the size of a head before absorption")
+    tokens = batch.max_tokens
+    _checks.float_array(
+        "q_latent", q_latent, tokens=tokens, heads=None, latent_dim=cache.latent_dim
+    )
+    heads = q_latent.shape[1]
+    _checks.float_array("q_rope", q_rope, tokens=tokens, heads=heads, rope_dim=cache.rope_dim)
+    if indices is not None:
+        indices = _checks.int_array("indices", indices, 2)
+        if len(indices) != tokens or not indices.shape[1]:
+            raise ValueError(
+                f"indices must have shape [tokens={tokens}, top_k] with top_k at least 1, "
+                f"got {list(indices.shape)}"
+            )
+    q = jnp.concatenate([q_latent, q_rope], axis=-1)
+    call = describe_call(q, cache._pages, batch, scale=scale, **options)
+    q, pages = _under_one_scale(call.q, call.cache, call.layer)
+    return dataclasses.replace(call, q=q, cache=pages, indices=indices)
+
+
+def _under_one_scale(q: jax.Array, pages: KVCache, layer: Any) -> tuple[jax.Array, KVCache]:
+    """A key takes the latent's scale as a whole, and `q_rope` makes up the difference."""
+    k_scale, v_scale = pages._scales(layer)
+    if k_scale is None and v_scale is None:
+        return q, pages
+    ratio = (1 if k_scale is None else k_scale) / (1 if v_scale is None else v_scale)
+    factor = jnp.where(jnp.arange(q.shape[-1]) < pages.v_head_dim, 1, ratio)
+    return (q * factor).astype(q.dtype), dataclasses.replace(pages, k_scale=pages.v_scale)
