@@ -120,7 +120,7 @@ def ours_prefill(chip: str, page_size: int) -> Figures:
     begin, block, end = tile.children(3)
     start, wait, trial, edge = block.children(4)
     scores = config.block_q * HEADS // KV_HEADS * config.block_kv
-    trips = KV_HEADS // units_per_trip(operands[0]._format, 1, scores)
+    trips = KV_HEADS // units_per_trip(operands[0]._format, KV_HEADS, scores)
     edge.children(0)  # All heads are unrolled there.
     pages, parts = config.block_kv // page_size, config.block_kv // config.edge_kv
     to_tile = math.prod(_TILE) / (config.block_q * config.block_kv)

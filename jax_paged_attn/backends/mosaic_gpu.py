@@ -31,6 +31,7 @@ class MosaicGPU(PallasBackend):
 
     name: ClassVar[str] = "mosaic_gpu"
     _dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16")
+    _rope_width: ClassVar[int] = 64  # The widest swizzle, which the latent has too.
     interpret_as: str = "9.0"
 
     def __post_init__(self) -> None:
@@ -59,7 +60,9 @@ class MosaicGPU(PallasBackend):
             return f"q is {call.q.dtype} and the cache {call.cache.dtype}, but they must match"
         launches = self._launches(call)
         for launched, _ in launches:
-            if self.block_q == 2 * ROWS and (reason := self._cannot_pair(launched)):
+            if (self.block_q == 2 * ROWS or call.latent) and (
+                reason := self._cannot_pair(launched)
+            ):
                 return reason
         cache = call.cache
         # cp.async shares 16 rows between four warps only if a row has an even number of 16 bytes.
@@ -73,7 +76,7 @@ class MosaicGPU(PallasBackend):
             if config.stages < 2:
                 return (
                     f"two blocks of {config.block_kv} keys do not fit in {config.arch.smem >> 10} "
-                    f"KiB of shared memory at head_dim {call.cache.head_dim}"
+                    f"KiB of shared memory at head_dim {call.cache._format.q_dim}"
                 )
         return None
 
@@ -82,12 +85,15 @@ class MosaicGPU(PallasBackend):
 
     def _cannot_pair(self, call: Call) -> str | None:
         """Why two consumers and their producer cannot run, if they cannot."""
+        what = "latent attention" if call.latent else "block_q=128"
         if not self._arch(call).wgmma:
-            return "block_q=128 needs a Hopper GPU"
-        if call.cache.dtype.itemsize == 1 or call.result_dtype.itemsize > 2:
+            return f"{what} needs a Hopper GPU"
+        if call.latent and self.block_q == 2 * ROWS:
+            return "latent attention needs block_q=64"
+        if not call.latent and (call.cache.dtype.itemsize == 1 or call.result_dtype.itemsize > 2):
             return "block_q=128 needs a cache and an output of 16 bits"
         if self.interpret and not compat.can_interpret_warpgroups(3):
-            return "interpreting block_q=128 needs 5 CPU threads: start Python with PJRT_NPROC=8"
+            return f"interpreting {what} needs 5 CPU threads: start Python with PJRT_NPROC=8"
         return None
 
     def _config(self, call: Call, *, decode: bool) -> Config:
@@ -96,6 +102,7 @@ class MosaicGPU(PallasBackend):
         plain = not call.options & {"mask", "bias", "dropout_rate"} and not self.batch_invariant
         paired = len(call.q) > ROWS and plain and not self._cannot_pair(call)
         consumers = 1 if decode else (self.block_q or (1 + paired) * ROWS) // ROWS
+        consumers = 2 if call.latent else consumers
         block_kv = self.block_kv or gpu.default_block_kv(form, consumers)
         real = None if self.interpret else call.target.multiprocessors
         return Config(
@@ -108,6 +115,7 @@ class MosaicGPU(PallasBackend):
             out_dtype=call.result_dtype,
             with_lse=call.return_lse,
             interpret=self.interpret,
+            shares_rows=form.latent,
         )
 
     # Mosaic GPU is imported on first use: it is slow to import, and older jax lacks parts of it.

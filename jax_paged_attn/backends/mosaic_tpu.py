@@ -18,7 +18,7 @@ from pallas_kernels import compat
 from pallas_kernels.pages import LANES, PageFormat, Pages, Pair, scatter
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
-from pallas_kernels.tpu.config import ROW_TILE, Chip, Config, Problem, write_rows
+from pallas_kernels.tpu.config import ROW_TILE, Chip, Config, Problem, piece_kv, write_rows
 from pallas_kernels.variant import Variant
 
 DEVICE_KINDS = {
@@ -44,6 +44,7 @@ class MosaicTPU(PallasBackend):
 
     name: ClassVar[str] = "mosaic_tpu"
     _dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float32")
+    _rope_width: ClassVar[int] = LANES
     interpret_as: str = "v6e"
 
     def __post_init__(self) -> None:
@@ -103,9 +104,16 @@ class MosaicTPU(PallasBackend):
         # Mosaic has no three-pass matmul, so HIGH gets the full six.
         exact = call.precision != lax.Precision.DEFAULT
         precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
-        dtype = call.cache._format.matmul_dtype(call.q.dtype)
+        form = call.cache._format
         return Config(
-            *sizes, chip, dtype, call.result_dtype, precision, call.return_lse, self.interpret
+            *sizes,
+            chip,
+            form.matmul_dtype(call.q.dtype),
+            call.result_dtype,
+            precision,
+            call.return_lse,
+            self.interpret,
+            piece_kv(form, sizes[1], decode=decode),
         )
 
     # Pallas is imported on first use: it is slow to import.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax_paged_attn import _checks
 from jax_paged_attn.backends.base import Backend, Result
 from jax_paged_attn.backends.call import OPTIONS, Call
-from pallas_kernels.pages import Pages
+from pallas_kernels.pages import Pages, round_up
 from pallas_kernels.softmax import Attended, merge
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import PerHead, PerRow, PerScore, Variant
@@ -30,6 +30,7 @@ class TiledBackend(Backend):
     """
 
     supported_options: ClassVar[frozenset[str]] = OPTIONS
+    _rope_width: ClassVar[int] = 1  # Its kernels take a latent's rotated key in multiples of this.
     block_q: int | None = None
     block_kv: int | None = None
     batch_invariant: bool = False
@@ -79,6 +80,7 @@ class TiledBackend(Backend):
         return self._attend(call, "mixed")
 
     def _attend(self, call: Call, mode: str) -> Result:
+        call = _with_rope_padded(call, self._rope_width) if call.latent else call
         seqs = sequences_of(call)
         variant = dataclasses.replace(variant_of(call), always_masks=self.batch_invariant)
         if self._shares_prefix(call):
@@ -134,6 +136,14 @@ class TiledBackend(Backend):
         own = self._split(partial, mode, rest, dataclasses.replace(variant, skips_prefix=True))
         out, lse = merge(*jax.tree.map(lambda *x: jnp.stack(x), shared, own))
         return Attended(out.astype(call.result_dtype), lse)
+
+
+def _with_rope_padded(call: Call, width: int) -> Call:
+    """The pool already has zeros after each rotated key, so only the queries grow."""
+    form = call.cache._format
+    padded = dataclasses.replace(form, head_dim=round_up(form.head_dim, width))
+    q = jnp.pad(call.q, ((0, 0), (0, 0), (0, padded.q_dim - form.q_dim)))
+    return dataclasses.replace(call, q=q, cache=dataclasses.replace(call.cache, _format=padded))
 
 
 def _partial(call: Call) -> Call:

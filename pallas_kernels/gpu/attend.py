@@ -42,10 +42,27 @@ class Consumer:
     ring: Ring
     cores: Cores
 
+    @property
+    def first_row(self) -> Any:
+        """Of its rows, in the tile's window."""
+        return 0 if self.ring.config.shares_rows else self.cores.consumer * ROWS
+
+    def columns(self, head: Any = 0) -> Any:
+        """Those of a head's output that it computes."""
+        form, config = self.ring.pages.format, self.ring.config
+        width = config.out_dim(form)
+        index = head * config.consumers + self.cores.consumer if config.shares_rows else head
+        return pl.ds(index * width, width)
+
+    def store_lse(self, ref: Any, lse: jax.Array) -> None:
+        @pl.when(not self.ring.config.shares_rows or self.cores.consumer == 0)
+        def _() -> None:
+            ref[self.index, self.part, pl.ds(self.first_row, ROWS)] = lse
+
     def attend(self, rows: Rows) -> Softmax:
         ring, cores, tile = self.ring, self.cores, self.ring.tile
         form, block_kv = ring.pages.format, ring.config.block_kv
-        q = cores.load_q(rows.q, meanwhile=ring.open)
+        q_for = cores.load_q(rows.q, meanwhile=ring.open)
 
         def attend_block(block: jax.Array, state: Softmax) -> Softmax:
             start = block * block_kv
@@ -58,10 +75,10 @@ class Consumer:
             def add_values(acc: jax.Array, p: jax.Array) -> jax.Array:
                 p = variant.drop(p, at(p)).astype(ring.config.dtype)
                 ring.take_turn()
-                return cores.add_pv(acc, p, v)
+                return cores.add_pv(acc, p, v.at[:, self.columns()])
 
             k, v = ring.acquire(block)
-            dots = cores.qk(q, k, meanwhile=ring.take_turn)
+            dots = cores.qk(q_for(block), [v, k] if form.latent else [k], meanwhile=ring.take_turn)
             variant = rows.variant.cut(per_score=lambda ref: rows.per_score(ref, keys))  # type: ignore[misc]
             logits = variant.logits(dots, at(dots))
             logits = lax.cond(
@@ -73,7 +90,7 @@ class Consumer:
             ring.release(block)
             return state
 
-        state = lax.fori_loop(*ring.blocks, attend_block, _nothing_seen(form.v_head_dim))
+        state = lax.fori_loop(*ring.blocks, attend_block, _nothing_seen(ring.config.out_dim(form)))
         ring.close()
         return state
 

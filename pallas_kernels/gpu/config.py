@@ -45,10 +45,17 @@ class Config:
     out_dtype: jnp.dtype
     with_lse: bool
     interpret: bool
+    # Whether the consumers have the same rows, and each its own columns of the output. A latent's
+    # whole output would not fit in one warpgroup's registers.
+    shares_rows: bool = False
 
     @property
     def block_q(self) -> int:
-        return self.consumers * ROWS
+        return ROWS if self.shares_rows else self.consumers * ROWS
+
+    def out_dim(self, form: PageFormat) -> int:
+        """The columns that one consumer computes."""
+        return form.v_head_dim // (self.consumers if self.shares_rows else 1)
 
     @property
     def has_producer(self) -> bool:
@@ -61,7 +68,7 @@ class Config:
 
 def default_block_kv(form: PageFormat, consumers: int) -> int:
     """128 keys where a block is shared and its scores fit in registers, else 64."""
-    return 128 if consumers > 1 and max(form.head_dim, form.v_head_dim) <= 128 else 64
+    return 128 if consumers > 1 and max(form.q_dim, form.v_head_dim) <= 128 else 64
 
 
 def stages_that_fit(form: PageFormat, arch: Arch, consumers: int, block_kv: int) -> int:
@@ -69,6 +76,8 @@ def stages_that_fit(form: PageFormat, arch: Arch, consumers: int, block_kv: int)
     both = form.head_dim + form.v_head_dim
     if not arch.wgmma:
         others = ROWS * block_kv  # P. The output reuses the ring's memory.
+    elif form.latent:
+        others = ROWS * both  # One Q. The output reuses the ring's memory.
     elif consumers == 1 or form.head_dim == form.v_head_dim:
         others = consumers * ROWS * form.head_dim  # The output reuses the ring's memory, or Q's.
     else:

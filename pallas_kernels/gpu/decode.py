@@ -71,8 +71,9 @@ def _attend_pieces(
         state = consumer.attend(Rows(own_rows, lambda i: (head + i, piece.position), variant))
         consumer.cores.stage_out(state.output())
         for i in range(rows // ROW_TILE):
-            consumer.cores.store_out(i, out.at[consumer.index, part, pl.ds(i * ROW_TILE, ROW_TILE)])
-        lse[consumer.index, part] = state.lse()
+            row_tile = pl.ds(i * ROW_TILE, ROW_TILE)
+            consumer.cores.store_out(i, out.at[consumer.index, part, row_tile, consumer.columns()])
+        consumer.store_lse(lse, state.lse())
 
     count = pieces.capacity
     out, lse = launch(

@@ -2,6 +2,7 @@
 
 A lone consumer warpgroup fetches its own KV blocks, and leaves room for a second thread block on
 the multiprocessor. Two consumers share their blocks, and a third warpgroup fetches for them.
+They have different rows or, for a latent, the same rows and half of the output's columns each.
 """
 
 import dataclasses
@@ -66,7 +67,7 @@ def launch(
         def _() -> None:
             in_gmem = dataclasses.replace(pages, k=k_pool, v=v_pool, table=table)
             kv_head = lax.div(part, jnp.int32(parts_per_kv_head))
-            ring = ring_type(config)(
+            ring = ring_type(config, pages.format)(
                 in_gmem, Tiles(packed)[index], kv_head, warpgroup, smem, config
             )
             cores = cores_type(config)(smem, warpgroup)

@@ -43,8 +43,8 @@ def prefill(
         consumer: Consumer, q_ref: Any, variant: Variant, out: Any, starts: Any, *lse: Any
     ) -> None:
         tile, head, cores = consumer.ring.tile, consumer.part, consumer.cores
-        offset = cores.consumer * ROWS
-        first, columns = tile.window + offset, pl.ds(head * v_dim, v_dim)
+        offset = consumer.first_row
+        first, columns = tile.window + offset, consumer.columns(head)
         own_rows = q_ref.at[rows_from(first, ROWS), pl.ds(head * dim, dim)]
         variant = variant.cut(
             per_head=lambda ref: ref[head], per_row=lambda ref: load_per_row(ref, first)
@@ -72,7 +72,8 @@ def prefill(
                 cores.store_out(i, starts.at[tile.seq, :, columns])
 
         for ref in lse:
-            ref[consumer.index, head, pl.ds(offset, ROWS)] = result.lse
+            assert result.lse is not None
+            consumer.store_lse(ref, result.lse)
 
     out_types = [
         jax.ShapeDtypeStruct((len(flat), q_heads * v_dim), config.out_dtype),

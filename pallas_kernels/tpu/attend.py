@@ -28,6 +28,7 @@ from pallas_kernels.tpu.units import Unit, fold_trips, staggered
 from pallas_kernels.variant import At, Variant
 
 _SCORES_AHEAD = 1 << 17  # Computed before their softmax is due.
+_PIECES_AHEAD = 3
 
 
 class Queries(NamedTuple):
@@ -58,6 +59,14 @@ class _Keys(NamedTuple):
     position: jax.Array
     size: int
     masked: bool
+
+    def pieces(self, size: int) -> list["_Keys"]:
+        if size == self.size:
+            return [self]
+        return [
+            self._replace(offset=self.offset + start, position=self.position + start, size=size)
+            for start in range(0, self.size, size)
+        ]
 
 
 class _Scored(NamedTuple):
@@ -116,7 +125,10 @@ class TileAttention:
             self._update(keys._replace(masked=True), side)
 
     def _update(self, keys: _Keys, side: Index) -> None:
-        def finish(unit: Unit, scored: _Scored) -> None:
+        size = min(keys.size, self.config.piece_kv or keys.size)
+
+        def finish(work: tuple[_Keys, Unit], scored: _Scored) -> None:
+            keys, unit = work
             state = self.softmax.load(side, unit.index).update(
                 scored.logits,
                 lambda acc, p: acc + self._values(scored.drop(p), keys, unit),
@@ -125,8 +137,10 @@ class TileAttention:
             self.softmax.store(side, unit.index, state)
 
         def trip(units: list[Unit], _: None) -> None:
-            ahead = min(_SCORES_AHEAD // (self._rows * keys.size + 1), 8)
-            staggered(units, ahead, lambda unit: self._score(keys, unit), finish)
+            work = [(piece, unit) for piece in keys.pieces(size) for unit in units]
+            ahead = min(_SCORES_AHEAD // (self._rows * size + 1), 8)
+            ahead = _PIECES_AHEAD if size < keys.size else ahead
+            staggered(work, ahead, lambda work: self._score(*work), finish)
 
         self._fold_units(keys, trip, None)
 
@@ -156,8 +170,9 @@ class TileAttention:
         return self._fold_units(keys, trip, jnp.int32(1))
 
     def _fold_units(self, keys: _Keys, trip: Callable[..., Any], carry: Any) -> Any:
-        per_trip = units_per_trip(self._form, self.queries.bundle, self._rows * keys.size)
-        return fold_trips(self.queries.ref.shape[0], per_trip, trip, carry)
+        units, scores = self.queries.ref.shape[0], self._rows * keys.size
+        per_trip = units_per_trip(self._form, units, scores)
+        return fold_trips(units, per_trip, trip, carry)
 
     def _score(self, keys: _Keys, unit: Unit) -> _Scored:
         shape = self._rows, keys.size
@@ -169,8 +184,7 @@ class TileAttention:
             self.tile.position + row,
             keys.position + lax.broadcasted_iota(jnp.int32, shape, 1),
         )
-        k = self._load(keys.block.k, self._form.head_dim, keys, unit, self.config.dtype)
-        dots = self._matmul(self.queries.ref[unit.index], k, 1)
+        dots = self._matmul(self.queries.ref[unit.index], self._keys(keys, unit), 1)
         variant = self._options(keys, unit)
         at = variant.locate(at, dots, PER_LANE)
         logits = variant.logits(dots, at, PER_LANE)
@@ -187,6 +201,14 @@ class TileAttention:
         variant = self.queries.options(self.variant, unit.index)
         return dataclasses.replace(variant, per_score=jax.tree.map(per_score, keys.block.per_score))
 
+    def _keys(self, keys: _Keys, unit: Unit) -> jax.Array:
+        def load(ref: Any, dim: int) -> jax.Array:
+            return self._load(ref, dim, keys, unit, self.config.dtype)
+
+        block, form = keys.block, self._form
+        k = load(block.k, form.head_dim)
+        return jnp.concatenate([load(block.v, form.v_head_dim), k], axis=1) if form.latent else k
+
     def _values(self, p: jax.Array, keys: _Keys, unit: Unit) -> jax.Array:
         # Masked in float32, since older chips cannot select between 16-bit values.
         dtype = jnp.float32 if keys.masked else self.config.dtype
@@ -196,7 +218,9 @@ class TileAttention:
         return self._matmul(p, v, 0)
 
     def _load(self, ref: Any, dim: int, keys: _Keys, unit: Unit, dtype: Any) -> jax.Array:
-        stored = unit.load(ref, self.queries.bundle * dim, pl.ds(keys.offset, keys.size))
+        rows = pl.ds(keys.offset, keys.size)
+        # All units share a latent.
+        stored = ref[rows] if self._form.latent else unit.load(ref, self.queries.bundle * dim, rows)
         return self._form.widened(stored, dtype, widens_8_bit=self.config.chip.widens_8_bit)
 
     def _matmul(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """Block sizes, from a chip's memory and the shapes."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ DEPTH = 3  # KV buffers: one in use, the others in flight.
 _MATMUL_ROWS = 512  # Enough to keep the MXU busy; more only lengthens compilation.
 _PREFILL_KEYS = 512
 _DECODE_KEYS = 2048
+_PIECE_KEYS = 512
 _DECODE_VALUES = 1 << 21  # In a block of K and V. More only lengthens compilation.
 _UNROLLED_SCORES = 1 << 20  # Twice as many schedule 4% tighter, and compile 35% slower.
 _WRITE_ROWS = 512
@@ -45,11 +47,17 @@ class Config:
     precision: lax.Precision
     with_lse: bool
     interpret: bool
+    piece_kv: int | None = None  # The keys in a matmul, if not a whole block.
 
     @property
     def edge_kv(self) -> int:
         """The keys taken at a time from a block that is partly hidden."""
-        return LANES if self.block_kv % (2 * LANES) else 2 * LANES
+        return self.piece_kv or math.gcd(self.block_kv, 2 * LANES)
+
+
+def piece_kv(form: PageFormat, block_kv: int, *, decode: bool) -> int | None:
+    """A latent's decode has one matmul for all heads. Cut by keys, it overlaps its softmax."""
+    return math.gcd(block_kv, _PIECE_KEYS) if decode and form.latent else None
 
 
 def aligned_counts(form: PageFormat) -> list[int]:
@@ -62,10 +70,24 @@ def aligned_counts(form: PageFormat) -> list[int]:
     ]
 
 
-def units_per_trip(form: PageFormat, bundle: int, scores: int) -> int:
-    """How many matmuls to unroll, when each serves `bundle` KV heads and has `scores` results."""
+def units_per_trip(form: PageFormat, units: int, scores: int) -> int:
+    """How many of a block's `units` matmuls to unroll, when each has `scores` results."""
+    if form.latent:
+        return _largest_divisor(units, _UNROLLED_SCORES // 2 // scores)  # Its matmuls are wide.
+    bundle = form.kv_heads // units
     counts = [n // bundle for n in aligned_counts(form) if n % bundle == 0]
     return max((n for n in counts if n * scores <= _UNROLLED_SCORES), default=counts[0])
+
+
+def prefill_units(form: PageFormat, q_heads: int, block_q: int) -> int:
+    """A matmul for each KV head. A latent has too many query heads for one."""
+    if form.latent:
+        return q_heads // _largest_divisor(q_heads, _MATMUL_ROWS // block_q)
+    return form.kv_heads
+
+
+def _largest_divisor(n: int, most: int) -> int:
+    return max(d for d in range(1, max(most, 1) + 1) if n % d == 0)
 
 
 class Problem(NamedTuple):
@@ -85,14 +107,18 @@ class Problem(NamedTuple):
     def vmem_needed(self, block_q: int, block_kv: int, *, decode: bool) -> int:
         """An upper estimate of a kernel's buffers and spilled values, in bytes."""
         form = self.form
-        d, dv = round_up(form.head_dim, LANES), round_up(form.v_head_dim, LANES)
+        d, dv = round_up(form.q_dim, LANES), round_up(form.v_head_dim, LANES)
         kv = DEPTH * block_kv * (form.k_width + form.v_width) * form.dtype.itemsize
         kv += DEPTH * block_q * block_kv * self.bytes_per_score
-        q_and_out = block_q * self.q_heads * (d + dv) * (20 if decode else 3 * self.itemsize)
+        per_value = 20 if decode and not form.latent else 3 * self.itemsize
+        q_and_out = block_q * self.q_heads * (d + dv) * per_value
         rows = round_up(self.group * (1 if decode else block_q), SUBLANES)
         softmax = form.kv_heads * rows * (2 * dv + 3 * LANES) * 4
+        if not decode:
+            rows = self.q_heads * block_q // prefill_units(form, self.q_heads, block_q)
         # Scores and weights for the heads in flight, and the pieces of a float32 matmul's operands.
-        values = (4 * rows * block_kv + self.itemsize * (rows + block_kv) * (d + dv)) * 4
+        keys = piece_kv(form, block_kv, decode=decode) or block_kv
+        values = (4 * rows * keys + self.itemsize * (rows + keys) * (d + dv)) * 4
         return kv + q_and_out + softmax + values
 
     def block_sizes(

@@ -18,7 +18,7 @@ from pallas_kernels.pages import Pages, pad_to_multiple, round_up
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.attend import Queries, TileAttention
-from pallas_kernels.tpu.config import SUBLANES, Config, aligned_counts
+from pallas_kernels.tpu.config import ROW_TILE, SUBLANES, Config, aligned_counts
 from pallas_kernels.tpu.launch import Step, launch
 from pallas_kernels.tpu.plan import plan
 from pallas_kernels.tpu.state import PER_LANE, SoftmaxScratch
@@ -35,6 +35,10 @@ class _Bundles(NamedTuple):
     def heads(self) -> int:
         return self.size * self.group
 
+    def of(self, unit: int) -> Any:
+        """A matmul's query heads."""
+        return pl.ds(unit * self.heads, self.heads)
+
     def widen(self, q: Float[Array, "heads D"]) -> Float[Array, "rows size*D"]:
         q = pad_to_multiple(q, SUBLANES)
         return jnp.concatenate([jnp.where(self._reads(q, i), q, 0) for i in range(self.size)], 1)
@@ -50,6 +54,57 @@ class _Bundles(NamedTuple):
         return (head >= 0) & (head < self.group)
 
 
+class _FlatRows(NamedTuple):
+    """Q and the output as projections have them, with a row's heads side by side.
+
+    They pass through float32, since single rows can be picked only from 32-bit values.
+    """
+
+    step: Step
+    q: Any  # [Hq, block_q, dim]
+    out: Any
+
+    @staticmethod
+    def scratch(heads: int, rows: int, *dims: int) -> list[Any]:
+        return [pltpu.VMEM((heads, rows, dim), jnp.float32) for dim in dims]
+
+    def open(self) -> None:
+        for own, flat in (self.q, self.step.q), (self.out, self.step.old.out):
+            own[...] = jnp.stack(jnp.split(flat[...].astype(jnp.float32), own.shape[0], axis=1))
+
+    def load(self, row: jax.Array, heads: Any) -> jax.Array:
+        return self.q[heads, row]
+
+    def store(self, row: jax.Array, heads: Any, out: jax.Array) -> None:
+        self.out[heads, row] = out
+
+    def close(self) -> None:
+        flat = self.step.new.out
+        flat[...] = jnp.concatenate(list(self.out[...]), axis=1).astype(flat.dtype)
+
+
+class _WholeHeads(NamedTuple):
+    """Q and the output as `[rows, Hq, dim]`. A latent's many heads already fill a matmul."""
+
+    step: Step
+
+    @staticmethod
+    def scratch(*_: int) -> list[Any]:
+        return []
+
+    def open(self) -> None:
+        self.step.new.out[...] = self.step.old.out[...]
+
+    def load(self, row: jax.Array, heads: Any) -> jax.Array:
+        return self.step.q[row, heads].astype(jnp.float32)
+
+    def store(self, row: jax.Array, heads: Any, out: jax.Array) -> None:
+        self.step.new.out[row, heads] = out.astype(self.step.new.out.dtype)
+
+    def close(self) -> None:
+        pass
+
+
 def decode(
     q: Float[Array, "T Hq D"],
     old: Attended,
@@ -63,10 +118,11 @@ def decode(
     group, counts = q_heads // form.kv_heads, aligned_counts(form)
     bundles = _Bundles(next((n for n in counts if n * group >= SUBLANES), counts[-1]), group)
     units, rows = form.kv_heads // bundles.size, round_up(bundles.heads, SUBLANES)
+    access = _WholeHeads if form.latent else _FlatRows
 
-    def body(step: Step, softmax: SoftmaxScratch, wide_q: Any, q: Any, out: Any) -> None:
-        # Single rows can be picked only from 32-bit values.
-        q[...], out[...] = (_by_head(ref[...], q_heads) for ref in (step.q, step.old.out))
+    def body(step: Step, softmax: SoftmaxScratch, wide_q: Any, *scratch: Any) -> None:
+        io = access(step, *scratch)
+        io.open()
         if step.old.lse is not None:
             step.new.lse[...] = step.old.lse[...]
 
@@ -74,19 +130,19 @@ def decode(
         def _(tile: Tile) -> None:
             row = lax.rem(tile.window, jnp.int32(config.block_q))
             for unit in range(units):
-                wide_q[unit] = bundles.widen(q[pl.ds(unit * bundles.heads, bundles.heads), row])
+                wide_q[unit] = bundles.widen(io.load(row, bundles.of(unit))).astype(wide_q.dtype)
                 softmax.reset(unit)
             queries = Queries(wide_q, bundles.size, bundles.heads, 1)
             attention = TileAttention(tile, queries, step.stream, softmax, step.variant, config)
             side = attention.run()
             results: list[Any] = [attention.result(side, unit) for unit in range(units)]
             for unit, result in enumerate(results):
-                out[pl.ds(unit * bundles.heads, bundles.heads), row] = bundles.narrow(result.out)
+                io.store(row, bundles.of(unit), bundles.narrow(result.out))
             if step.new.lse is not None:
                 by_head = jnp.concatenate([result.lse[: bundles.heads] for result in results])
                 step.new.lse[pl.ds(row, 1)] = _as_row(by_head)
 
-        step.new.out[...] = jnp.concatenate(list(out[...]), axis=1).astype(step.new.out.dtype)
+        io.close()
 
     return launch(
         body,
@@ -99,18 +155,14 @@ def decode(
         units=units,
         scratch=(
             SoftmaxScratch.types(1, units, rows, bundles.size * form.v_head_dim),
-            pltpu.VMEM((units, rows, bundles.size * dim), jnp.float32),
-            *(
-                pltpu.VMEM((q_heads, config.block_q, d), jnp.float32)
-                for d in (dim, form.v_head_dim)
+            pltpu.VMEM(
+                (units, rows, bundles.size * dim), jnp.float32 if rows % ROW_TILE else config.dtype
             ),
+            *access.scratch(q_heads, config.block_q, dim, form.v_head_dim),
         ),
         name="paged_decode",
+        by_head=form.latent,
     )
-
-
-def _by_head(x: Float[Array, "rows Hq*D"], heads: int) -> Float[Array, "Hq rows D"]:
-    return jnp.stack(jnp.split(x.astype(jnp.float32), heads, axis=1))
 
 
 def _as_row(stat: Float[Array, "Hq LANES"]) -> Float[Array, "1 Hq"]:

@@ -51,18 +51,21 @@ def launch(
     units: int,
     scratch: tuple[Any, ...],
     name: str,
+    by_head: bool = False,
 ) -> Attended:
-    """Calls `body(step, *scratch)` for each step. Blocks that have none keep their `old` rows."""
-    tokens, q_heads, _ = q.shape
+    """Calls `body(step, *scratch)` for each step. Blocks that have none keep their `old` rows.
+
+    With `by_head`, Q and the output keep an axis for their heads.
+    """
+    (tokens, q_heads, _), v_dim = q.shape, pages.format.v_head_dim
     tiles, steps = planned
 
     def as_blocks(x: jax.Array) -> jax.Array:
-        return pad_to_multiple(x.reshape(tokens, -1), config.block_q)
+        return pad_to_multiple(x if by_head else x.reshape(tokens, -1), config.block_q)
 
     flat = as_blocks(q)
-    results = [
-        jax.ShapeDtypeStruct((len(flat), q_heads * pages.format.v_head_dim), config.out_dtype)
-    ]
+    out_row = (q_heads, v_dim) if by_head else (q_heads * v_dim,)
+    results = [jax.ShapeDtypeStruct((len(flat), *out_row), config.out_dtype)]
     if config.with_lse:
         results.append(jax.ShapeDtypeStruct((len(flat), q_heads), jnp.float32))
     if old is not None:
@@ -121,8 +124,8 @@ def launch(
 
 def _rows_of(x: Any, config: Config) -> pl.BlockSpec:
     return pl.BlockSpec(
-        (config.block_q, x.shape[1]),
-        lambda core, nth, steps, *_: (steps.block[steps.locate(core, nth)[0]], 0),
+        (config.block_q, *x.shape[1:]),
+        lambda core, nth, steps, *_: (steps.block[steps.locate(core, nth)[0]], *[0] * (x.ndim - 1)),
     )
 
 

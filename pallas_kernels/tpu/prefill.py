@@ -16,7 +16,7 @@ from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.attend import Queries, TileAttention
-from pallas_kernels.tpu.config import Config, aligned_counts
+from pallas_kernels.tpu.config import Config, aligned_counts, prefill_units
 from pallas_kernels.tpu.launch import Step, launch
 from pallas_kernels.tpu.plan import plan
 from pallas_kernels.tpu.state import PER_LANE, SoftmaxScratch
@@ -29,14 +29,15 @@ def prefill(
 ) -> Attended:
     """Attends from the rows of `seqs`. Other rows of the result are undefined."""
     (tokens, q_heads, dim), form, block_q = q.shape, pages.format, config.block_q
-    group = q_heads // form.kv_heads
+    count = prefill_units(form, q_heads, block_q)
+    group = q_heads // count
 
     def for_each_head(body: Callable[[Unit], None]) -> None:
         def trip(units: list[Unit], _: None) -> None:
             for unit in units:
                 body(unit)
 
-        fold_trips(form.kv_heads, aligned_counts(form)[0], trip, None)
+        fold_trips(count, aligned_counts(form)[0], trip, None)
 
     def body(step: Step, softmax: SoftmaxScratch, stacked: Any) -> None:
         @step.for_each_tile
@@ -63,10 +64,10 @@ def prefill(
         plan(seqs, variant, config, tokens=tokens, tile_rows=block_q),
         variant,
         config,
-        units=form.kv_heads,
+        units=count,
         scratch=(
-            SoftmaxScratch.types(2, form.kv_heads, group * block_q, form.v_head_dim),
-            pltpu.VMEM((form.kv_heads, group * block_q, dim), q.dtype),
+            SoftmaxScratch.types(2, count, group * block_q, form.v_head_dim),
+            pltpu.VMEM((count, group * block_q, dim), q.dtype),
         ),
         name="paged_prefill",
     )

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.pages import LANES
 
 T = TypeVar("T")
+W = TypeVar("W")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +54,14 @@ def fold_trips(count: int, per_trip: int, body: Callable[[list[Unit], T], T], ca
 
 
 def staggered(
-    units: list[Unit], ahead: int, first: Callable[[Unit], T], second: Callable[[Unit, T], None]
+    work: list[W], ahead: int, first: Callable[[W], T], second: Callable[[W, T], None]
 ) -> None:
-    """Calls `second(unit, first(unit))` for each unit, with `first` running `ahead` units early.
+    """Calls `second(item, first(item))` for each item, with `first` running `ahead` items early.
 
     The compiler keeps roughly to program order, so this is what feeds the MXU during a softmax.
     """
-    pending = collections.deque(first(unit) for unit in units[:ahead])
-    for nth, unit in enumerate(units):
-        if nth + ahead < len(units):
-            pending.append(first(units[nth + ahead]))
-        second(unit, pending.popleft())
+    pending = collections.deque(first(item) for item in work[:ahead])
+    for nth, item in enumerate(work):
+        if nth + ahead < len(work):
+            pending.append(first(work[nth + ahead]))
+        second(item, pending.popleft())

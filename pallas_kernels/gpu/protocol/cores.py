@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
-from pallas_kernels.gpu.protocol.memory import Memory
+from pallas_kernels.gpu.protocol.memory import Memory, only_one
 
 _MMA_KEYS = 32
 
@@ -24,12 +24,15 @@ class Cores(abc.ABC):
     consumer: jax.Array
 
     @abc.abstractmethod
-    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Any:
-        """Loads `ROWS` rows, or with wgmma fewer. `meanwhile` is called before they are needed."""
+    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
+        """Loads `ROWS` rows, or with wgmma fewer. `meanwhile` is called before they are needed.
+
+        Returns a function from a block's index to the `q` of `qk`.
+        """
 
     @abc.abstractmethod
-    def qk(self, q: Any, k: Any, meanwhile: Callable[[], None]) -> jax.Array:
-        """`q @ k.T`. `meanwhile` is called once that is under way."""
+    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
+        """`q @ k.T`, where `k` is `keys` side by side. `meanwhile` is called once it has begun."""
 
     @abc.abstractmethod
     def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array: ...
@@ -56,22 +59,29 @@ def rows_from(first_row: jax.Array, count: int) -> Any:
 class Wgmma(Cores):
     """Hopper: TMA moves the rows, Q stays in shared memory, and P stays in registers."""
 
-    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Any:
-        landed = self.memory.q_landed.at[self.consumer]
+    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
+        shared = self.memory.q.shape[0] < self.memory.out.shape[0]
+        own = 0 if shared else self.consumer
+        landed = self.memory.q_landed.at[own]
         # Rows past the end of a shorter source keep what they held, which is safe: rows never mix.
-        target = self.memory.q.at[self.consumer, pl.ds(0, source.shape[0])]
-        plgpu.copy_gmem_to_smem(source, target, landed)
+        target = self.memory.q.at[own, pl.ds(0, source.shape[0])]
+        pl.when(not shared or self.consumer == 0)(
+            lambda: plgpu.copy_gmem_to_smem(source, target, landed)
+        )
         meanwhile()
         plgpu.barrier_wait(landed)
-        return self.memory.q.at[self.consumer]
+        return lambda block: only_one(self.memory.q, block) if shared else self.memory.q.at[own]
 
-    def qk(self, q: Any, k: Any, meanwhile: Callable[[], None]) -> jax.Array:
+    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
         def multiply(acc: Any) -> jax.Array:
-            plgpu.wgmma(acc, q, k.T)
+            column = 0
+            for k in keys:
+                plgpu.wgmma(acc, q.at[:, pl.ds(column, k.shape[1])], k.T)
+                column += k.shape[1]
             meanwhile()
             return acc[...]  # Awaits the wgmma.
 
-        return pl.run_scoped(multiply, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
+        return pl.run_scoped(multiply, plgpu.ACC((ROWS, keys[0].shape[0]), jnp.float32))
 
     def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:
         # run_state awaits the wgmma, so P's registers are not reused while it reads them.
@@ -94,15 +104,17 @@ class Mma(Cores):
     Each warp needs all of K and V in registers, so they are loaded a slice at a time.
     """
 
-    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Any:
+    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
         meanwhile()
-        return plgpu.load(source, layout=plgpu.Layout.MMA_LHS(source.dtype), optimized=False)
+        q = plgpu.load(source, layout=plgpu.Layout.MMA_LHS(source.dtype), optimized=False)
+        return lambda _: q
 
-    def qk(self, q: Any, k: Any, meanwhile: Callable[[], None]) -> jax.Array:
+    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
+        (k,) = keys
         meanwhile()
         zeros = plgpu.layout_cast(jnp.zeros((ROWS, _MMA_KEYS), jnp.float32), plgpu.Layout.WGMMA)
         slices = (k.at[pl.ds(key, _MMA_KEYS)] for key in range(0, k.shape[0], _MMA_KEYS))
-        return jnp.concatenate([self._mma(zeros, q, keys.T) for keys in slices], axis=1)
+        return jnp.concatenate([self._mma(zeros, q, part.T) for part in slices], axis=1)
 
     def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:
         self.memory.p[...] = p  # Mosaic cannot turn a result's layout into an operand's.
@@ -134,9 +146,9 @@ def _plain_matmul(acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
 class _WatchedWgmma(Wgmma):
     """The race detector does not see wgmma's reads, so each operand is also loaded plainly."""
 
-    def qk(self, q: Any, k: Any, meanwhile: Callable[[], None]) -> jax.Array:
-        result = super().qk(q, k, meanwhile)
-        _ = q[...], k[...]
+    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
+        result = super().qk(q, keys, meanwhile)
+        _ = [ref[...] for ref in (q, *keys)]
         return result
 
     def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -13,16 +14,25 @@ from pallas_kernels.pages import Pages
 class Memory(NamedTuple):
     k: Any  # [stages, block_kv, head_dim]
     v: Any
-    wide_k: Any  # [block_kv, head_dim], for an 8-bit cache only.
+    wide_k: Any  # [1, block_kv, head_dim], for an 8-bit cache only.
     wide_v: Any
-    q: Any  # [consumers, ROWS, head_dim], for wgmma only.
-    out: Any  # [consumers, ROWS, v_head_dim]
+    q: Any  # [block_q / ROWS, ROWS, q_dim], for wgmma only.
+    out: Any  # [consumers, ROWS, out_dim]
     p: Any  # [ROWS, block_kv], for mma only.
     # Barriers, where a configuration has a use for them.
     kv_landed: Any  # Per slot: completed by TMA, awaited by the consumers.
-    q_landed: Any  # Per consumer: likewise.
+    q_landed: Any  # Per buffer of Q: likewise.
     released: Any  # Per slot: completed by the consumers, awaited by the producer.
     turn: Any  # Completed and awaited by the consumers.
+
+
+def only_one(ref: Any, step: jax.Array) -> Any:
+    """`ref.at[0]`, at an address that seems to depend on a loop's `step`, which is not negative.
+
+    A latent takes 36 wgmma descriptors. The compiler would compute them all before the loop, and
+    spill them.
+    """
+    return ref.at[jnp.minimum(step, 0)]
 
 
 def copies_per_block(pages: Pages, config: Config) -> int:
@@ -40,29 +50,31 @@ def scratch_types(pages: Pages, out_dtype: Any, config: Config) -> dict[str, Any
         _swizzled((stages, config.block_kv, dim), pages.k.dtype, paired)
         for dim in (form.head_dim, form.v_head_dim)
     )
-    q = _swizzled((consumers, ROWS, form.head_dim), config.dtype)
-    out = (_swizzled if arch.wgmma else plgpu.SMEM)((consumers, ROWS, form.v_head_dim), out_dtype)
+    q = _swizzled((config.block_q // ROWS, ROWS, form.q_dim), config.dtype)
+    out_shape = consumers, ROWS, config.out_dim(form)
+    out = (_swizzled if arch.wgmma else plgpu.SMEM)(out_shape, out_dtype)
 
     types: dict[str, Any]
-    if config.has_producer:
+    if config.block_q > ROWS:
         types = {"k": k, "v": v, "q": q}
         if form.head_dim != form.v_head_dim:  # Else the output leaves through Q's buffer.
             types["out"] = out
-        types["released"] = plgpu.Barrier(num_arrivals=consumers, num_barriers=stages)
-        types["turn"] = plgpu.Barrier(num_arrivals=consumers)
-    else:  # A lone consumer is done with the ring before it has an output.
+    else:  # The ring is finished with before there is an output.
         ring = {"k": k, "v": v}
         if form.dtype.itemsize == 1:
-            ring["wide_k"] = _swizzled((config.block_kv, form.head_dim), config.dtype)
-            ring["wide_v"] = _swizzled((config.block_kv, form.v_head_dim), config.dtype)
+            ring["wide_k"] = _swizzled((1, config.block_kv, form.head_dim), config.dtype)
+            ring["wide_v"] = _swizzled((1, config.block_kv, form.v_head_dim), config.dtype)
         types = {"shared": plgpu.RefUnion(ring, {"out": out})}
         types |= {"q": q} if arch.wgmma else {"p": _swizzled((ROWS, config.block_kv), config.dtype)}
+    if config.has_producer:
+        types["released"] = plgpu.Barrier(num_arrivals=consumers, num_barriers=stages)
+        types["turn"] = plgpu.Barrier(num_arrivals=consumers)
     if arch.tma:
         types["kv_landed"] = plgpu.Barrier(
             num_arrivals=copies_per_block(pages, config), num_barriers=stages
         )
     if arch.wgmma:
-        types["q_landed"] = plgpu.Barrier(num_barriers=consumers)
+        types["q_landed"] = plgpu.Barrier(num_barriers=config.block_q // ROWS)
     return types
 
 

@@ -5,6 +5,7 @@ A consumer calls `open`, then `acquire` and `release` for each of `blocks`, then
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.config import ROWS, Config
-from pallas_kernels.gpu.protocol.memory import Memory, copies_per_block
-from pallas_kernels.pages import Pages
+from pallas_kernels.gpu.protocol.memory import Memory, copies_per_block, only_one
+from pallas_kernels.pages import PageFormat, Pages
 from pallas_kernels.tiles import Tile
+
+_LATENT_STRIP = 128
 
 
 def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -52,8 +55,10 @@ class Ring(abc.ABC):
         def _clean() -> None:
             @pl.loop(0, self.config.block_kv // ROWS)
             def _(i: jax.Array) -> None:
-                v = self.memory.v.at[slot, pl.ds(i * ROWS, ROWS)]
-                v[...] = self.tile.zero_stale(v[...], start + i * ROWS + iota(v.shape, 0))
+                @self._for_each_strip
+                def _(columns: Any) -> None:
+                    v = self.memory.v.at[slot, pl.ds(i * ROWS, ROWS), columns]
+                    v[...] = self.tile.zero_stale(v[...], start + i * ROWS + iota(v.shape, 0))
 
             if self.config.arch.wgmma:
                 plgpu.commit_smem()  # Rule 3.
@@ -77,22 +82,38 @@ class Ring(abc.ABC):
 
         Rule 2 holds since there is one consumer, whose warps Mosaic joins before each store.
         """
-        memory, config = self.memory, self.config
-
-        def widened(ring: Any, rows: Any) -> jax.Array:
-            stored = plgpu.load(ring.at[slot, rows], layout=plgpu.Layout.WGMMA, optimized=False)
-            return self.pages.format.widened(
-                stored, config.dtype, widens_8_bit=config.arch.widens_8_bit
-            )
-
-        for offset in range(0, config.block_kv, ROWS):
-            rows = pl.ds(offset, ROWS)
-            memory.wide_k[rows] = widened(memory.k, rows)
-            v = widened(memory.v, rows)
-            memory.wide_v[rows] = self.tile.zero_stale(v, start + offset + iota(v.shape, 0))
-        if config.arch.wgmma:
+        self._widen_k(slot)
+        self._for_each_strip(functools.partial(self._widen_v, slot, start))
+        if self.config.arch.wgmma:
             plgpu.commit_smem()  # Rule 3, for the wgmma and for the slot's next copy.
-        return memory.wide_k, memory.wide_v
+        return self.memory.wide_k.at[0], self.memory.wide_v.at[0]
+
+    def _widen_k(self, slot: jax.Array) -> None:
+        for offset in range(0, self.config.block_kv, ROWS):
+            rows = pl.ds(offset, ROWS)
+            self.memory.wide_k[0, rows] = self._widened(self.memory.k.at[slot, rows])
+
+    def _widen_v(self, slot: jax.Array, start: jax.Array, columns: Any) -> None:
+        for offset in range(0, self.config.block_kv, ROWS):
+            v = self._widened(self.memory.v.at[slot, pl.ds(offset, ROWS), columns])
+            v = self.tile.zero_stale(v, start + offset + iota(v.shape, 0))
+            self.memory.wide_v[0, pl.ds(offset, ROWS), columns] = v
+
+    def _widened(self, ref: Any) -> jax.Array:
+        stored = plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+        return self.pages.format.widened(
+            stored, self.config.dtype, widens_8_bit=self.config.arch.widens_8_bit
+        )
+
+    def _for_each_strip(self, body: Callable[[Any], None], first: Any = 0, step: int = 1) -> None:
+        """V's columns, in parts that fit in registers beside the accumulator."""
+        form = self.pages.format
+        if not form.latent:
+            return body(slice(None))
+        strips = form.v_head_dim // _LATENT_STRIP
+        pl.loop(0, strips // step)(
+            lambda i: body(pl.ds((first + i * step) * _LATENT_STRIP, _LATENT_STRIP))
+        )
 
     def _slot(self, block: jax.Array) -> jax.Array:
         return lax.rem(block, jnp.int32(self.config.stages))
@@ -169,8 +190,7 @@ class SharedRing(TmaRing):
         pl.when(self.warpgroup == 1)(self.take_turn)
 
     def take_turn(self) -> None:
-        plgpu.barrier_arrive(self.memory.turn)
-        plgpu.barrier_wait(self.memory.turn)
+        self._meet()
 
     def release(self, block: jax.Array) -> None:
         @pl.when(block + self.config.stages < self.blocks[1])  # Rule 1: only if it will be awaited.
@@ -179,6 +199,27 @@ class SharedRing(TmaRing):
 
     def close(self) -> None:
         pl.when(self.warpgroup == 0)(self.take_turn)
+        if self.config.shares_rows:
+            self._meet()  # Rule 2: the output will overwrite the slots.
+
+    def _meet(self) -> None:
+        plgpu.barrier_arrive(self.memory.turn)
+        plgpu.barrier_wait(self.memory.turn)
+
+
+class WideningRing(SharedRing):
+    """Two consumers of an 8-bit latent. There is room for one wide block, so they keep in step."""
+
+    def take_turn(self) -> None:
+        pass
+
+    def _widen(self, slot: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        self._meet()  # Rule 2: both are done with the block before.
+        pl.when(self.warpgroup == 0)(lambda: self._widen_k(slot))
+        self._for_each_strip(functools.partial(self._widen_v, slot, start), self.warpgroup, 2)
+        plgpu.commit_smem()  # Rule 3, for the wgmma and for the slot's next copy.
+        self._meet()
+        return only_one(self.memory.wide_k, slot), only_one(self.memory.wide_v, slot)
 
 
 class CpAsyncRing(Ring):
@@ -216,7 +257,9 @@ class _SynchronousRing(CpAsyncRing):
         pass
 
 
-def ring_type(config: Config) -> type[Ring]:
+def ring_type(config: Config, form: PageFormat) -> type[Ring]:
+    if config.has_producer and form.dtype.itemsize == 1:
+        return WideningRing
     if config.arch.tma:
         return SharedRing if config.has_producer else TmaRing
     return _SynchronousRing if config.interpret else CpAsyncRing
