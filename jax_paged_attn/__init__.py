@@ -6,6 +6,7 @@ from jax_paged_attn.cache import KVCache
 from jax_paged_attn.latent_cache import LatentCache
 from jax_paged_attn.ops.alibi import alibi_slopes
 from jax_paged_attn.ops.attention import merge_attention, paged_attention, shared_prefix_attention
+from jax_paged_attn.ops.indexer import lightning_index
 from jax_paged_attn.ops.kv import copy_pages, copy_slots, read_kv, write_kv
 from jax_paged_attn.ops.latent import mla_attention, read_latent, write_latent
 from jax_paged_attn.ops.quantize import calibrate_scale
@@ -37,6 +38,7 @@ __all__ = [
     "copy_pages",
     "copy_slots",
     "diagnostics",
+    "lightning_index",
     "linen",
     "make_step",
     "masks",

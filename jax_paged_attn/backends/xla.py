@@ -4,15 +4,16 @@ import dataclasses
 from typing import ClassVar
 
 from jax_paged_attn.backends.call import Call
-from jax_paged_attn.backends.tiled import TiledBackend
+from jax_paged_attn.backends.tiled import TiledBackend, pages_of
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import Variant
-from pallas_kernels.xla import forward
+from pallas_kernels.xla import forward, sparse
 from pallas_kernels.xla.block import Config
 
 _INVARIANT_ROWS = 32
+_CPU_GATHER, _ACCELERATOR_GATHER = 1 << 11, 1 << 16  # Latents in one trip, under `indices`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,15 @@ class XLA(TiledBackend):
                 min(pages, call.page_table.shape[1]),
             )
         return Config(rows, pages * page_size, call.precision, call.result_dtype, width, on_cpu)
+
+    def _split(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+        if call.indices is None:
+            return super()._split(call, mode, seqs, variant)
+        config = self._config(call, decode=True)
+        on_cpu, top_k = call.target.platform == "cpu", call.indices.shape[1]
+        rows = max((_CPU_GATHER if on_cpu else _ACCELERATOR_GATHER) // top_k, 1)
+        config = dataclasses.replace(config, block_q=1 if self.batch_invariant else min(rows, 64))
+        return sparse.attend_chosen(call.q, call.indices, pages_of(call), seqs, variant, config)
 
     def _decode_kernel(
         self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant

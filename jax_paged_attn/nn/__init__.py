@@ -1,5 +1,6 @@
 """Flax NNX layers."""
 
 from jax_paged_attn.nn.attention import PagedAttention
+from jax_paged_attn.nn.latent import LatentAttention
 
-__all__ = ["PagedAttention"]
+__all__ = ["LatentAttention", "PagedAttention"]

@@ -1,0 +1,229 @@
+"""The latent attention layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+from jax_paged_attn import _checks
+from jax_paged_attn.backends.selection import Implementation, named_backend
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.nn.indexer import Indexer
+from jax_paged_attn.nn.linear import matmul_precision, projection
+from jax_paged_attn.nn.yarn import Rope
+from jax_paged_attn.ops.latent import mla_attention, write_latent
+from jax_paged_attn.ops.ragged import ragged_attention
+
+Caches = LatentCache | tuple[LatentCache, LatentCache]  # With an indexer, its keys come second.
+
+
+class LatentAttention(nnx.Module):
+    """DeepSeek's multi-head latent attention (MLA), dense or with a lightning indexer.
+
+    With a cache it folds `k_up` into the queries, attends to the latents and applies `v_up` after.
+    With `cache=None` it is the same function, on expanded keys and values, and has gradients.
+
+    Args:
+        features: The width of the input and the output.
+        num_heads: Query heads.
+        latent_dim: What is cached of a token besides its rotated key: `kv_lora_rank`.
+        rope_dim: The rotated part of a head: `qk_rope_head_dim`.
+        nope_dim: The rest of a head: `qk_nope_head_dim`.
+        v_head_dim: Of a head's value.
+        q_latent_dim: Compresses the queries to this width first: `q_lora_rank`.
+        use_bias: Whether the two down-projections and the output projection have biases.
+        norm_epsilon: Of the RMS norms after the down-projections.
+        rope_base: As `apply_rope`'s `base`.
+        rope_scaling: YaRN's settings, as in a checkpoint's config.json: `factor`,
+            `original_max_position_embeddings`, and optionally `beta_fast`, `beta_slow`, `mscale`
+            and `mscale_all_dim`.
+        rope_interleaved: As `apply_rope`'s `interleaved`.
+        scale: By default `(nope_dim + rope_dim) ** -0.5`, with YaRN's correction.
+        top_k: Adds an indexer, and each token attends to that many keys.
+        index_heads: The indexer's heads.
+        index_dim: Their width, of which the first `rope_dim` are rotated.
+        index_rope_interleaved: As `rope_interleaved`, for the indexer.
+        dtype: Of the computation and, by default, the cache. Defaults to `param_dtype`.
+        param_dtype: Of the parameters.
+        implementation: As in `mla_attention`.
+        rngs: For the initial parameters.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        num_heads: int,
+        latent_dim: int = 512,
+        rope_dim: int = 64,
+        nope_dim: int = 128,
+        v_head_dim: int = 128,
+        q_latent_dim: int | None = None,
+        use_bias: bool = False,
+        norm_epsilon: float = 1e-6,
+        rope_base: float = 10000.0,
+        rope_scaling: Mapping[str, Any] | None = None,
+        rope_interleaved: bool = True,
+        scale: float | None = None,
+        top_k: int | None = None,
+        index_heads: int = 64,
+        index_dim: int = 128,
+        index_rope_interleaved: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.features = _checks.integer("features", features)
+        self.num_heads = _checks.integer("num_heads", num_heads)
+        self.latent_dim = _checks.integer("latent_dim", latent_dim)
+        self.rope_dim = _checks.integer("rope_dim", rope_dim)
+        self.nope_dim = _checks.integer("nope_dim", nope_dim)
+        self.v_head_dim = _checks.integer("v_head_dim", v_head_dim)
+        if rope_dim % 2:
+            raise ValueError(f"rope_dim must be even, got {rope_dim}")
+        rope = Rope.create(rope_dim, rope_base, rope_scaling)
+        self.rope = nnx.static(rope)
+        self.rope_interleaved = _checks.flag("rope_interleaved", rope_interleaved)
+        default = (nope_dim + rope_dim) ** -0.5 * rope.score_gain
+        self.scale = _checks.positive_number("scale", default if scale is None else scale)
+        self.dtype = _checks.float_dtype("dtype", param_dtype if dtype is None else dtype)
+        self.implementation = named_backend(implementation)
+        common: dict[str, Any] = {"dtype": self.dtype, "param_dtype": param_dtype, "rngs": rngs}
+
+        def up(dim: int) -> nnx.Param:
+            init = nnx.initializers.lecun_normal(batch_axis=0)
+            return nnx.Param(init(rngs.params(), (num_heads, latent_dim, dim), param_dtype))
+
+        compresses = q_latent_dim is not None
+        q_in = _checks.integer("q_latent_dim", q_latent_dim) if compresses else features
+        self.q_down = projection(features, q_in, use_bias, **common) if compresses else None
+        self.q_norm = nnx.RMSNorm(q_in, epsilon=norm_epsilon, **common) if compresses else None
+        self.q = projection(q_in, num_heads * (nope_dim + rope_dim), False, **common)
+        self.kv_down = projection(features, latent_dim + rope_dim, use_bias, **common)
+        self.kv_norm = nnx.RMSNorm(latent_dim, epsilon=norm_epsilon, **common)
+        self.k_up, self.v_up = up(nope_dim), up(v_head_dim)
+        self.out = projection(num_heads * v_head_dim, features, use_bias, **common)
+        self.indexer = (
+            None
+            if top_k is None
+            else Indexer(
+                features,
+                q_in,
+                heads=_checks.integer("index_heads", index_heads),
+                dim=_checks.integer("index_dim", index_dim, rope_dim),
+                top_k=_checks.integer("top_k", top_k),
+                rope=rope,
+                interleaved=_checks.flag("index_rope_interleaved", index_rope_interleaved),
+                **common,
+            )
+        )
+
+    def init_cache(
+        self, *, num_pages: int, page_size: int, dtype: DTypeLike | None = None, **options: Any
+    ) -> Caches:
+        """An empty cache; with an indexer, a pair. `options` go to `LatentCache.create`.
+
+        The indexer's keys stay in the layer's dtype, since rounding them changes what is chosen.
+        """
+        sizes = {"num_pages": num_pages, "page_size": page_size, **options}
+        stored = self.dtype if dtype is None else dtype
+        cache = LatentCache.create(
+            latent_dim=self.latent_dim, rope_dim=self.rope_dim, dtype=stored, **sizes
+        )
+        if self.indexer is None:
+            return cache
+        sizes |= {"k_scale": None, "v_scale": None, "dtype": self.dtype}
+        return cache, LatentCache.create(latent_dim=self.indexer.dim, rope_dim=0, **sizes)
+
+    def __call__(
+        self,
+        x: Float[Array, "T features"],
+        cache: Caches | None,
+        batch: Batch,
+        *,
+        layer: ArrayLike | None = None,
+        **options: Any,
+    ) -> tuple[Float[Array, "T features"], Any]:
+        """Writes this step's latents, then attends. Returns the output and the new cache.
+
+        `options`, such as `mask`, go to `mla_attention` or, with no cache, `ragged_attention`.
+        """
+        latents, keys = self._parts(cache)
+        _checks.instance("batch", batch, Batch)
+        _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
+        if options.get("return_lse"):
+            raise TypeError("return_lse is not for a layer, which returns the projected output")
+        if cache is None:  # A padding row's NaN would reach the weights' gradients.
+            x = jnp.where(batch.token_mask[:, None], x, 0)
+        own = {"scale": self.scale, "is_causal": True, "implementation": self.implementation}
+        options = own | options
+
+        q_input = x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x))
+        q = self.q(q_input).reshape(len(x), self.num_heads, self.nope_dim + self.rope_dim)
+        q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
+        latent, k_rope = jnp.split(self.kv_down(x), [self.latent_dim], axis=-1)
+        latent = self.kv_norm(latent)
+        q_rope, k_rope = (
+            self.rope(part, batch.positions, interleaved=self.rope_interleaved)
+            for part in (q_rope, k_rope[:, None])
+        )
+        indices = None
+        if self.indexer is not None:
+            shared = {name: options[name] for name in ("is_causal", "implementation")}
+            indices, keys = self.indexer(x, q_input, keys, batch, layer=layer, **shared)
+
+        if latents is None:
+            heads = self._expanded((q_nope, q_rope), latent, k_rope, batch, indices, options)
+        else:
+            latents = write_latent(latents, latent, k_rope[:, 0], batch, layer, self.implementation)
+            q_latent = self._times("thd,hcd->thc", q_nope, self.k_up)
+            mean = mla_attention(
+                q_latent, q_rope, latents, batch, indices=indices, layer=layer, **options
+            )
+            heads = self._times("thc,hcd->thd", mean, self.v_up)
+        y = self.out(heads.reshape(len(x), self.num_heads * self.v_head_dim))
+        return y, latents if keys is None else (latents, keys)
+
+    def _parts(self, cache: Any) -> tuple[Any, Any]:
+        """The latents and the indexer's keys, each of which may be None."""
+        if cache is None:
+            return None, None
+        if self.indexer is None:
+            _checks.instance("cache", cache, LatentCache)
+            return cache, None
+        if not isinstance(cache, tuple | list) or len(cache) != 2:
+            raise TypeError(f"with top_k, cache must be the pair from init_cache; got {cache!r}")
+        for part in cache:
+            _checks.instance("each part of cache", part, LatentCache)
+        return cache[0], cache[1]
+
+    def _expanded(
+        self,
+        q: tuple[jax.Array, jax.Array],
+        latent: jax.Array,
+        k_rope: jax.Array,
+        batch: Batch,
+        indices: jax.Array | None,
+        options: dict[str, Any],
+    ) -> jax.Array:
+        k_nope, v = (self._times("tc,hcd->thd", latent, up) for up in (self.k_up, self.v_up))
+        k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q[1].shape)], axis=-1)
+        if indices is not None:
+            rows = len(indices)
+            chosen = jnp.zeros((rows, rows), bool).at[jnp.arange(rows)[:, None], indices]
+            mask = chosen.set(True, mode="drop", wrap_negative_indices=False)
+            if (given := options.get("mask")) is not None:
+                width = min(rows, jnp.shape(given)[-1])
+                mask = mask[:, :width] & jnp.asarray(given)[..., :width]
+            options = options | {"mask": mask}
+        return ragged_attention(jnp.concatenate(q, axis=-1), k, v, batch, **options)
+
+    def _times(self, spec: str, x: jax.Array, up: nnx.Param) -> jax.Array:
+        kernel = up[...].astype(self.dtype)
+        return jnp.einsum(spec, x, kernel, precision=matmul_precision(self.dtype))

@@ -1,0 +1,80 @@
+"""The lightning indexer, which chooses the keys of sparse attention."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jax_paged_attn import _checks
+from jax_paged_attn._operands import check_reads
+from jax_paged_attn._rows import MAX_KV_LEN
+from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.tiled import max_kv_len, pages_of, sequences_of, variant_of
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.latent_cache import LatentCache
+from pallas_kernels.xla.block import Config
+from pallas_kernels.xla.indexer import choose_keys
+
+
+def lightning_index(
+    q: Float[Array, "T H D"],
+    weights: Float[Array, "T H"],
+    cache: LatentCache,
+    batch: Batch,
+    *,
+    top_k: int,
+    is_causal: bool = True,
+    precision: lax.Precision | str | None = None,
+    layer: ArrayLike | None = None,
+) -> Int[Array, "T top_k"]:
+    """The positions of each token's `top_k` best visible keys, as `indices` for `mla_attention`.
+
+    Key `j` scores `sum over h of weights[h] * relu(dot(q[h], key[j]))`, in float32. The best comes
+    first, and of equals the lower position. A row with fewer visible keys ends in -1, and a padding
+    row is all -1. It runs as tiled XLA on every device, and no gradient passes through it.
+
+    Args:
+        q: The indexer's queries.
+        weights: One for each of their heads, of either sign.
+        cache: The indexer's keys, in a `LatentCache` with `rope_dim=0`.
+        batch: The one that attention takes.
+        top_k: How many keys to choose.
+        is_causal: As in `paged_attention`, like `precision` and `layer`.
+    """
+    _checks.instance("cache", cache, LatentCache)
+    _checks.instance("batch", batch, Batch)
+    if cache.rope_dim:
+        raise ValueError(f"cache must have rope_dim=0 to hold an indexer's keys, got {cache}")
+    if _checks.integer("top_k", top_k) > MAX_KV_LEN:
+        raise ValueError(f"top_k must be at most {MAX_KV_LEN}, got {top_k}")
+    _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, latent_dim=cache.latent_dim)
+    _checks.float_array("weights", weights, tokens=batch.max_tokens, heads=q.shape[1])
+    call = describe_call(
+        q, cache._pages, batch, scale=1, is_causal=is_causal, precision=precision, layer=layer
+    )
+    check_reads(call.cache, batch)
+    return _choose(*lax.stop_gradient((call, jnp.asarray(weights))), int(top_k))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _choose(call: Call, weights: jax.Array, top_k: int) -> jax.Array:
+    """A cache's scale is positive, so it changes no order and is left out."""
+    width = min(top_k, max_kv_len(call))
+    chosen = jnp.full((len(call.q), width), -1, jnp.int32)
+    seqs, pages, variant = sequences_of(call), pages_of(call), variant_of(call)
+    passes = [True] if call.batch.mode == "decode" else [False, True]
+    for decode in passes if len(call.q) else []:
+        own = seqs.where((seqs.q_len == 1) == decode)
+        chosen = choose_keys(call.q, weights, chosen, pages, own, variant, _config(call, decode))
+    return jnp.pad(chosen, ((0, 0), (0, top_k - width)), constant_values=-1)
+
+
+def _config(call: Call, decode: bool) -> Config:
+    on_cpu, page_size = call.target.platform == "cpu", call.cache.page_size
+    rows, keys, width = (16, 256, 1) if on_cpu else (128, 1024, 32)
+    pages = min(max(keys // page_size, 1), call.page_table.shape[1])
+    rows, width = (1, width) if decode else (min(rows, len(call.q)), 1)
+    return Config(rows, pages * page_size, call.precision, call.q.dtype, width, on_cpu)
