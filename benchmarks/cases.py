@@ -1,6 +1,7 @@
 """The measurements. Each runs in the worker process and returns plain data."""
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 import jax_paged_attn as jpa
-from benchmarks.data import Data, reference
+from benchmarks.data import Data, attend, reference
 from benchmarks.timing import Runnable, Unsupported, measure, timed_and_checked
 from benchmarks.workloads import Workload
 from jax_paged_attn.backends.selection import BY_NAME
@@ -26,14 +27,15 @@ class Peer(NamedTuple):
     function: str
     platforms: tuple[str, ...]
     paged: bool  # Else the page size makes no difference to it.
+    latent: bool = False  # Whether it takes a latent, as one wide KV head.
 
 
 PEERS = {
-    "jax dot_product_attention": Peer("jax_peers", "dense", ("cpu", "gpu", "tpu"), False),
+    "jax dot_product_attention": Peer("jax_peers", "dense", ("cpu", "gpu", "tpu"), False, True),
     "cuDNN paged": Peer("jax_peers", "cudnn_paged", ("gpu",), True),
     "Pallas Triton paged": Peer("jax_peers", "pallas_triton", ("gpu",), True),
     "jax ragged_paged_attention": Peer("jax_peers", "ragged_paged", ("tpu",), True),
-    "torch SDPA": Peer("torch_peers", "sdpa", ("cpu", "gpu"), False),
+    "torch SDPA": Peer("torch_peers", "sdpa", ("cpu", "gpu"), False, True),
     "torch flex_attention": Peer("torch_peers", "flex", ("cpu", "gpu"), False),
 }
 
@@ -105,10 +107,11 @@ def _ours(data: Data, backend: jpa.backends.Backend) -> tuple[Runnable, dict[str
         mode="decode" if decode else "extend" if min(q_lens) > 1 else "mixed",
     )
     operands = q, data.cache(), batch
-    if reason := jpa.backends.explain(*operands, implementation=backend)[backend.name]:
-        raise Unsupported(reason)
-    attend = jax.jit(lambda *x: jpa.paged_attention(*x, implementation=backend))
-    compiled: Any = attend.lower(*operands).compile()
+    try:
+        traced = jax.jit(functools.partial(attend, implementation=backend)).trace(*operands)
+    except NotImplementedError as refusal:
+        raise Unsupported(refusal) from None
+    compiled: Any = traced.lower().compile()
     return (
         Runnable(lambda: compiled(*operands), lambda out: np.asarray(out, np.float32)[: w.tokens]),
         {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes},

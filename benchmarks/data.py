@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,9 +59,11 @@ class Data:
         q, k, v = (
             jax.random.normal(jax.random.key(i), s, jnp.bfloat16) for i, s in enumerate(shapes)
         )
-        return cls(w, q, k, v, table)
+        return cls(w, q, k, k[..., : w.latent_dim] if w.latent_dim else v, table)
 
-    def cache(self) -> jpa.KVCache:
+    def cache(self) -> Any:
+        if latent_dim := self.workload.latent_dim:
+            return jpa.LatentCache.from_pages(*jnp.split(self.k_pages[:, :, 0], [latent_dim], -1))
         return jpa.KVCache.from_pages(self.k_pages, self.v_pages, "NHD")
 
     def groups(self) -> list[Group]:
@@ -77,6 +79,14 @@ class Data:
         return groups
 
 
+def attend(q: jax.Array, cache: Any, batch: jpa.Batch, **options: Any) -> jax.Array:
+    """At the scale that the peers take by default."""
+    if isinstance(cache, jpa.KVCache):
+        return jpa.paged_attention(q, cache, batch, **options)
+    q_latent, q_rope = jnp.split(q, [cache.latent_dim], axis=-1)
+    return jpa.mla_attention(q_latent, q_rope, cache, batch, scale=q.shape[-1] ** -0.5, **options)
+
+
 @functools.cache
 def reference(w: Workload) -> np.ndarray:
     """Every row in float32, a few at a time so that the dense scores fit."""
@@ -88,8 +98,6 @@ def reference(w: Workload) -> np.ndarray:
             batch = jpa.Batch.create(
                 [rows], [kv_len - q_len + done + rows], [pages], page_size=w.page_size
             )
-            parts.append(
-                jpa.paged_attention(q[row : row + rows], cache, batch, implementation="reference")
-            )
+            parts.append(attend(q[row : row + rows], cache, batch, implementation="reference"))
             row += rows
     return np.concatenate(jax.device_get(parts))

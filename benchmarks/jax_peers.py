@@ -38,18 +38,19 @@ def _is_causal(group: Group) -> bool:
 
 @by_group
 def dense(group: Group) -> Prepared:
-    """By cuDNN on a GPU."""
+    """By cuDNN on a GPU. V must be as wide as K, so a latent is its own V, by XLA."""
     causal, on_gpu = _is_causal(group), jax.default_backend() == "gpu"
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, kv_lens: jax.Array) -> jax.Array:
+        is_latent = v.shape != k.shape
         return jax.nn.dot_product_attention(
             q,
             k,
-            v,
+            k if is_latent else v,
             is_causal=causal,
             key_value_seq_lengths=kv_lens if np.ptp(group.kv_lens) else None,
-            implementation="cudnn" if on_gpu else "xla",
-        )
+            implementation="cudnn" if on_gpu and not is_latent else "xla",
+        )[..., : v.shape[-1]]
 
     return attend, (group.q, *group.contiguous(), group.kv_lens)
 

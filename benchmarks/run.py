@@ -61,6 +61,7 @@ def _attention_cases(
         (contender, w)
         for contender in dict.fromkeys([device["backend"], *device["peers"], "xla"])
         for w in (chosen if _is_paged(contender) else first_of_name)
+        if not w.latent_dim or contender not in cases.PEERS or cases.PEERS[contender].latent
     ]
     return sorted(pairs, key=lambda pair: not pair[1].headline)
 

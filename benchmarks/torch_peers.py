@@ -52,7 +52,7 @@ def sdpa(
     folded = q.reshape(seqs, kv_heads, -1, dim)
     visible = torch.arange(keys, device=q.device) < kv_lens[:, None, None, None]
     mask = None if visible.all() else visible
-    return lambda: scaled_dot_product_attention(folded, k, v, mask).reshape(q.shape)
+    return lambda: scaled_dot_product_attention(folded, k, v, mask).reshape(*q.shape[:3], -1)
 
 
 @by_group

@@ -1,7 +1,7 @@
 """Counts VLIW bundles in our TPU kernels and in JAX's ragged_paged_attention. Needs no TPU.
 
-The shapes are Llama-3-8B's heads in bfloat16. A bundle takes about a cycle, but these are the
-compiler's plans and not times: they leave out the latency and bandwidth of HBM.
+The shapes are Llama-3-8B's heads, or DeepSeek-V3's latents, in bfloat16. A bundle takes about a
+cycle, but these are the compiler's plans and not times: they leave out HBM's latency and bandwidth.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from jax_paged_attn.diagnostics import chips
 from pallas_kernels.tpu.config import ROW_TILE, Config, units_per_trip, write_rows
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
+LATENT_HEADS, LATENT_DIM, ROPE_DIM = 128, 512, 64
 TOKENS, SEQS, CONTEXT = 512, 64, 8192
 _KERNELS = "paged_", "plan_tiles"
 _TILE = 128, 512  # The queries and keys that prefill figures are scaled to.
@@ -34,12 +35,13 @@ class Peaks(NamedTuple):
 
     hbm_bytes: float
     mxu_flops: int  # At heads of 128, which fill half of a 256 x 256 MXU.
+    full_mxu_flops: int
 
 
 PEAKS = {
-    "v5e": Peaks(819e9 / 1.5e9, 131072),
-    "v6e": Peaks(1640e9 / 1.75e9, 262144),
-    "tpu7x": Peaks(3700e9 / 2.2e9, 262144),
+    "v5e": Peaks(819e9 / 1.5e9, 131072, 131072),
+    "v6e": Peaks(1640e9 / 1.75e9, 262144, 524288),
+    "tpu7x": Peaks(3700e9 / 2.2e9, 262144, 524288),
 }
 Figures = dict[str, float]
 
@@ -67,9 +69,10 @@ def _write(cache: jpa.KVCache, batch: jpa.Batch, *rows: jax.Array) -> jpa.KVCach
     return jpa.write_kv(cache, k, v, batch)
 
 
-def _config(chip: str, cache: jpa.KVCache, batch: jpa.Batch) -> Config:
+def _config(chip: str, cache: jpa.KVCache, batch: jpa.Batch, heads: int = HEADS) -> Config:
+    q = _array(batch.max_tokens, heads, cache._format.q_dim)
     with chips.targeting(chip) as place:
-        call = describe_call(*place((_array(batch.max_tokens, HEADS, DIM), cache, batch)))
+        call = describe_call(*place((q, cache, batch)))
     return jpa.backends.MosaicTPU()._config(call, decode=batch.mode == "decode")
 
 
@@ -95,7 +98,24 @@ def _planning(operations: dict[str, Loop]) -> tuple[int, int]:
 def ours_decode(chip: str, page_size: int) -> Figures:
     operands = _paged(page_size, "decode", SEQS)
     operations = schedule(chip, _attend, *operands, _array(SEQS, HEADS * DIM))
-    kernel, config = _take(operations, "paged_decode"), _config(chip, *operands)
+    return _decode_figures(operations, _config(chip, *operands), page_size)
+
+
+def ours_latent_decode(chip: str, page_size: int) -> Figures:
+    sizes = {"latent_dim": LATENT_DIM, "rope_dim": ROPE_DIM, "page_size": page_size}
+    cache = jax.eval_shape(lambda: jpa.LatentCache.create(num_pages=8192, **sizes))  # type: ignore[arg-type]
+    batch = _paged(page_size, "decode", SEQS)[1]
+    q = (_array(SEQS, LATENT_HEADS, dim) for dim in (LATENT_DIM, ROPE_DIM))
+    attend = jax.jit(functools.partial(jpa.mla_attention, scale=192**-0.5))
+    operations = schedule(chip, attend, *q, cache, batch)
+    figures = _decode_figures(
+        operations, _config(chip, cache._pages, batch, LATENT_HEADS), page_size
+    )
+    return {name.replace("KV token", "latent"): count for name, count in figures.items()}
+
+
+def _decode_figures(operations: dict[str, Loop], config: Config, page_size: int) -> Figures:
+    kernel = _take(operations, "paged_decode")
     (step,) = kernel.children(1)
     opening, sequence = step.children(2)
     (block,) = sequence.children(1)
@@ -257,6 +277,10 @@ class Case(NamedTuple):
         peaks, token_bytes = PEAKS[self.chip], 2 * 2 * KV_HEADS * DIM
         return {
             "per KV token": token_bytes / peaks.hbm_bytes,
+            "per latent": max(
+                2 * (LATENT_DIM + ROPE_DIM) / peaks.hbm_bytes,
+                2 * LATENT_HEADS * (2 * LATENT_DIM + ROPE_DIM) / peaks.full_mxu_flops,
+            ),
             "per unmasked tile": 4 * math.prod(_TILE) * HEADS * DIM / peaks.mxu_flops,
             "per token of K and V, in prefill": 2 * token_bytes / peaks.hbm_bytes,
         }
@@ -265,6 +289,7 @@ class Case(NamedTuple):
 CASES = [
     *(Case("decode", chip, 128, ours_decode, peer_decode) for chip in PEAKS),
     Case("decode", "v6e", 16, ours_decode, peer_decode),
+    *(Case("latent", chip, 128, ours_latent_decode, None) for chip in PEAKS),
     *(Case("prefill", chip, 128, ours_prefill, peer_prefill) for chip in ("v5e", "v6e")),
     Case("write", "v6e", 128, ours_write, None),
     Case("relayout", "v6e", 128, ours_relayout, None),

@@ -1,4 +1,4 @@
-"""The batches that are timed, at Llama-3-8B's heads in bfloat16."""
+"""The batches that are timed, in bfloat16, at Llama-3-8B's heads or DeepSeek-V3's latents."""
 
 import dataclasses
 
@@ -14,6 +14,11 @@ class Workload:
     q_heads: int = 32
     kv_heads: int = 8
     headline: bool = False  # Timed for every contender before any other workload is.
+    latent_dim: int | None = None  # For latent attention: V is this much of the one head's K.
+
+    @property
+    def v_head_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def label(self) -> str:
@@ -27,13 +32,19 @@ class Workload:
     def flops(self) -> int:
         """Of the two matmuls, for visible keys only."""
         pairs = sum(q * kv - q * (q - 1) // 2 for q, kv in self.lengths)
-        return 4 * pairs * self.q_heads * self.head_dim
+        return 2 * pairs * self.q_heads * (self.head_dim + self.v_head_dim)
 
     @property
     def bytes(self) -> int:
         """K, V and Q read once, and the output written once."""
-        keys = sum(kv for _, kv in self.lengths)
-        return 4 * self.head_dim * (keys * self.kv_heads + self.tokens * self.q_heads)
+        keys, both = sum(kv for _, kv in self.lengths), self.head_dim + self.v_head_dim
+        per_key = self.head_dim if self.latent_dim else both * self.kv_heads
+        return 2 * (keys * per_key + self.tokens * self.q_heads * both)
+
+
+def latent(name: str, lengths: tuple[tuple[int, int], ...], heads: int) -> Workload:
+    sizes = {"head_dim": 576, "kv_heads": 1, "latent_dim": 512}
+    return Workload(f"latent {name}, {heads} heads", lengths, q_heads=heads, **sizes)  # type: ignore[arg-type]
 
 
 def workloads(toy: bool = False) -> list[Workload]:
@@ -47,7 +58,8 @@ def workloads(toy: bool = False) -> list[Workload]:
         plain = [
             Workload(name, x, head_dim=64, q_heads=4, kv_heads=2) for name, x in lengths.items()
         ]
-        return [*plain, dataclasses.replace(plain[0], page_size=16)]
+        latents = latent("decode", lengths["decode"], 2)
+        return [*plain, latents, dataclasses.replace(plain[0], page_size=16)]
     skewed = tuple(
         (1, int(n))
         for n in np.random.default_rng(0).permutation(np.geomspace(64, 16384, 63).round())
@@ -65,4 +77,6 @@ def workloads(toy: bool = False) -> list[Workload]:
     narrow = [
         dataclasses.replace(w, name=f"{w.name}, dim 64", head_dim=64) for w in (plain[0], plain[3])
     ]
-    return [*headlines, *narrow, *(dataclasses.replace(w, page_size=16) for w in plain)]
+    latents = [latent(plain[0].name, plain[0].lengths, heads) for heads in (16, 128)]
+    latents.append(latent(plain[5].name, plain[5].lengths, 16))
+    return [*headlines, *latents, *narrow, *(dataclasses.replace(w, page_size=16) for w in plain)]

@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
+from tests.absent_chips import compile_for
 
 SCALE = 0.09
 
@@ -35,3 +37,17 @@ def paged(scenario, poison=np.nan):
 def attend(backend, operands, **options):
     options = {"scale": SCALE, "return_lse": True, "implementation": backend} | options
     return tuple(map(np.asarray, jpa.mla_attention(*operands, **options)))
+
+
+def compile_latent(chip, batch, heads, latent_dim, rope_dim, dtype, **options):
+    """A write and then attention, with the cache donated."""
+    sizes = {"latent_dim": latent_dim, "rope_dim": rope_dim, "page_size": batch.page_size}
+    cache = jax.eval_shape(lambda: jpa.LatentCache.create(num_pages=8192, dtype=dtype, **sizes))
+    wide = dtype if cache.dtype.itemsize > 1 else "bfloat16"
+    q = [jax.ShapeDtypeStruct((batch.max_tokens, heads, n), wide) for n in (latent_dim, rope_dim)]
+
+    def step(cache, batch, *q):
+        cache = jpa.write_latent(cache, *(x[:, 0] for x in q), batch)
+        return cache, jpa.mla_attention(*q, cache, batch, scale=SCALE, **options)
+
+    return compile_for(chip, jax.jit(step, donate_argnums=0), cache, batch, *q)

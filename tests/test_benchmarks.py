@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import bundles, jax_peers, report, run, sweep, tpu_schedule, window
+from benchmarks import bundles, jax_peers, report, run, sparse, sweep, tpu_schedule, window
 from benchmarks.data import Data, reference
 from benchmarks.timing import Runnable, timed_and_checked
 from benchmarks.worker import Worker
@@ -30,6 +30,7 @@ def test_run(tmp_path, capsys):
     assert all(status["xla", w.label] == "ok" for w in workloads(toy=True))
     assert status["xla", "decode step, 1 layers, 2 x 64"] == "ok"
     assert status["jax dot_product_attention", "mix, page 64"] == "ok"
+    assert status["jax dot_product_attention", "latent decode, 2 heads, page 64"] == "ok"
     assert status["jax dot_product_attention", "chunk, page 64"] == "unsupported"
     table = (tmp_path / "results.md").read_text()
     assert "| decode, page 16 | jax dot_product_attention |" in table
@@ -110,7 +111,7 @@ def test_a_schedule_is_read_as_nested_loops():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["decode, v6e, page 128", "prefill, v6e", "write"])
+@pytest.mark.parametrize("case", ["decode, v6e, page 128", "latent, v6e", "prefill, v6e", "write"])
 def test_the_schedule_benchmark_finds_its_loops(case, capsys):
     require("v6e")
     assert tpu_schedule.main(["--only", case, *["--no-peer"] * case.startswith("prefill")]) == 0
@@ -124,3 +125,10 @@ def test_window(capsys):
     assert window.main(["--context", "128", "--window", "16"]) == 0
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len(rows) == 2 and all(float(row.split("|")[4]) > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_sparse(capsys):
+    assert sparse.main(["--context", "256", "--top-k", "16", "--heads", "2"]) == 0
+    (row,) = capsys.readouterr().out.splitlines()[2:]
+    assert all(float(cell) > 0 for cell in row.split("|")[2:-1])

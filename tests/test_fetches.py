@@ -9,7 +9,7 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
-from tests import options, oracle
+from tests import latents, options, oracle
 
 # K is wider than V, which tells their copies apart. No other test has these shapes, or its trace.
 SHAPES = Shapes(1, 1, 192, 64, page_size=64, max_tokens=24, max_kv_len=1024, pool_tokens=4096)
@@ -68,3 +68,14 @@ def test_a_shared_prefix_is_fetched_once_a_tile(backend, fetched):
     oracle.assert_matches(scenario, out, None)
     jax.effects_barrier()
     assert [fetched[page] for page in np.asarray(batch.page_table)[0, :4]] == [1] * 4
+
+
+@pytest.mark.slow
+def test_a_latent_is_fetched_once_as_key_and_value(backend, fetched):
+    """Its pool has the shape that is counted."""
+    sizes = {"page_size": 64, "max_tokens": 2, "max_kv_len": 1024, "pool_tokens": 4096}
+    scenario = latents.random(latents.shapes(4, 256, mode="decode", **sizes), [(1, 300), (1, 64)])
+    result = latents.attend(backend, latents.paged(scenario))
+    oracle.assert_matches(scenario, *result, scale=latents.SCALE)
+    jax.effects_barrier()
+    assert list(fetched.values()) == [1] * 6

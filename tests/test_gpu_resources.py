@@ -15,6 +15,7 @@ import jax_paged_attn as jpa
 from jax_paged_attn import _compat
 from jax_paged_attn.diagnostics.chips import GPUS
 from tests.absent_chips import compile_for, kernels_in, ptxas_complaints, require
+from tests.latents import compile_latent
 
 # Heads, KV heads, head_dim, v_head_dim, page_size and dtype.
 TUNED = [
@@ -30,17 +31,26 @@ OTHERS = [
     (4, 2, 256, 256, 16, "bfloat16"),
     (4, 2, 256, 192, 64, "bfloat16"),
 ]
+# The same for latents, with None for the KV heads, and then rope_dim and latent_dim.
+LATENTS = [
+    (128, None, 64, 512, 64, "bfloat16"),
+    (16, None, 64, 512, 16, "float16"),
+    (16, None, 64, 512, 64, "float8_e4m3fn"),
+    (20, None, 32, 256, 64, "bfloat16"),
+]
 slow = pytest.mark.slow
 
 
 def compile_attention(chip, shape, tokens=512, seqs=16, context=4096, mode="mixed", **options):
     heads, kv_heads, dim, v_dim, page_size, dtype = shape
+    padding = {"max_tokens": tokens, "max_seqs": seqs, "max_pages": context // page_size}
+    batch = jpa.Batch.create([], [], [], page_size=page_size, mode=mode, **padding)
+    if kv_heads is None:
+        return compile_latent(chip, batch, heads, v_dim, dim, dtype, **options)
     sizes = {"num_kv_heads": kv_heads, "head_dim": dim, "v_head_dim": v_dim, "dtype": dtype}
     cache = jax.eval_shape(
         lambda: jpa.KVCache.create(num_pages=40000, page_size=page_size, **sizes)
     )
-    padding = {"max_tokens": tokens, "max_seqs": seqs, "max_pages": context // page_size}
-    batch = jpa.Batch.create([], [], [], page_size=page_size, mode=mode, **padding)
     q = jax.ShapeDtypeStruct((tokens, heads, dim), dtype)
     return compile_for(
         chip, jax.jit(lambda *x: jpa.paged_attention(*x, **options)), q, cache, batch
@@ -73,6 +83,11 @@ def compile_in_a_process(chip, shapes):
 @pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_90a", "sm_100a"])
 def test_heads_of_64_and_128_fit_without_spills(chip):
     assert ptxas_complaints(compile_in_a_process(chip, TUNED)) == []
+
+
+@slow
+def test_latents_fit_without_spills():
+    assert ptxas_complaints(compile_in_a_process("sm_90a", LATENTS)) == []
 
 
 @slow

@@ -11,6 +11,7 @@ import pytest
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import latents, options, oracle
+from tests.absent_chips import kernels_in
 from tests.conftest import MAIN_BACKENDS
 from tests.latents import SCALE, attend, paged
 
@@ -170,6 +171,22 @@ def test_a_backend_must_say_that_it_takes_latents():
 
     with pytest.raises(NotImplementedError, match="lack latent"):
         attend(Mine(), paged(latents.random(SMALL, [(1, 1)])))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chip", "heads", "dims", "dtype"),
+    [
+        *((chip, 128, (512, 64), "bfloat16") for chip in ("v5e", "v6e", "tpu7x")),
+        ("v5e", 20, (256, 32), "float8_e4m3fn"),
+        ("v4", 3, (128, 64), "float32"),
+    ],
+)
+def test_the_tpu_kernels_compile(chip, heads, dims, dtype):
+    batch = jpa.Batch.create([], [], [], page_size=128, max_tokens=64, max_seqs=8, max_pages=64)
+    compiled = latents.compile_latent(chip, batch, heads, *dims, dtype, return_lse=heads != 128)
+    assert kernels_in(compiled) == ["decode", "prefill", "write"]
+    assert compiled.memory_analysis().temp_size_in_bytes < 64 << 20  # The pool is over 250 MiB.
 
 
 # The cache.

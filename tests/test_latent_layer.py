@@ -70,7 +70,7 @@ def padded(*parts, rows=32):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=[] if x == "v3.2" else pytest.mark.slow) for x in deepseek.CONFIGS],
+    [pytest.param(x, marks=[] if x == "v3" else pytest.mark.slow) for x in deepseek.CONFIGS],
 )
 def test_the_layer_matches_transformers(name):
     """Uncached; then in two chunks and a decode step, each time after another sequence."""
@@ -130,20 +130,22 @@ class Model(nnx.Module):
 
 @pytest.mark.slow
 def test_the_engine_serves_it():
-    """With chunks, a prefix hit that copies a page, and the check of every latent read."""
-    model, prompt = Model(), list(range(1, 17))
+    """With chunks, a fork that copies a page, a prefix hit, and the check of every latent read."""
+    model, prompt = Model(), list(range(1, 16))
     sizes = {"num_pages": 16, "page_size": 4, "max_num_seqs": 2, "max_num_batched_tokens": 8}
     engine = jpa.Engine(model, **sizes, check_kv=True)
-    params = jpa.SamplingParams(temperature=0, max_tokens=8)
-    outputs = engine.generate([prompt], params) + engine.generate([[9, 3], prompt], params)[1:]
-    assert engine.stats.prefix_hit_tokens == 15
+    params = jpa.SamplingParams(temperature=0, max_tokens=9)
+    outputs = engine.generate([prompt], jpa.SamplingParams(temperature=0, max_tokens=9, n=2))
+    hits = engine.stats.prefix_hit_tokens
+    outputs += engine.generate([prompt], params)
+    assert len(outputs) == 3 and engine.stats.prefix_hit_tokens == hits + 12
     for output in outputs:
         tokens = jnp.array(prompt + output.token_ids)
         hidden, _ = nnx.jit(Model.__call__)(model, tokens, None, jpa.Batch.unpaged([24]))
-        logprobs = jax.nn.log_softmax(model.logits(hidden))[15:23]
+        logprobs = jax.nn.log_softmax(model.logits(hidden))[14:23]
         assert output.token_ids == logprobs.argmax(axis=1).tolist()
         np.testing.assert_allclose(output.logprobs, logprobs.max(axis=1), atol=1e-4)
-    rolled = jpa.rollout(model, jnp.array([prompt]), jnp.array([16]), jax.random.key(0), params)
+    rolled = jpa.rollout(model, jnp.array([prompt]), jnp.array([15]), jax.random.key(0), params)
     assert rolled.tokens[0].tolist() == outputs[0].token_ids
 
 
