@@ -67,6 +67,12 @@ def paged_gradient(q, *rest, **options):
     return jax.grad(lambda x: jpa.paged_attention(x, *rest, **options).sum())(q)
 
 
+def latent(q, _, batch, latent_dim=512, **options):
+    cache = jpa.LatentCache.create(num_pages=2, page_size=16, latent_dim=latent_dim, rope_dim=64)
+    q_latent = jnp.zeros((*q.shape[:2], latent_dim), q.dtype)
+    return jpa.mla_attention(q_latent, q, cache, batch, scale=1, **options)
+
+
 DRAWN = [
     "sliding",
     "cap",
@@ -100,6 +106,11 @@ SUPPORT = {
     ],
     "`shared_prefix_attention`": [{"call": jpa.shared_prefix_attention, "prefix_len": 2}],
     "`ragged_attention`, with dropout and gradients": [{"call": training}],
+    "`mla_attention`, at [the kernels' widths](mla.md#limits)": [{"call": latent}],
+    "`mla_attention` at other widths, or with `indices`": [
+        {"call": latent, "latent_dim": 96},
+        {"call": latent, "indices": np.zeros((3, 2), int)},
+    ],
     "Gradients of `paged_attention`": [{"call": paged_gradient}],
     "`batch_invariant=True`": [{"call": invariant}],
 }
