@@ -108,9 +108,10 @@ def ours_latent_decode(chip: str, page_size: int) -> Figures:
     q = (_array(SEQS, LATENT_HEADS, dim) for dim in (LATENT_DIM, ROPE_DIM))
     attend = jax.jit(functools.partial(jpa.mla_attention, scale=192**-0.5))
     operations = schedule(chip, attend, *q, cache, batch)
-    figures = _decode_figures(
-        operations, _config(chip, cache._pages, batch, LATENT_HEADS), page_size
-    )
+    # XLA pads Q and clears the output in loops, whose length the schedule does not give.
+    kernels = {name: x for name, x in operations.items() if name.startswith(_KERNELS)}
+    figures = _decode_figures(kernels, _config(chip, cache._pages, batch, LATENT_HEADS), page_size)
+    del figures["per call, glue included"]
     return {name.replace("KV token", "latent"): count for name, count in figures.items()}
 
 

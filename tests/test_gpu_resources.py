@@ -37,6 +37,7 @@ LATENTS = [
     (16, None, 64, 512, 16, "float16"),
     (16, None, 64, 512, 64, "float8_e4m3fn"),
     (20, None, 32, 256, 64, "bfloat16"),
+    (8, None, 64, 128, 64, "float8_e5m2"),
 ]
 slow = pytest.mark.slow
 

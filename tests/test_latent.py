@@ -135,11 +135,11 @@ def test_options(backend, names):
 
 
 @kernels_are_slow
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
-def test_8_bit_latents(backend, dtype):
-    shapes = like(SMALL, head_dim=320, v_head_dim=256, max_kv_len=256)
+@pytest.mark.parametrize(("dtype", "width"), [("float8_e4m3fn", 256), ("int8", 128)])
+def test_8_bit_latents(backend, dtype, width):
+    shapes = like(SMALL, head_dim=width + 64, v_head_dim=width, max_kv_len=256)
     lengths, scales = [(2, 3), (1, 250), (6, 140)], {"k_scale": 1 / 8, "v_scale": 1 / 32}
-    steps = np.where(np.arange(320) < 256, scales["v_scale"], scales["k_scale"])
+    steps = np.where(np.arange(width + 64) < width, scales["v_scale"], scales["k_scale"])
     drawn = latents.random(shapes, lengths)
     bits = [np.clip(k / steps, -127, 127).astype(jnp.dtype(dtype)).astype(float) for k in drawn.k]
     *q, cache, batch = paged(latents.with_keys(drawn, bits), 99 if dtype == "int8" else np.nan)
@@ -161,6 +161,14 @@ def test_batch_invariance(backend):
 def test_xla_takes_any_widths(rope_dim):
     shapes = latents.shapes(3, 10, rope_dim, page_size=5, dtype=jnp.float32)
     conforms("xla", latents.random(shapes, [(13, 33), (1, 90)]))
+
+
+def test_unequal_scales_do_not_overflow_float16():
+    scenario = latents.random(latents.shapes(dtype=jnp.float16), [(2, 9)])
+    *q, cache, batch = paged(scenario)
+    meant = latents.with_keys(scenario, [scenario.k[0] * np.repeat([2.0**-16, 1], [128, 64])])
+    result = attend("xla", (*q, cache.with_scales(v_scale=2.0**-16), batch), out_dtype="float32")
+    oracle.assert_matches(meant, *result, out_dtype=np.float32, scale=SCALE)
 
 
 def test_a_backend_must_say_that_it_takes_latents():

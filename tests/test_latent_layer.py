@@ -1,5 +1,6 @@
 """`nn.LatentAttention`: against transformers, in training, and in the engine."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -165,5 +166,14 @@ def test_bad_input_names_the_argument():
                 lambda bad=bad: jpa.nn.LatentAttention(8, num_heads=1, rngs=nnx.Rngs(0), **bad)
             )
     layer, batch = loaded("v3.2"), jpa.Batch.create([1], [1], [[0]], page_size=4)
-    with pytest.raises(TypeError, match="the pair from init_cache"):
-        layer(jnp.zeros((1, 16)), layer.init_cache(num_pages=1, page_size=4)[0], batch)
+    x, cache = jnp.zeros((1, 16)), layer.init_cache(num_pages=1, page_size=4)
+    for message, (wrong, options) in {
+        "the pair from init_cache; got LatentCache": (cache[0], {}),
+        "with top_k, cache must be the pair": (cache[::-1], {}),
+        "indices is not for a layer": (cache, {"indices": [[0]]}),
+        "mask must have shape": (None, {"mask": np.ones(1, bool)}),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            jax.eval_shape(functools.partial(layer, x, wrong, batch, **options))
+    nothing = jax.eval_shape(lambda: layer(x[:0], None, jpa.Batch.unpaged([0])))
+    assert nothing[0].shape == (0, 16)

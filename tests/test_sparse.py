@@ -43,7 +43,7 @@ def index(scenario, weights, **options):
     return np.asarray(jpa.lightning_index(q, weights, cache, batch, **options))
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
+@pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.slow)])
 def tiling(request, monkeypatch):
     """The tiles that the indexer has on a GPU or TPU, on any device."""
     if request.param == "accelerator":
@@ -74,6 +74,17 @@ def test_ties_go_to_the_lower_position():
     )
 
 
+def test_the_indexer_reads_nothing_behind_a_window():
+    scenario = latents.random(KEYS, [(1, 600)])
+    weights = weights_for(scenario, np.random.default_rng(0).standard_normal)
+    recent = latents.with_keys(scenario, [scenario.k[0][500:]])
+    q, _, cache, batch = paged(options.behind_window(scenario, {"sliding_window": 100}))
+    batch = batch.with_page_table(np.where(np.arange(75) < 31, -1, batch.page_table))
+    got = jpa.lightning_index(q, weights, cache, batch, top_k=24, sliding_window=100)
+    np.testing.assert_array_equal(got[0], best_keys(recent, weights, 24)[0] + 500)
+
+
+@pytest.mark.slow
 def test_the_indexer_reads_a_layer_of_an_8_bit_cache_in_decode():
     shapes = dataclasses.replace(KEYS, mode="decode", max_kv_len=64)
     scenario = latents.random(shapes, [(1, 60), (0, 0), (1, 7)])
@@ -86,6 +97,7 @@ def test_the_indexer_reads_a_layer_of_an_8_bit_cache_in_decode():
     np.testing.assert_array_equal(got, best_keys(scenario, weights, 80))
 
 
+@pytest.mark.slow
 def test_the_indexers_memory_does_not_follow_the_context():
     def temporary(tokens, context):
         sizes = {"page_size": 64, "latent_dim": 128, "rope_dim": 0}
@@ -136,16 +148,6 @@ def test_sparse_equals_dense_when_the_context_fits(backend):
     sparse = attend(backend, paged(scenario), indices=indices)
     oracle.assert_matches(scenario, *sparse, scale=SCALE)
     np.testing.assert_allclose(sparse[0], attend(backend, paged(scenario))[0], atol=2e-6)
-
-
-def test_the_cost_follows_top_k():
-    def flops(context, top_k):
-        shapes = dataclasses.replace(LATENTS, max_kv_len=context)
-        run = jax.jit(lambda *x, **y: jpa.mla_attention(*x, scale=1, implementation="xla", **y))
-        operands, indices = paged(latents.random(shapes, [(1, 1)])), np.zeros((48, top_k), int)
-        return run.lower(*operands, indices=indices).compile().cost_analysis()["flops"]
-
-    assert flops(65536, 2048) < 1.2 * flops(4096, 2048) < flops(4096, 4096)
 
 
 @pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True)

@@ -80,7 +80,7 @@ class TiledBackend(Backend):
         return self._attend(call, "mixed")
 
     def _attend(self, call: Call, mode: str) -> Result:
-        call = _with_rope_padded(call, self._rope_width) if call.latent else call
+        call = _with_rope_padded(_under_one_scale(call), self._rope_width) if call.latent else call
         seqs = sequences_of(call)
         variant = dataclasses.replace(variant_of(call), always_masks=self.batch_invariant)
         if self._shares_prefix(call):
@@ -136,6 +136,19 @@ class TiledBackend(Backend):
         own = self._split(partial, mode, rest, dataclasses.replace(variant, skips_prefix=True))
         out, lse = merge(*jax.tree.map(lambda *x: jnp.stack(x), shared, own))
         return Attended(out.astype(call.result_dtype), lse)
+
+
+def _under_one_scale(call: Call) -> Call:
+    """A latent key takes the larger of its parts' scales, and the queries make up the difference."""
+    cache = call.cache
+    if cache.k_scale is None and cache.v_scale is None:
+        return call
+    ones = jnp.ones_like(cache.v_scale if cache.k_scale is None else cache.k_scale)  # type: ignore[arg-type]
+    larger = jnp.maximum(*(ones if x is None else x for x in (cache.k_scale, cache.v_scale)))
+    rope, latent = (1.0 if x is None else x for x in cache._scales(call.layer))
+    own = jnp.where(jnp.arange(call.q.shape[-1]) < cache.v_head_dim, latent, rope)
+    q = (call.q * (own / jnp.maximum(latent, rope))).astype(call.q.dtype)
+    return dataclasses.replace(call, q=q, cache=dataclasses.replace(cache, k_scale=larger))
 
 
 def _with_rope_padded(call: Call, width: int) -> Call:

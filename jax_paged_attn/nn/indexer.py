@@ -54,10 +54,10 @@ class Indexer(nnx.Module):
         batch: Batch,
         *,
         layer: Any,
-        is_causal: bool,
         implementation: Implementation,
+        **reach: Any,
     ) -> tuple[Int[Array, "T top_k"], LatentCache | None]:
-        """Each row's keys, and the cache with this step's."""
+        """Each row's keys, and the cache with this step's. `reach` is causality and the window."""
         q = self._rotated(self.q(q_input).reshape(len(x), self.heads, self.dim), batch)
         k = self._rotated(self.k_norm(self.k(x))[:, None], batch)[:, 0]
         if cache is None:
@@ -66,8 +66,8 @@ class Indexer(nnx.Module):
             keys = cache = write_latent(cache, k, None, batch, layer, implementation)
         assert batch.page_table is not None
         top_k = min(self.top_k, batch.page_table.shape[1] * keys.page_size)
-        options = {"top_k": top_k, "is_causal": is_causal, "layer": layer}
-        return lightning_index(q, self.weights(x), keys, batch, **options), cache
+        weights = self.weights(x)
+        return lightning_index(q, weights, keys, batch, top_k=top_k, layer=layer, **reach), cache
 
     def _rotated(self, x: jax.Array, batch: Batch) -> jax.Array:
         turning, rest = jnp.split(x, [2 * len(self.rope.frequencies)], axis=-1)

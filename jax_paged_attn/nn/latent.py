@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn import _checks
+from jax_paged_attn import _checks, _options
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.latent_cache import LatentCache
@@ -20,6 +20,7 @@ from jax_paged_attn.ops.latent import mla_attention, write_latent
 from jax_paged_attn.ops.ragged import ragged_attention
 
 Caches = LatentCache | tuple[LatentCache, LatentCache]  # With an indexer, its keys come second.
+_FOR_THE_INDEXER = "is_causal", "sliding_window", "local_window_size", "implementation"
 
 
 class LatentAttention(nnx.Module):
@@ -87,6 +88,7 @@ class LatentAttention(nnx.Module):
         self.v_head_dim = _checks.integer("v_head_dim", v_head_dim)
         if rope_dim % 2:
             raise ValueError(f"rope_dim must be even, got {rope_dim}")
+        _checks.positive_number("norm_epsilon", norm_epsilon)
         rope = Rope.create(rope_dim, rope_base, rope_scaling)
         self.rope = nnx.static(rope)
         self.rope_interleaved = _checks.flag("rope_interleaved", rope_interleaved)
@@ -159,9 +161,11 @@ class LatentAttention(nnx.Module):
         _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
         if options.get("return_lse"):
             raise TypeError("return_lse is not for a layer, which returns the projected output")
+        if "indices" in options:
+            raise TypeError("indices is not for a layer, whose indexer chooses them; give it top_k")
         if cache is None:  # A padding row's NaN would reach the weights' gradients.
             x = jnp.where(batch.token_mask[:, None], x, 0)
-        own = {"scale": self.scale, "is_causal": True, "implementation": self.implementation}
+        own = {"scale": self.scale, "implementation": self.implementation}
         options = own | options
 
         q_input = x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x))
@@ -174,8 +178,8 @@ class LatentAttention(nnx.Module):
             for part in (q_rope, k_rope[:, None])
         )
         indices = None
-        if self.indexer is not None:
-            shared = {name: options[name] for name in ("is_causal", "implementation")}
+        if self.indexer is not None and len(x):
+            shared = {name: options[name] for name in _FOR_THE_INDEXER if name in options}
             indices, keys = self.indexer(x, q_input, keys, batch, layer=layer, **shared)
 
         if latents is None:
@@ -197,10 +201,9 @@ class LatentAttention(nnx.Module):
         if self.indexer is None:
             _checks.instance("cache", cache, LatentCache)
             return cache, None
-        if not isinstance(cache, tuple | list) or len(cache) != 2:
+        parts = cache if isinstance(cache, tuple | list) else []
+        if [getattr(part, "rope_dim", None) for part in parts] != [self.rope_dim, 0]:
             raise TypeError(f"with top_k, cache must be the pair from init_cache; got {cache!r}")
-        for part in cache:
-            _checks.instance("each part of cache", part, LatentCache)
         return cache[0], cache[1]
 
     def _expanded(
@@ -218,9 +221,8 @@ class LatentAttention(nnx.Module):
             rows = len(indices)
             chosen = jnp.zeros((rows, rows), bool).at[jnp.arange(rows)[:, None], indices]
             mask = chosen.set(True, mode="drop", wrap_negative_indices=False)
-            if (given := options.get("mask")) is not None:
-                width = min(rows, jnp.shape(given)[-1])
-                mask = mask[:, :width] & jnp.asarray(given)[..., :width]
+            if (given := _options.check(batch, 1, mask=options.get("mask"))["mask"]) is not None:
+                mask = mask[:, : given.shape[1]] & given[:, :rows]
             options = options | {"mask": mask}
         return ragged_attention(jnp.concatenate(q, axis=-1), k, v, batch, **options)
 

@@ -15,6 +15,7 @@ from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.tiled import max_kv_len, pages_of, sequences_of, variant_of
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.latent_cache import LatentCache
+from pallas_kernels.variant import Window
 from pallas_kernels.xla.block import Config
 from pallas_kernels.xla.indexer import choose_keys
 
@@ -27,6 +28,8 @@ def lightning_index(
     *,
     top_k: int,
     is_causal: bool = True,
+    sliding_window: int | None = None,
+    local_window_size: Window | int | None = None,
     precision: lax.Precision | str | None = None,
     layer: ArrayLike | None = None,
 ) -> Int[Array, "T top_k"]:
@@ -42,7 +45,7 @@ def lightning_index(
         cache: The indexer's keys, in a `LatentCache` with `rope_dim=0`.
         batch: The one that attention takes.
         top_k: How many keys to choose.
-        is_causal: As in `paged_attention`, like `precision` and `layer`.
+        is_causal: As in `paged_attention`, like the other options.
     """
     _checks.instance("cache", cache, LatentCache)
     _checks.instance("batch", batch, Batch)
@@ -53,9 +56,17 @@ def lightning_index(
     _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, latent_dim=cache.latent_dim)
     _checks.float_array("weights", weights, tokens=batch.max_tokens, heads=q.shape[1])
     call = describe_call(
-        q, cache._pages, batch, scale=1, is_causal=is_causal, precision=precision, layer=layer
+        q,
+        cache._pages,
+        batch,
+        scale=1,
+        is_causal=is_causal,
+        sliding_window=sliding_window,
+        local_window_size=local_window_size,
+        precision=precision,
+        layer=layer,
     )
-    check_reads(call.cache, batch)
+    check_reads(call.cache, batch, window=call.local_window_size)
     return _choose(*lax.stop_gradient((call, jnp.asarray(weights))), int(top_k))
 
 

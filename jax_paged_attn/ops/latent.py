@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
@@ -13,7 +12,6 @@ from jax_paged_attn._operands import check_reads
 from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.selection import Implementation, select
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
 from jax_paged_attn.latent_cache import LatentCache
 from jax_paged_attn.ops.dispatch import infer
 from jax_paged_attn.ops.kv import read_kv, write_kv
@@ -114,15 +112,4 @@ def describe_latent_call(
             )
     q = jnp.concatenate([q_latent, q_rope], axis=-1)
     call = describe_call(q, cache._pages, batch, scale=scale, **options)
-    q, pages = _under_one_scale(call.q, call.cache, call.layer)
-    return dataclasses.replace(call, q=q, cache=pages, indices=indices)
-
-
-def _under_one_scale(q: jax.Array, pages: KVCache, layer: Any) -> tuple[jax.Array, KVCache]:
-    """A key takes the latent's scale as a whole, and `q_rope` makes up the difference."""
-    k_scale, v_scale = pages._scales(layer)
-    if k_scale is None and v_scale is None:
-        return q, pages
-    ratio = (1 if k_scale is None else k_scale) / (1 if v_scale is None else v_scale)
-    factor = jnp.where(jnp.arange(q.shape[-1]) < pages.v_head_dim, 1, ratio)
-    return (q * factor).astype(q.dtype), dataclasses.replace(pages, k_scale=pages.v_scale)
+    return dataclasses.replace(call, indices=indices)

@@ -110,9 +110,8 @@ class Ring(abc.ABC):
         form = self.pages.format
         if not form.latent:
             return body(slice(None))
-        strips = form.v_head_dim // _LATENT_STRIP
-        pl.loop(0, strips // step)(
-            lambda i: body(pl.ds((first + i * step) * _LATENT_STRIP, _LATENT_STRIP))
+        pl.loop(first, form.v_head_dim // _LATENT_STRIP, step=step)(
+            lambda i: body(pl.ds(i * _LATENT_STRIP, _LATENT_STRIP))
         )
 
     def _slot(self, block: jax.Array) -> jax.Array:
