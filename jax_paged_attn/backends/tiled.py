@@ -139,7 +139,7 @@ class TiledBackend(Backend):
 
 
 def _under_one_scale(call: Call) -> Call:
-    """A latent key takes the larger of its parts' scales, and the queries make up the difference."""
+    """A latent key takes the larger of its parts' scales, and the queries make up for it."""
     cache = call.cache
     if cache.k_scale is None and cache.v_scale is None:
         return call
