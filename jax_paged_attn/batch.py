@@ -271,13 +271,23 @@ class Batch:
         return self._valid
 
     def __repr__(self) -> str:
-        if not hasattr(self.kv_lens, "shape"):  # A tree of shardings, say.
+        leaves = jax.tree.leaves(self)
+        if not leaves or not all(hasattr(x, "dtype") for x in leaves):  # A tree of shardings, say.
             return f"Batch({self.kv_lens!r}, ...)"
-        lengths = ""
-        if _checks.is_concrete(self):
+        fields = []
+        if _checks.is_concrete(self) and not any(map(_is_deleted, leaves)):
             q, kv = np.diff(np.asarray(self.cu_q_lens)), np.asarray(self.kv_lens)
-            lengths = f"q_lens={q}, kv_lens={kv}, "
-        return (
-            f"Batch({lengths}max_tokens={self.max_tokens}, max_seqs={self.max_seqs}, "
-            f"page_size={self.page_size}, mode={self.mode!r})"
-        )
+            fields += [f"q_lens={_abridged(q)}", f"kv_lens={_abridged(kv)}"]
+        fields += [f"max_tokens={self.max_tokens}", f"max_seqs={self.max_seqs}"]
+        if self.page_table is not None:
+            fields += [f"max_pages={self.page_table.shape[-1]}", f"page_size={self.page_size}"]
+        nbytes = sum(x.size * x.dtype.itemsize for x in leaves)
+        return f"Batch({', '.join(fields)}, mode={self.mode!r}, {nbytes:,} bytes)"
+
+
+def _is_deleted(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.is_deleted()
+
+
+def _abridged(lengths: np.ndarray) -> str:
+    return " ".join(np.array2string(lengths, threshold=16, formatter={"int": str}).split())

@@ -27,7 +27,21 @@ def test_create():
     assert batch.token_mask.tolist() == [True] * 5 + [False] * 2
     assert batch.last_tokens.tolist() == [1, 0, 4, 0]
     assert example().max_tokens == 5
-    assert "kv_lens=[6 2 3 0]" in repr(batch)
+
+
+def test_repr_says_lengths_shapes_and_bytes():
+    batch = jpa.Batch.create([20, 1], [20, 6], [[7, 3], [0]], page_size=16)
+    # In int32: 3 offsets, 2 lengths, a table of 4, and a position, slot and id for each of 21 rows.
+    sizes = "max_tokens=21, max_seqs=2, max_pages=2, page_size=16, mode='mixed', 288 bytes)"
+    assert repr(batch) == f"Batch(q_lens=[20 1], kv_lens=[20 6], {sizes}"
+    assert repr(jax.eval_shape(lambda: batch)) == f"Batch({sizes}"
+    batch.kv_lens.delete()  # As donation does.
+    assert repr(batch) == f"Batch({sizes}"
+    assert repr(jax.tree.map(lambda x: None, batch)) == "Batch(None, ...)"
+    assert repr(jpa.Batch.unpaged([1] * 100)) == (
+        "Batch(q_lens=[1 1 1 ... 1 1 1], kv_lens=[1 1 1 ... 1 1 1], max_tokens=100, max_seqs=100, "
+        "mode='mixed', 1,604 bytes)"
+    )
 
 
 def test_unused_entries_may_hold_any_integer():
