@@ -1,5 +1,23 @@
-"""Checks of this device, and compilation for absent ones."""
+"""Checks of this device, compilation for absent ones, and pictures."""
 
+from jax_paged_attn.diagnostics.check import Finding
+from jax_paged_attn.diagnostics.check import check as check_backend
+from jax_paged_attn.diagnostics.mask_plot import plot_mask
+from jax_paged_attn.diagnostics.page_plot import plot_page_table
+from jax_paged_attn.diagnostics.recording import RequestRecord, StepRecord, record_steps
 from jax_paged_attn.diagnostics.report import CompileReport, KernelReport, compile_report
+from jax_paged_attn.diagnostics.timeline_plot import plot_timeline
 
-__all__ = ["CompileReport", "KernelReport", "compile_report"]
+__all__ = [
+    "CompileReport",
+    "Finding",
+    "KernelReport",
+    "RequestRecord",
+    "StepRecord",
+    "check_backend",
+    "compile_report",
+    "plot_mask",
+    "plot_page_table",
+    "plot_timeline",
+    "record_steps",
+]

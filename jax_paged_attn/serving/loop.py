@@ -3,13 +3,14 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from jax_paged_attn.serving.audit import Audit
 from jax_paged_attn.serving.generation import Generation
 from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.plan import Plan
 from jax_paged_attn.serving.request import RequestOutput
 from jax_paged_attn.serving.runner import Flight, Runner
 from jax_paged_attn.serving.scheduler import Scheduler
@@ -28,6 +29,7 @@ class Loop:
     ) -> None:
         self.runner, self.stats = runner, EngineStats()
         self.requests: dict[int, list[Generation]] = {}  # Until their ends have been reported.
+        self.watchers: list[Callable[[Plan, Scheduler], None]] = []  # Told of each step's launch.
         self._limits, self._prefix_caching, self._check_kv = limits, prefix_caching, check_kv
         self._unreported: list[Generation] = []
         self._torn = False
@@ -135,6 +137,8 @@ class Loop:
         if not plan.tokens:
             return None
         flight = self.runner.launch(plan, self.scheduler.tables.take_edits())
+        for watcher in self.watchers:
+            watcher(plan, self.scheduler)
         if self._audit:
             self._audit.check(plan, self.runner)
         return flight

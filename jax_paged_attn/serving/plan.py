@@ -24,6 +24,7 @@ class Plan:
     admitted: list[int] = dataclasses.field(default_factory=list)  # Indices.
     drafts: dict[Generation, list[int]] = dataclasses.field(default_factory=dict)
     partway: set[Generation] = dataclasses.field(default_factory=set)  # Their draws are void.
+    preempted: list[Generation] = dataclasses.field(default_factory=list)  # To make room for it.
 
     # Packed. `~i` stands for the previous step's draw `i`, which the host may not have seen yet.
     tokens: "array.array[int]" = dataclasses.field(default_factory=_ints)

@@ -35,6 +35,7 @@ class Scheduler:
         self.waiting: collections.OrderedDict[Generation, None] = collections.OrderedDict()
         self.running: dict[Generation, Placement] = {}  # Oldest first.
         self.decoders = Decoders(limits.max_seqs)  # The oldest few of them.
+        self._preempted: list[Generation] = []  # For the step that is being scheduled.
 
     def add(self, generation: Generation) -> None:
         self.waiting[generation] = None
@@ -58,7 +59,7 @@ class Scheduler:
         A generation is admitted only when all before it have had their whole prompt scheduled, so
         decodes come first and a long prompt never stalls them.
         """
-        stats, preemptions = self._stats, self._stats.preemptions
+        stats = self._stats
         for generation, place in self.decoders.due():
             if generation in self.running:  # An older one may just have preempted it.
                 self._turn_page(generation, place)
@@ -66,10 +67,12 @@ class Scheduler:
         for generation in list(self.running)[len(plan.generations) :]:
             if generation in self.running:
                 self._extend(plan, generation, self.running[generation])
-        if stats.preemptions == preemptions:
+        plan.preempted, self._preempted = self._preempted, []
+        if not plan.preempted:
             self._admit_waiting(plan)
         stats.steps += bool(plan.tokens)
         stats.computed_tokens += len(plan.tokens)
+        stats.preemptions += len(plan.preempted)
         stats.copied_pages += len(plan.copies)
         used = self.limits.num_pages - self.tables.pool.num_free
         stats.peak_used_pages = max(stats.peak_used_pages, used)
@@ -131,7 +134,7 @@ class Scheduler:
         self.remove(victim)
         self.add(victim)
         self.waiting.move_to_end(victim, last=False)
-        self._stats.preemptions += 1
+        self._preempted.append(victim)
         return victim
 
     def _admit_waiting(self, plan: Plan) -> None:
