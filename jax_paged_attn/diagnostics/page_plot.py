@@ -67,7 +67,7 @@ def plot_page_table(
     drawing.row_labels(ax, [top, *range(seqs)], ["pool", *(f"seq {i}" for i in range(seqs))])
     ax.set(xlim=(-0.1, columns), ylim=(rows - 0.5, -0.5), xticks=[], frame_on=False)
     ax.set_title(f"Pages of {batch.page_size} tokens", loc="left")
-    drawing.legend(ax, {"earlier tokens": (0.4, 0.4, 0.4, _PALE), "this step's": "0.4"})
+    drawing.legend(ax, {"earlier tokens": (0.4, 0.4, 0.4, _PALE), "new tokens": "0.4"})
     return ax
 
 
