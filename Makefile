@@ -18,7 +18,7 @@ INSTALL = --editable ".[models,test$(EXTRAS:%=$(comma)%)]" $(PINS)
 COMPILERS = "jax[tpu]==0.11.2" jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 \
 	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
 
-.PHONY: demo test test-all lint env
+.PHONY: demo test test-all lint notebooks env
 
 # At 16 tokens a step, the long prompt is still in prefill while the short ones decode.
 demo: env
@@ -34,6 +34,10 @@ test: env
 test-all:
 	REQUIRE_COMPILERS=1 $(MAKE) test VENV=.venv-compilers PINS='$(COMPILERS) $(PINS)' \
 		TESTS='$(if $(filter file,$(origin TESTS)),,$(TESTS))'
+
+# Runs the notebooks, or those in NOTEBOOKS, and stores their outputs.
+notebooks: env
+	$(VENV)/bin/python -m notebooks.execute $(NOTEBOOKS)
 
 lint: env
 	$(VENV)/bin/python -m pip install --quiet ruff==0.17.8 mypy==2.5.0
