@@ -117,6 +117,14 @@ def test_the_mask_shows_what_each_query_sees(options, want):
     assert labels(ax) == ["seq 0", "seq 2"]
 
 
+def test_crowded_labels_are_thinned():
+    ax = plot_mask(jpa.Batch.unpaged([200] + [1] * 40))
+    ax.figure.canvas.draw()
+    heights = ax.transData.transform([(0, y) for y in ax.get_yticks()])[:, 1] / ax.figure.dpi
+    assert labels(ax)[:2] == ["seq 0", "seq 1"]
+    assert (-np.diff(heights) > 0.12).all()
+
+
 def test_the_shade_is_the_heads_weight_and_an_unpaged_batch_goes_in_given_axes():
     _, given = plt.subplots()
     ax = plot_mask(jpa.Batch.unpaged([1], [4]), alibi_slopes=[1.0, 0.5], head=1, ax=given)

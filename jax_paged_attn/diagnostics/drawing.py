@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 GREY = "#e4e4e4"
+_LINE_INCHES = 0.13
 
 
 def matplotlib(module: str) -> Any:
@@ -45,9 +46,14 @@ def whole_ticks(*axes: Any) -> None:
 
 
 def row_labels(ax: "Axes", rows: Any, labels: list[str]) -> None:
-    """As many of them as stay legible."""
-    every = -(-len(labels) // 32)
-    ax.set_yticks(rows[::every], labels[::every])
+    """Those that do not overlap an earlier one, under the limits that the axes now have."""
+    inches = ax.get_window_extent().height / ax.figure.dpi
+    gap = np.ptp(ax.get_ylim()) * _LINE_INCHES / inches
+    kept: dict[float, str] = {}
+    for row, label in zip(rows, labels, strict=True):
+        if all(abs(row - other) >= gap for other in kept):
+            kept[row] = label
+    ax.set_yticks(list(kept), list(kept.values()))
     ax.tick_params(axis="y", length=0)
 
 

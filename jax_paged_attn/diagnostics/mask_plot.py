@@ -42,8 +42,7 @@ def plot_mask(batch: Batch, *, head: int = 0, ax: "Axes | None" = None, **option
     past_the_end = np.arange(keys) >= kv_lens.repeat(q_lens)[:, None]
     image = np.ma.masked_array(np.where(weights > 0, shares, -1), past_the_end)
 
-    cell = min(0.18, 7 / keys)
-    ax = drawing.axes_or_new(ax, 1.8 + max(cell * keys, 2), 0.9 + np.clip(cell * rows, 1, 6))
+    ax = drawing.axes_or_new(ax, np.clip(0.18 * keys, 2, 7) + 1.8, np.clip(0.18 * rows, 1, 5) + 0.9)
     blues = colors.LinearSegmentedColormap.from_list("seen", ["#cfe3f5", "#1f5fa0"])
     shades = blues.with_extremes(under=drawing.GREY)
     ax.imshow(image, cmap=shades, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
@@ -51,11 +50,11 @@ def plot_mask(batch: Batch, *, head: int = 0, ax: "Axes | None" = None, **option
         ax.hlines(np.arange(1, rows) - 0.5, -0.5, keys - 0.5, "white", linewidth=0.5)
         ax.vlines(np.arange(1, keys) - 0.5, -0.5, rows - 0.5, "white", linewidth=0.5)
     ends = q_lens.cumsum()[active] - 0.5
-    ax.hlines(ends[:-1], -0.5, keys - 0.5, "black", linewidth=0.8)
-    drawing.row_labels(ax, ends - q_lens[active] / 2, [f"seq {i}" for i in active])
+    ax.hlines(ends[:-1], -0.5, keys - 0.5, "black", linewidth=min(0.8, 40 / rows))
     drawing.whole_ticks(ax.xaxis)
     ax.set(xlabel="key position", ylabel="queries", xlim=(-0.5, keys - 0.5))
     ax.set_ylim(rows - 0.5, -0.5)
+    drawing.row_labels(ax, ends - q_lens[active] / 2, [f"seq {i}" for i in active])
     return ax
 
 

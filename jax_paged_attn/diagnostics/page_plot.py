@@ -64,8 +64,8 @@ def plot_page_table(
         for (x, y), page in zip([*in_table, *in_pool], ids, strict=True):
             ax.text(x + _WIDTH / 2, y, str(page) if page >= 0 else "-", ha="center", va="center")
 
-    drawing.row_labels(ax, [top, *range(seqs)], ["pool", *(f"seq {i}" for i in range(seqs))])
     ax.set(xlim=(-0.1, columns), ylim=(rows - 0.5, -0.5), xticks=[], frame_on=False)
+    drawing.row_labels(ax, [top, *range(seqs)], ["pool", *(f"seq {i}" for i in range(seqs))])
     ax.set_title(f"Pages of {batch.page_size} tokens", loc="left")
     drawing.legend(ax, {"earlier tokens": (0.4, 0.4, 0.4, _PALE), "new tokens": "0.4"})
     return ax

@@ -77,8 +77,8 @@ def _draw_requests(ax: "Axes", steps: Sequence[StepRecord], rows: list[tuple[int
 
     forked = {request for request, continuation in rows if continuation}
     labels = [f"{request}.{i}" if request in forked else str(request) for request, i in rows]
-    drawing.row_labels(ax, range(len(rows)), labels)
     ax.set(ylabel="request", ylim=(len(rows) - 0.5, -0.5))
+    drawing.row_labels(ax, range(len(rows)), labels)
 
 
 def _draw_stack(ax: "Axes", layers: list[list[int]], colors: dict[str, str]) -> None:
