@@ -81,7 +81,7 @@ def set_up(monkeypatch, tmp_path):
                 Path(words[-1], "jax_paged_attn").mkdir(parents=True)
             return subprocess.CompletedProcess(words, bool(failure), "", failure)
 
-        python = types.SimpleNamespace(executable="python", modules=imported)
+        python = types.SimpleNamespace(executable="python", version_info=(3, 13), modules=imported)
         with monkeypatch.context() as patch:
             patch.setattr(subprocess, "run", run)
             patch.setattr(importlib.util, "find_spec", lambda name: name in modules)
@@ -94,7 +94,7 @@ def set_up(monkeypatch, tmp_path):
 
 
 def pip(extra, clone):
-    packages = f"jax[{extra}]", "flax", f"{clone.resolve()}[models,plots]"
+    packages = f"jax[{extra}]>=0.11.2", "flax", f"{clone.resolve()}[models,plots]"
     return ["python", "-m", "pip", "install", "--upgrade", *packages]
 
 
