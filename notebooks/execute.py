@@ -23,6 +23,7 @@ def execute(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     environment.pop("MPLBACKEND", None)  # It would replace the kernel's inline pictures.
+    environment.pop("PJRT_NPROC", None)  # The tests ask for more threads than there may be cores.
     with tempfile.TemporaryDirectory() as sockets:
         kernel = AsyncKernelManager(
             # With no folders to search, the kernel is this interpreter.
