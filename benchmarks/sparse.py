@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         operands = functools.partial(attend, implementation="xla"), data.q, data.cache(), batch
         (dense, _), (sparse, _) = _time(*operands), _time(*operands, indices=indices)
-        print(f"| {heads} | {dense:.3g} | {sparse:.3g} | {dense / sparse:.3g} | {choosing:.3g} |")
+        print(f"| {heads} | {dense:.2f} | {sparse:.2f} | {dense / sparse:.1f} | {choosing:.2f} |")
     return 0
 
 

@@ -58,8 +58,8 @@ def workloads(toy: bool = False) -> list[Workload]:
         plain = [
             Workload(name, x, head_dim=64, q_heads=4, kv_heads=2) for name, x in lengths.items()
         ]
-        latents = latent("decode", lengths["decode"], 2)
-        return [*plain, latents, dataclasses.replace(plain[0], page_size=16)]
+        small = latent("decode", lengths["decode"], 2)
+        return [*plain, small, dataclasses.replace(plain[0], page_size=16)]
     skewed = tuple(
         (1, int(n))
         for n in np.random.default_rng(0).permutation(np.geomspace(64, 16384, 63).round())
@@ -77,6 +77,7 @@ def workloads(toy: bool = False) -> list[Workload]:
     narrow = [
         dataclasses.replace(w, name=f"{w.name}, dim 64", head_dim=64) for w in (plain[0], plain[3])
     ]
-    latents = [latent(plain[0].name, plain[0].lengths, heads) for heads in (16, 128)]
-    latents.append(latent(plain[5].name, plain[5].lengths, 16))
+    latents = [
+        latent(plain[i].name, plain[i].lengths, heads) for i, heads in ((0, 16), (0, 128), (5, 16))
+    ]
     return [*headlines, *latents, *narrow, *(dataclasses.replace(w, page_size=16) for w in plain)]

@@ -38,6 +38,22 @@ def test_every_export_is_on_the_api_page():
     assert [name for name in names if f"`{name}" not in page] == []
 
 
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                path,
+                anchor,
+            )
+
+
 def supports(backend, heads=2, dim=64, page=16, q="bfloat16", kv=None, call=None, **options):
     scales = {"k_scale": 1, "v_scale": 1} if kv == "int8" else {}
     sizes = {"num_pages": 2, "page_size": page, "num_kv_heads": 1, "head_dim": dim}
