@@ -16,9 +16,14 @@ _FLOATS = tuple(jnp.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.fl
 
 
 def is_concrete(*trees: Any) -> bool:
-    """Whether the values can be looked at, as they can outside `jit`."""
-    abstract = jax.core.Tracer, jax.ShapeDtypeStruct
-    return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(trees))
+    """Whether the values can be looked at: outside `jit`, and not partly on another host."""
+    return all(map(_is_readable, jax.tree.leaves(trees)))
+
+
+def _is_readable(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
 
 
 def instance(name: str, value: Any, kind: type) -> None:

@@ -20,6 +20,13 @@ def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
     return dtype
 
 
+def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
+    """Traces as `shard_map(check_vma=False)` does, so that a kernel need not type its outputs."""
+    from jax._src import config
+
+    return config._check_vma(False)
+
+
 @contextlib.contextmanager
 def gpu_launches() -> Iterator[list[tuple[str, int]]]:
     """Lists the Mosaic GPU kernels lowered meanwhile, with their dynamic shared memory in bytes.

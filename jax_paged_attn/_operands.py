@@ -14,6 +14,7 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
     """What can be checked under `jit` too. Returns `layer` as an int32 scalar, or None."""
     _checks.instance("cache", cache, KVCache)
     _checks.instance("batch", batch, Batch)
+    cache._check_view()
     if batch.page_table is None:
         raise ValueError("batch has no page table: give it one with batch.with_page_table")
     if batch.page_size != cache.page_size:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn import _checks
+from jax_paged_attn import _checks, _compat
 from jax_paged_attn._rows import MAX_KV_LEN
 from jax_paged_attn.batch import Batch
 from pallas_kernels import mods
@@ -145,4 +145,5 @@ def _mod(name: str, mod: Any, kind: Any) -> Callable[..., Any] | None:
         raise ValueError(f"{name} must be elementwise, but made {results[0].shape} of {block}")
     if _checks.is_concrete(traced.consts):
         return jax.tree_util.Partial(mod)
-    return mods.with_arrays_as_leaves(mod, takes_scores=name == "score_mod")
+    with _compat.without_vma_checks():  # As where it will run.
+        return mods.with_arrays_as_leaves(mod, takes_scores=name == "score_mod")

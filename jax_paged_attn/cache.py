@@ -1,19 +1,22 @@
 """`KVCache`: an immutable pool of pages."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import P, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _compat
+from jax_paged_attn._split import Mesh, Split, gathered
 from pallas_kernels.formats import saturate
-from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
+from pallas_kernels.pages import LANES, PageFormat, Pair, pad_to_multiple
 
 Layout = Literal["HND", "NHD"]
 Scales = ArrayLike | Sequence[float] | None
@@ -29,14 +32,17 @@ class KVCache:
     """
 
     # Each is [layers * pages, page_size, width]. Layers are folded into the page axis, so that
-    # choosing one offsets page ids and never slices the pool.
+    # choosing one offsets page ids and never slices the pool. On a mesh, the last axis holds one
+    # such width for each device, but a latent pool is the same on all of them.
     _k: jax.Array
     _v: jax.Array
-    _format: PageFormat = dataclasses.field(metadata={"static": True})
+    _format: PageFormat = dataclasses.field(metadata={"static": True})  # Of one device's part.
     num_layers: int | None = dataclasses.field(metadata={"static": True})
     # A value is what is stored times its scale. Each is [Hkv], or [layers, Hkv] when stacked.
     k_scale: jax.Array | None = None
     v_scale: jax.Array | None = None
+    _split: Split | None = jax.tree.static(default=None)
+    _copies: int = jax.tree.static(default=1)  # Of each KV head, where devices outnumber them.
 
     @classmethod
     def create(
@@ -51,12 +57,17 @@ class KVCache:
         k_scale: Scales = None,
         v_scale: Scales = None,
         num_layers: int | None = None,
+        mesh: Mesh | None = None,
+        head_axis: str = "model",
     ) -> "KVCache":
         """A cache of zeros. With `num_layers`, each layer has `num_pages` pages.
 
         `dtype` may also be float8_e4m3fn, float8_e5m2 or int8. Writes divide by the scales, which
         are scalars or one per KV head (or `[num_layers, Hkv]`). They default to 1 for float8, and
         int8 needs them.
+
+        With `mesh`, the KV heads are split over its `head_axis`, and operations on the cache run
+        on each device's own heads. With more devices than KV heads, each head is on several.
         """
         form = PageFormat(
             _checks.integer("page_size", page_size),
@@ -65,16 +76,29 @@ class KVCache:
             _checks.integer("v_head_dim", head_dim if v_head_dim is None else v_head_dim),
             _checks.stored_dtype("dtype", dtype),
         )
-        return cls._zeros(form, num_pages, num_layers)._first_scales(k_scale, v_scale)
+        split = Split.of(mesh, head_axis)
+        return cls._zeros(form, num_pages, num_layers, split)._first_scales(k_scale, v_scale)
 
     @classmethod
-    def _zeros(cls, form: PageFormat, num_pages: int, num_layers: int | None) -> "KVCache":
+    def _zeros(
+        cls, form: PageFormat, num_pages: int, num_layers: int | None, split: Split | None = None
+    ) -> "KVCache":
         layers = None if num_layers is None else _checks.integer("num_layers", num_layers)
         pages = _checks.integer("num_pages", num_pages) * (layers or 1)
         _check_slots(pages, form.page_size)
-        stored = _compat.storage_dtype(form.dtype)
-        k, v = (jnp.zeros((pages, form.page_size, w), stored) for w in (form.k_width, form.v_width))
-        return cls(k, v, form, layers)
+        cache = cls._without_pools(form, layers, split)
+        pools = _zero_pools(cache._format, pages) if split is None else _zero_shards(cache, pages)
+        return cache._with_pools(pools)
+
+    @classmethod
+    def _without_pools(cls, form: PageFormat, layers: int | None, split: Split | None) -> "KVCache":
+        """`form` has all the heads."""
+        none: Any = None
+        if split is None or form.latent:
+            return cls(none, none, form, layers, _split=split)
+        split.check(kv_heads=form.kv_heads)
+        shard = dataclasses.replace(form, kv_heads=split.share(form.kv_heads))
+        return cls(none, none, shard, layers, None, None, split, -(-split.size // form.kv_heads))
 
     @classmethod
     def from_pages(
@@ -84,11 +108,15 @@ class KVCache:
         layout: Layout = "HND",
         k_scale: Scales = None,
         v_scale: Scales = None,
+        *,
+        mesh: Mesh | None = None,
+        head_axis: str = "model",
     ) -> "KVCache":
         """A copy of pages in another engine's layout. They hold stored values, not yet scaled.
 
         `"HND"` is `[pages, kv_heads, page_size, dim]` and `"NHD"` is
         `[pages, page_size, kv_heads, dim]`. A further leading axis gives a stacked cache.
+        `mesh` and `head_axis` are as in `create`.
         """
         _checks.one_of("layout", layout, ("HND", "NHD"))
         stacked = getattr(k_pages, "ndim", None) == 5
@@ -103,23 +131,36 @@ class KVCache:
             raise ValueError(f"k_pages {k_pages.shape} or v_pages {v_pages.shape} is empty")
         if layout == "HND":
             k_pages, v_pages = k_pages.swapaxes(-2, -3), v_pages.swapaxes(-2, -3)
-        return cls._copy_of(k_pages, v_pages)._first_scales(k_scale, v_scale)
+        split = Split.of(mesh, head_axis)
+        return cls._copy_of(k_pages, v_pages, split=split)._first_scales(k_scale, v_scale)
 
     @classmethod
-    def _copy_of(cls, k_pages: Any, v_pages: Any, latent: bool = False) -> "KVCache":
-        """From checked pages in the layout NHD."""
+    def _copy_of(
+        cls, k_pages: Any, v_pages: Any, latent: bool = False, split: Split | None = None
+    ) -> "KVCache":
+        """From checked pages in the layout NHD, with all the heads."""
         *leading, page_size, kv_heads, head_dim = k_pages.shape
         _check_slots(math.prod(leading), page_size)
-        k, v = (jnp.array(x).reshape(math.prod(leading), *x.shape[-3:]) for x in (k_pages, v_pages))
-        form = PageFormat(page_size, kv_heads, head_dim, v.shape[-1], k.dtype, latent)
-        layers = leading[0] if len(leading) == 2 else None
-        return cls(_to_rows(k, form.dtype), _to_rows(v, form.dtype), form, layers)
+        dtype = jax.dtypes.canonicalize_dtype(k_pages.dtype)
+        form = PageFormat(page_size, kv_heads, head_dim, v_pages.shape[-1], dtype, latent)
+        cache = cls._without_pools(form, leading[0] if len(leading) == 2 else None, split)
+        k, v = (x.reshape(math.prod(leading), *x.shape[-3:]) for x in (k_pages, v_pages))
+        if split is None:
+            return cache._with_pools((_to_rows(jnp.array(k), dtype), _to_rows(jnp.array(v), dtype)))
+        dim = None if split.is_local or kv_heads % split.size else 2
+        return cache._with_pools(_shards_of(cache, split.place(k, dim), split.place(v, dim)))
 
     def with_scales(self, k_scale: Scales = None, v_scale: Scales = None) -> "KVCache":
         """The same stored values under other scales. None keeps a scale as it is."""
-        changed = {
+
+        def checked(name: str, scale: Scales) -> jax.Array:
+            x = _checks.scales(name, scale, self._all_kv_heads, self.num_layers)
             # A copy, since donating the cache donates its scales.
-            name: jnp.array(_checks.scales(name, scale, self.num_kv_heads, self.num_layers))
+            x = np.array(x) if self._split and _checks.is_concrete(x) else jnp.array(x)
+            return x if self._split is None else self._split.place(x)
+
+        changed = {
+            name: checked(name, scale)
             for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
             if scale is not None
         }
@@ -132,9 +173,9 @@ class KVCache:
         return self.with_scales(*(default if x is None else x for x in (k_scale, v_scale)))
 
     def to_pages(self, layout: Layout = "HND") -> tuple[jax.Array, jax.Array]:
-        """The inverse of `from_pages`."""
+        """The inverse of `from_pages`. On a mesh the pages stay split, unless heads have copies."""
         _checks.one_of("layout", layout, ("HND", "NHD"))
-        k, v = self._to_heads(self._k, self._v)
+        k, v = self._by_head(_stored_heads, 2)
         if self.num_layers is not None:
             k, v = (x.reshape(self.num_layers, self.num_pages, *x.shape[1:]) for x in (k, v))
         return (k.swapaxes(-2, -3), v.swapaxes(-2, -3)) if layout == "HND" else (k, v)
@@ -150,7 +191,9 @@ class KVCache:
 
     @property
     def num_kv_heads(self) -> int:
-        return self._format.kv_heads
+        """Inside a `shard_map` over the heads, those of this device."""
+        is_shard = self._split is None or self._split.is_local
+        return self._format.kv_heads if is_shard else self._all_kv_heads
 
     @property
     def head_dim(self) -> int:
@@ -166,20 +209,92 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        """Of K and V together, padding included."""
+        """Of K and V together, over all of `head_axis`, with padding and copies of heads."""
         return sum(math.prod(x.shape) for x in (self._k, self._v)) * self.dtype.itemsize
+
+    @property
+    def specs(self) -> "KVCache":
+        """A tree of `PartitionSpec`s, for the `in_specs` and `out_specs` of a `shard_map`."""
+        return jax.tree.map(lambda _: P(), self)._with_pools((self._pool_spec,) * 2)
 
     def __repr__(self) -> str:
         if not hasattr(self._k, "shape"):  # A tree of shardings, say.
             return f"KVCache({self._k!r}, {self._v!r})"
         layers = "" if self.num_layers is None else f"num_layers={self.num_layers}, "
+        split = f" over {self._split.size} devices" if self._split else ""
         return (
             f"KVCache({layers}num_pages={self.num_pages}, page_size={self.page_size}, "
             f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}, "
-            f"v_head_dim={self.v_head_dim}, dtype={self.dtype}, {self.nbytes / 2**20:.3g} MiB)"
+            f"v_head_dim={self.v_head_dim}, dtype={self.dtype}, "
+            f"{self.nbytes / 2**20:.3g} MiB{split})"
         )
 
     # The rest is for this package's operations. It never touches memory outside the pool.
+
+    @property
+    def _shards(self) -> int:
+        """How many parts the pools have."""
+        return 1 if self._split is None or self._format.latent else self._split.size
+
+    @property
+    def _all_kv_heads(self) -> int:
+        return self._format.kv_heads * self._shards // self._copies
+
+    @property
+    def _pool_spec(self) -> P:
+        return P() if self._split is None or self._format.latent else self._split.spec(2)
+
+    def _with_pools(self, pools: Pair) -> "KVCache":
+        return dataclasses.replace(self, _k=pools[0], _v=pools[1])
+
+    def _check_view(self) -> None:
+        if self._split and self._split.is_local and self._v.shape[-1] != self._format.v_width:
+            raise ValueError(
+                f"this shard_map has the whole cache on each device of {self._split.axis!r}; "
+                "pass the cache as an argument, with cache.specs in in_specs and out_specs"
+            )
+
+    def _local(self) -> "KVCache":
+        """Inside `Split.map`: this device's part, as a cache with no mesh."""
+        scales = self.k_scale, self.v_scale
+        if (split := self._split) and self._shards > 1:
+            scales = jax.tree.map(lambda x: split.own(x, x.ndim - 1), scales)
+        return KVCache(self._k, self._v, self._format, self.num_layers, *scales)
+
+    def _shard_shapes(self) -> "KVCache":
+        """The shapes of `_local`, from anywhere."""
+        form = self._format
+
+        def cut(x: Any, last: int) -> Any:
+            return None if x is None else jax.ShapeDtypeStruct((*x.shape[:-1], last), x.dtype)
+
+        scales = cut(self.k_scale, form.kv_heads), cut(self.v_scale, form.kv_heads)
+        k, v = cut(self._k, form.k_width), cut(self._v, form.v_width)
+        return KVCache(k, v, form, self.num_layers, *scales)
+
+    def _each(self, function: Callable[..., Any], dim: int, *args: tuple[Any, int | None]) -> Any:
+        """`function(part, *args)` on each device's part, under `jit`.
+
+        An argument comes with the axis of its heads, or None. `dim` is that of the results, where
+        the heads that several devices hold appear once for each.
+        """
+        values = [value for value, _ in args]
+        if (split := self._split) is None:
+            return function(self, *values)
+        same = self._format.latent
+        in_specs = self.specs, *(split.spec(None if same else axis) for _, axis in args)
+        return split.map(
+            lambda cache, *rest: function(cache._local(), *rest),
+            in_specs,
+            split.spec(None if same else dim),
+        )(self, *values)
+
+    def _by_head(self, function: Callable[..., Pair], dim: int, *args: Any) -> Pair:
+        """As `_each`, for arguments without heads, and with each head once in the results."""
+        if self._split is None:
+            return function(self, *args)
+        self._check_view()
+        return _each_head_once(function, dim, self, *args)
 
     def _read_ids(self, pages: jax.Array, layer: ArrayLike | None) -> jax.Array:
         """Where a layer's pages lie in the pool, with bad ids clamped."""
@@ -227,6 +342,51 @@ class KVCache:
 
     def _to_heads(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._format.heads(k, self.head_dim), self._format.heads(v, self.v_head_dim)
+
+
+def _zero_pools(form: PageFormat, pages: int) -> Pair:
+    stored = _compat.storage_dtype(form.dtype)
+    k, v = (jnp.zeros((pages, form.page_size, w), stored) for w in (form.k_width, form.v_width))
+    return k, v
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _zero_shards(cache: KVCache, pages: int) -> Pair:
+    assert cache._split is not None
+    axis = cache._split.axis
+
+    def zeros(part: KVCache) -> Pair:
+        pools = _zero_pools(part._format, pages)
+        return pools if part._format.latent else lax.pcast(pools, axis, to="varying")
+
+    return cache._each(zeros, 2)
+
+
+@jax.jit
+def _shards_of(cache: KVCache, k: jax.Array, v: jax.Array) -> Pair:
+    """The pools, from `[pages, page_size, Hkv, dim]`."""
+    split = cache._split
+    assert split is not None
+    whole = cache._shards > 1 and (split.is_local or cache._copies > 1)
+
+    def rows(part: KVCache, *pages: jax.Array) -> Pair:
+        k, v = (_to_rows(split.own(x, 2) if whole else x, part.dtype) for x in pages)
+        return k, v
+
+    return cache._each(rows, 2, *((x, None if whole else 2) for x in (k, v)))
+
+
+def _stored_heads(cache: KVCache) -> Pair:
+    return cache._to_heads(cache._k, cache._v)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _each_head_once(function: Callable[..., Pair], dim: int, cache: KVCache, *args: Any) -> Pair:
+    results = cache._each(function, dim, *((x, None) for x in args))
+    if cache._copies == 1 or (cache._split and cache._split.is_local):
+        return results
+    k, v = (lax.slice_in_dim(gathered(x), 0, None, cache._copies, dim) for x in results)
+    return k, v
 
 
 def _to_rows(x: Float[Array, "*B Hkv D"], dtype: jnp.dtype) -> jax.Array:

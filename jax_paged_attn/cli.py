@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 import jax
 
+from jax_paged_attn import _checks
+from jax_paged_attn._split import divides, indivisible
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import BY_NAME, Implementation
 from jax_paged_attn.diagnostics.check import check
@@ -66,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--max-num-batched-tokens", type=int, help="the most tokens in a step (default: 512)"
     )
+    generate.add_argument(
+        "--tensor-parallel", type=int, metavar="N", help="split the model over N devices"
+    )
     generate.set_defaults(run=_generate)
 
     compare = commands.add_parser(
@@ -90,6 +95,7 @@ def _add_compile(parser: argparse.ArgumentParser) -> None:
     add("--max-kv-len", type=int, help="the longest context (default: 8192)")
     add("--mode", choices=["mixed", "decode", "extend"], help="default: mixed")
     add("--implementation", choices=BY_NAME, help="the backend (default: the fastest there)")
+    add("--tensor-parallel", type=int, metavar="N", help="compile one of N chips' share of heads")
     parser.set_defaults(run=_compile)
 
 
@@ -102,6 +108,24 @@ def _implementation(args: argparse.Namespace) -> Implementation:
     return type(backend)(interpret=True)
 
 
+def _mesh(devices: int | None) -> jax.sharding.Mesh | None:
+    if devices is None:
+        return None
+    if _checks.integer("--tensor-parallel", devices) > jax.device_count():
+        hint = f"; JAX_NUM_CPU_DEVICES={devices} makes more" * (jax.default_backend() == "cpu")
+        raise ValueError(
+            f"--tensor-parallel is {devices}, but jax.device_count() is {jax.device_count()}{hint}"
+        )
+    return jax.make_mesh((devices,), ("model",), devices=jax.devices()[:devices])
+
+
+def _one_share(heads: dict[str, Any], devices: int) -> dict[str, int]:
+    queries, kv_heads = (_checks.integer(x, heads[x]) for x in ("num_heads", "num_kv_heads"))
+    if not divides(_checks.integer("--tensor-parallel", devices), kv_heads, [queries]):
+        raise indivisible("--tensor-parallel", devices, kv_heads, {"num_heads": queries})
+    return {"num_heads": queries // devices, "num_kv_heads": max(kv_heads // devices, 1)}
+
+
 def _generate(args: argparse.Namespace) -> int:
     max_tokens = (4 if args.interpret else 32) if args.max_tokens is None else args.max_tokens
     params = SamplingParams(temperature=args.temperature, max_tokens=max_tokens, seed=args.seed)
@@ -110,7 +134,7 @@ def _generate(args: argparse.Namespace) -> int:
     )
     if args.max_num_batched_tokens is not None:
         options["max_num_batched_tokens"] = args.max_num_batched_tokens
-    llm = LLM(args.model, args.dtype, _implementation(args), **options)
+    llm = LLM(args.model, args.dtype, _implementation(args), _mesh(args.tensor_parallel), **options)
     started = time.perf_counter()
     outputs = llm.generate(args.prompts, params, progress=True)
     seconds = time.perf_counter() - started
@@ -145,6 +169,8 @@ def _compile(args: argparse.Namespace) -> int:
         config = read_config(model)
         heads = {name: getattr(config, name) for name in heads}
     del given["run"]
+    if (devices := given.pop("tensor_parallel", None)) is not None:
+        given |= _one_share(heads | given, devices)
     report = compile_report(**heads | given)
     print(report)
     return int(not report.compiles or bool(report.copies_cache))

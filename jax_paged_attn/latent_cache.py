@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_paged_attn import _checks
+from jax_paged_attn._split import Mesh, Split
 from jax_paged_attn.cache import KVCache
 from pallas_kernels.pages import PageFormat
 
@@ -38,11 +39,16 @@ class LatentCache:
         k_scale: Scale = None,
         v_scale: Scale = None,
         num_layers: int | None = None,
+        mesh: Mesh | None = None,
+        head_axis: str = "model",
     ) -> "LatentCache":
         """A cache of zeros, with the options of `KVCache.create`.
 
         `v_scale` is the latent's, since that is the value too, and `k_scale` the rotated key's.
         Either alone serves for both. Each is a scalar, or `[num_layers, 1]`.
+
+        With `mesh`, every device holds the whole cache, and `mla_attention` splits the query heads
+        over `head_axis`.
         """
         form = PageFormat(
             _checks.integer("page_size", page_size),
@@ -52,11 +58,19 @@ class LatentCache:
             _checks.stored_dtype("dtype", dtype),
             latent=True,
         )
-        return cls._scaled(KVCache._zeros(form, num_pages, num_layers), k_scale, v_scale)
+        pages = KVCache._zeros(form, num_pages, num_layers, Split.of(mesh, head_axis))
+        return cls._scaled(pages, k_scale, v_scale)
 
     @classmethod
     def from_pages(
-        cls, latent_pages: Any, rope_pages: Any, k_scale: Scale = None, v_scale: Scale = None
+        cls,
+        latent_pages: Any,
+        rope_pages: Any,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        *,
+        mesh: Mesh | None = None,
+        head_axis: str = "model",
     ) -> "LatentCache":
         """A copy of stored values, as `[pages, page_size, latent_dim]` and `[..., rope_dim]`.
 
@@ -72,7 +86,12 @@ class LatentCache:
             )
         if 0 in latent_pages.shape:
             raise ValueError(f"latent_pages {latent_pages.shape} is empty")
-        pages = KVCache._copy_of(rope_pages[..., None, :], latent_pages[..., None, :], latent=True)
+        pages = KVCache._copy_of(
+            rope_pages[..., None, :],
+            latent_pages[..., None, :],
+            latent=True,
+            split=Split.of(mesh, head_axis),
+        )
         return cls._scaled(pages, k_scale, v_scale)
 
     @classmethod
@@ -126,6 +145,11 @@ class LatentCache:
     def nbytes(self) -> int:
         """Padding included: each of the two parts is padded to a multiple of 128."""
         return self._pages.nbytes
+
+    @property
+    def specs(self) -> "LatentCache":
+        """A tree of `PartitionSpec`s, for the `in_specs` and `out_specs` of a `shard_map`."""
+        return LatentCache(self._pages.specs)
 
     def __repr__(self) -> str:
         if not hasattr(getattr(self._pages, "_k", None), "shape"):  # A tree of shardings, say.

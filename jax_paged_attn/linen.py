@@ -10,6 +10,7 @@ from flax import linen, nnx
 from jax.typing import DTypeLike
 
 from jax_paged_attn import nn
+from jax_paged_attn._split import Mesh
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
@@ -53,6 +54,8 @@ class PagedAttention(linen.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     implementation: Implementation = None
+    mesh: Mesh | None = None
+    head_axis: str = "model"
 
     def setup(self) -> None:
         def initial(key: jax.Array, name: str) -> Any:

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree import static
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks, _options
 from jax_paged_attn._operands import check_operands
-from jax_paged_attn.backends.target import Target, find_target
+from jax_paged_attn._split import Split
+from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from pallas_kernels.variant import At, Window
@@ -21,7 +23,10 @@ from pallas_kernels.variant import At, Window
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """What a backend is given. An option that is off is None. Fields may be added."""
+    """What a backend is given. An option that is off is None. Fields may be added.
+
+    On a mesh, a backend is given one device's heads, with a cache that holds only those.
+    """
 
     q: Float[Array, "T Hq D"]  # 8-bit queries have been widened.
     cache: KVCache
@@ -88,6 +93,7 @@ OPTIONS = frozenset(
     {"local_window_size", "logits_soft_cap", "alibi_slopes", "sinks", "mask", "bias"}
     | {"score_mod", "mask_mod", "q_scale", "output_scale", "dropout_rate", "latent", "indices"}
 )
+_HEAD_DIMS = {"alibi_slopes": 0, "sinks": 0, "bias": 1}
 
 
 def describe_call(
@@ -108,12 +114,18 @@ def describe_call(
     """Checks all that shapes and static options can show, and the values that are concrete."""
     layer = check_operands(cache, batch, layer)
     _checks.stored_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=cache._format.q_dim)
-    heads, target = q.shape[1], find_target(q, cache)
+    heads, target = q.shape[1], target_of(cache, q)
     if not heads or heads % cache.num_kv_heads:
         raise ValueError(
             f"q has {heads} heads, which is not a multiple of the cache's "
             f"{cache.num_kv_heads} KV heads"
         )
+    if (split := cache._split) is not None:
+        split.check(num_heads=heads * split.size // split.in_view, kv_heads=cache._all_kv_heads)
+    if split is not None and split.is_local:
+        q_scale, output_scale = (_own(split, x, heads) for x in (q_scale, output_scale))
+        for name in [name for name in _HEAD_DIMS if name in options]:
+            options[name] = _own(split, options[name], heads, _HEAD_DIMS[name])
     if q.dtype == jnp.int8 and q_scale is None:
         raise TypeError("q must be bfloat16, float16 or float32, or else int8 with a q_scale")
     q = _widened(q, cache)
@@ -135,6 +147,13 @@ def describe_call(
         out_dtype=None if out_dtype == q.dtype else out_dtype,
         **_options.check(batch, heads, **options),
     )
+
+
+def _own(split: Split, x: Any, heads: int, dim: int = 0) -> Any:
+    """Inside a `shard_map`, an option may be given for all heads, or for this device's."""
+    shape = (len(x),) if isinstance(x, list | tuple) else np.shape(x)
+    is_whole = split.size > 1 and shape[dim : dim + 1] == (heads * split.size,)
+    return split.own(jnp.asarray(x), dim) if is_whole else x
 
 
 def _widened(q: Any, cache: KVCache) -> Any:

@@ -28,7 +28,7 @@ class PallasBackend(TiledBackend):
     def unsupported(self, call: Call) -> str | None:
         cache = call.cache
         if call.target.partitioned:
-            return "XLA cannot split a kernel over a mesh; call it in shard_map(check_vma=False)"
+            return "XLA cannot split a kernel over a mesh; give mesh=, or call it in shard_map"
         for name, dtype in ("q", call.q.dtype), ("the cache", cache.dtype):
             if dtype.name not in self._dtypes and dtype.itemsize > 1:
                 return f"{name} is {dtype}, and the kernels take {' or '.join(self._dtypes)}"

@@ -11,6 +11,7 @@ from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.mosaic_gpu import MosaicGPU
 from jax_paged_attn.backends.mosaic_tpu import MosaicTPU
 from jax_paged_attn.backends.reference import Reference
+from jax_paged_attn.backends.shards import shard_shapes
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
@@ -42,6 +43,7 @@ def _refusal(backend: Backend, call: Call) -> str | None:
 
 def select(implementation: Implementation, call: Call) -> Backend:
     """The backend asked for, which never falls back, or else the fastest that supports the call."""
+    call = shard_shapes(call)
     if (asked := named_backend(implementation)) is not None:
         if reason := _refusal(asked, call):
             raise NotImplementedError(f"{asked.name} cannot serve this call: {reason}")
@@ -65,6 +67,6 @@ def explain(q: jax.Array, cache: KVCache, batch: Batch, **options: Any) -> dict[
     for its name.
     """
     asked = named_backend(options.pop("implementation", None))
-    call = describe_call(q, cache, batch, **options)
+    call = shard_shapes(describe_call(q, cache, batch, **options))
     backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}
     return {name: _refusal(backend, call) for name, backend in backends.items()}

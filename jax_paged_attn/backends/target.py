@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend.backend import get_default_device
 
+from jax_paged_attn.cache import KVCache
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -15,6 +17,7 @@ class Target:
     multiprocessors: int | None = None  # Likewise.
     partitioned: bool = False  # Whether XLA would have to split the call over several devices.
     cores: int = 1  # Of a TPU: those that the one device has.
+    devices: int = 1  # Of the mesh, which all run the call.
 
 
 def find_target(*operands: Any) -> Target:
@@ -34,7 +37,16 @@ def find_target(*operands: Any) -> Target:
         getattr(twin, "core_count", None),
         mesh is not None and any(n > 1 for a, n in mesh.shape.items() if a not in mesh.manual_axes),
         getattr(device, "num_cores", None) or 1,
+        1 if mesh is None else mesh.size,
     )
+
+
+def target_of(cache: KVCache, *operands: Any) -> Target:
+    """For an operation on a cache. One that has a mesh runs on each device alone."""
+    target = find_target(*operands, cache)
+    if cache._split is None:
+        return target
+    return dataclasses.replace(target, partitioned=False, devices=cache._split.mesh.size)
 
 
 def _is_committed(x: Any) -> bool:

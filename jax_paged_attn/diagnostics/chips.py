@@ -73,6 +73,19 @@ def device(chip: str) -> Any:
     return topologies.get_topology_desc(TPUS[chip], "tpu", **both_cores).devices[0]
 
 
+@functools.cache
+def eight_devices(chip: str) -> list[Any]:
+    """A slice of v5e or v6e, or a host's GPUs, that can compile but not run."""
+    from jax.experimental import topologies
+
+    if chip in GPUS:
+        card = _describe(GPUS[chip])
+        return topologies.get_topology_desc(
+            "", "cuda", topology="1x1x8", target_config=card
+        ).devices
+    return topologies.get_topology_desc(f"{chip}:2x4", "tpu").devices
+
+
 @contextlib.contextmanager
 def targeting(chip: str) -> Iterator[Callable[[Any], Any]]:
     """Makes `chip` the target, and yields a function that places arrays' shapes on it."""

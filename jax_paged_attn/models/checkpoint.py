@@ -11,12 +11,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_paged_attn import _checks
+from jax_paged_attn._split import Split
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.models import hub
 from jax_paged_attn.models.config import DecoderConfig, check_family, from_hugging_face
 from jax_paged_attn.models.decoder import Decoder
+from jax_paged_attn.models.tensors import Joined
+from jax_paged_attn.nn.parallel import placements
+from jax_paged_attn.nn.placement import Placement
 
 _INDEX = "model.safetensors.index.json"
 
@@ -43,6 +47,9 @@ def from_pretrained(
     name_or_folder: hub.ModelName,
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
+    mesh: jax.sharding.Mesh | None = None,
+    *,
+    head_axis: str = "model",
 ) -> Decoder:
     """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3 or Gemma 3 text checkpoint in safetensors.
 
@@ -51,22 +58,26 @@ def from_pretrained(
         dtype: Of weights, computation and caches. By default bfloat16; but float32 on a CPU, where
             it is faster, unless `implementation` names Pallas kernels.
         implementation: As in `paged_attention`.
+        mesh: Splits the model over `head_axis`. Each host reads only its own devices' shards.
+        head_axis: An axis of `mesh`.
 
     Raises:
         NotImplementedError: The checkpoint asks for something that the decoder lacks.
     """
-    backend = named_backend(implementation)
+    backend, split = named_backend(implementation), Split.of(mesh, head_axis)
+    if isinstance(mesh, jax.sharding.AbstractMesh):
+        raise TypeError("mesh must have devices to load onto, but it is an AbstractMesh")
     if dtype is None:
-        plain_cpu = find_target().platform == "cpu" and not isinstance(backend, PallasBackend)
+        platform = find_target().platform if mesh is None else mesh.devices.flat[0].platform
+        plain_cpu = platform == "cpu" and not isinstance(backend, PallasBackend)
         dtype = jnp.float32 if plain_cpu else jnp.bfloat16
     dtype = _checks.float_dtype("dtype", dtype)
-    config = read_config(name_or_folder)  # Before the large download.
+    config = read_config(name_or_folder)  # It and the mesh are checked before the large download.
+    options: Any = {"implementation": backend, "mesh": mesh, "head_axis": head_axis}
+    model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
     tensors = _open_tensors(hub.fetch(name_or_folder, _INDEX, "model*.safetensors"))
 
-    model = nnx.eval_shape(
-        lambda: Decoder(config, dtype=dtype, implementation=backend, rngs=nnx.Rngs(0))
-    )
-    graph, state = nnx.split(model)
+    (graph, state), placed = nnx.split(model), placements(model)
     is_gemma = config.post_norms
     in_layer = _IN_GEMMA_LAYER if is_gemma else _IN_LAYER
     params = [
@@ -74,10 +85,15 @@ def from_pretrained(
     ]
     _check_names({name for *_, names in params for name in names}, tensors, config.tie_embeddings)
     for path, param, names in params:
-        value = _join(names, tensors, param.shape, transposed=path[-1] == "kernel")
+        placement = split and placed.get(path, Placement(split, param.shape))
+        shape = placement.plain_shape if placement else param.shape
+        value: Any = Joined(names, tensors, shape, transposed=path[-1] == "kernel")
         if is_gemma and path[-1] == "scale":  # It stores what a norm adds to 1.
-            value = value.astype(np.float32) + 1
-        param.set_value(jax.device_put(value).astype(dtype))
+            value = value[(slice(None),)].astype(np.float32) + 1
+        if placement:
+            param.set_value(placement.load(value, dtype))
+        else:
+            param.set_value(jax.device_put(value[(slice(None),) * len(shape)]).astype(dtype))
     return nnx.merge(graph, state)
 
 
@@ -128,17 +144,3 @@ def _check_names(wanted: set[str], tensors: dict[str, Any], tied: bool) -> None:
             f"the checkpoint has {len(extra)} tensors that its config has no use for, "
             f"such as {min(extra)}"
         )
-
-
-def _join(
-    names: list[str], tensors: dict[str, Any], shape: tuple[int, ...], *, transposed: bool
-) -> np.ndarray:
-    parts = [tensors[name].get_tensor(name) for name in names]
-    for name, part in zip(names, parts, strict=True):
-        _checks.float_dtype(name, part.dtype)
-    stored = shape[::-1] if transposed else shape
-    if sum(map(len, parts)) != stored[0] or any(part.shape[1:] != stored[1:] for part in parts):
-        found = " + ".join(f"{n} {list(part.shape)}" for n, part in zip(names, parts, strict=True))
-        raise ValueError(f"the config implies shape {list(stored)}, but the checkpoint has {found}")
-    joined = np.concatenate(parts)
-    return joined.T if transposed else joined

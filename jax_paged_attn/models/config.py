@@ -68,6 +68,12 @@ class DecoderConfig:
                 f"sliding_windows needs one entry for each of {self.num_layers} layers"
             )
 
+    @property
+    def _split_sizes(self) -> dict[str, int]:
+        """Those that a mesh's `head_axis` cuts."""
+        sizes = {"num_heads": self.num_heads, "intermediate_size": self.intermediate_size}
+        return sizes | {"kv_heads": self.num_kv_heads}
+
 
 def check_family(config: Mapping[str, Any]) -> None:
     family = config.get("model_type")

@@ -11,12 +11,21 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks
+from jax_paged_attn._split import Mesh, Split, cache_mesh
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.nn.attention import PagedAttention
-from jax_paged_attn.nn.linear import matmul_precision, projection
+from jax_paged_attn.nn.linear import (
+    matmul_precision,
+    project,
+    projection,
+    split_columns,
+    split_rows,
+)
+from jax_paged_attn.nn.parallel import SplitEmbed, replicate_the_rest
+from jax_paged_attn.nn.placement import Part
 
 
 def _norm(config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
@@ -44,6 +53,7 @@ class _Block(nnx.Module):
         window: int | None,
         dtype: DTypeLike,
         implementation: Implementation,
+        split: Split | None,
         rngs: nnx.Rngs,
     ) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
@@ -64,10 +74,15 @@ class _Block(nnx.Module):
             param_dtype=dtype,
             implementation=implementation,
             rngs=rngs,
+            **cache_mesh(split, None, None),
         )
         self.mlp_norm = _norm(config, dtype, rngs)
-        self.gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, dtype, rngs)
-        self.down = projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs)
+        self.mlp_parts = (Part(inner, 1),) * 2
+        gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, dtype, rngs)
+        self.gate_up = split_columns(gate_up, split, self.mlp_parts)
+        self.down = split_rows(
+            projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs), split
+        )
         self.activation = jax.nn.gelu if config.activation == "gelu" else jax.nn.silu
         self.attention_out_norm = _norm(config, dtype, rngs) if config.post_norms else None
         self.mlp_out_norm = _norm(config, dtype, rngs) if config.post_norms else None
@@ -78,12 +93,16 @@ class _Block(nnx.Module):
 
         attended, cache = self.attention(self.attention_norm(x), cache, batch, **options)
         x = add(x, attended, self.attention_out_norm)
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
+        gate, up = project(self.gate_up, self.mlp_norm(x), self.mlp_parts)
         return add(x, self.down(self.activation(gate) * up), self.mlp_out_norm), cache
 
 
 class Decoder(nnx.Module):
-    """A pre-norm transformer with RoPE and a gated MLP. `from_pretrained` loads weights."""
+    """A pre-norm transformer with RoPE and a gated MLP. `from_pretrained` loads weights.
+
+    With `mesh`, the heads, the MLP and the vocabulary are split over its `head_axis`. A vocabulary
+    that the axis does not divide is whole on each device.
+    """
 
     def __init__(
         self,
@@ -92,17 +111,29 @@ class Decoder(nnx.Module):
         dtype: DTypeLike = jnp.bfloat16,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
+        mesh: Mesh | None = None,
+        head_axis: str = "model",
     ) -> None:
-        def table() -> nnx.Embed:
-            return nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs)
+        split = Split.of(mesh, head_axis)
+        if split is not None:
+            split.check(**config._split_sizes)
+
+        def table() -> nnx.Embed | SplitEmbed:
+            embed = nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs)
+            divides = split is not None and not config.vocab_size % split.size
+            return SplitEmbed(embed, split) if split and divides else embed
 
         self.config = config
         self.dtype = _checks.float_dtype("dtype", dtype)
         self.embed = table()
         windows = config.sliding_windows or (None,) * config.num_layers
-        self.layers = nnx.List([_Block(config, w, dtype, implementation, rngs) for w in windows])
+        self.layers = nnx.List(
+            [_Block(config, w, dtype, implementation, split, rngs) for w in windows]
+        )
         self.norm = _norm(config, dtype, rngs)
         self.unembed = None if config.tie_embeddings else table()
+        if split is not None:
+            replicate_the_rest(self, split)
 
     @property
     def sliding_window(self) -> int | None:
@@ -118,10 +149,13 @@ class Decoder(nnx.Module):
         dtype: DTypeLike | None = None,
         k_scale: Scales = None,
         v_scale: Scales = None,
+        mesh: Mesh | None = None,
+        head_axis: str | None = None,
     ) -> list[KVCache]:
         """An empty cache for each layer, in the model's dtype by default.
 
         A scale is a scalar, one for each KV head, or `[num_layers, num_kv_heads]`.
+        `mesh` and `head_axis` are as in `PagedAttention.init_cache`.
         """
         sizes = self.config.num_kv_heads, len(self.layers)
         k, v = (
@@ -130,7 +164,13 @@ class Decoder(nnx.Module):
         )
         return [
             layer.attention.init_cache(
-                num_pages=num_pages, page_size=page_size, dtype=dtype, k_scale=k[i], v_scale=v[i]
+                num_pages=num_pages,
+                page_size=page_size,
+                dtype=dtype,
+                k_scale=k[i],
+                v_scale=v[i],
+                mesh=mesh,
+                head_axis=head_axis,
             )
             for i, layer in enumerate(self.layers)
         ]
@@ -173,14 +213,18 @@ class Decoder(nnx.Module):
         return self.norm(x), None if caches is None else written
 
     def logits(self, hidden: Float[Array, "*B hidden"]) -> Float[Array, "*B vocab"]:
-        """In float32."""
+        """In float32. On a mesh they are split as the vocabulary is."""
         table = self.embed if self.unembed is None else self.unembed
-        logits = jnp.einsum(
-            "...d,vd->...v",
-            hidden,
-            table.embedding[...],
-            precision=matmul_precision(self.dtype),
-            preferred_element_type=jnp.float32,
-        )
+        precision = matmul_precision(self.dtype)
+        if isinstance(table, SplitEmbed):
+            logits = table.logits(hidden, precision)
+        else:
+            logits = jnp.einsum(
+                "...d,vd->...v",
+                hidden,
+                table.embedding[...],
+                precision=precision,
+                preferred_element_type=jnp.float32,
+            )
         cap = self.config.final_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -11,12 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
+from jax_paged_attn._split import Mesh, Split, cache_mesh, gathered
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
-from jax_paged_attn.nn.linear import projection, some_columns
+from jax_paged_attn.nn.linear import project, projection, split_columns, split_rows
+from jax_paged_attn.nn.parallel import replicate_the_rest
+from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.ops.attention import paged_attention
-from jax_paged_attn.ops.kv import write_kv
+from jax_paged_attn.ops.kv import write_heads
 from jax_paged_attn.ops.ragged import ragged_attention
 from jax_paged_attn.ops.rope import apply_rope, check_rotary_dim, rope_frequencies
 from pallas_kernels.variant import At, Window
@@ -30,6 +33,7 @@ class PagedAttention(nnx.Module):
 
     With `cache=None` it is the same function with no cache, and has gradients.
     The columns of `qkv.kernel` are all query heads, then all key heads, then all value heads.
+    With a mesh it is `[devices, features, columns]`, each device's own heads in that order.
 
     Args:
         features: The width of the input and the output.
@@ -54,6 +58,9 @@ class PagedAttention(nnx.Module):
         param_dtype: Of the parameters.
         implementation: As in `paged_attention`.
         rngs: For the initial parameters.
+        mesh: Splits the heads, the projections and the cache over its `head_axis`. A call then
+            makes one all-reduce, and its input and output are whole on each device.
+        head_axis: An axis of `mesh`.
     """
 
     def __init__(
@@ -88,6 +95,8 @@ class PagedAttention(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
+        mesh: Mesh | None = None,
+        head_axis: str = "model",
     ) -> None:
         def size(name: str, value: int | None, default: int) -> int:
             return _checks.integer(name, default if value is None else value)
@@ -99,6 +108,9 @@ class PagedAttention(nnx.Module):
         self.v_head_dim = size("v_head_dim", v_head_dim, self.head_dim)
         if num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads {num_kv_heads} must divide num_heads {num_heads}")
+        self._split = split = Split.of(mesh, head_axis)
+        if split is not None:
+            split.check(num_heads=num_heads, kv_heads=self.num_kv_heads)
         self.shares_kv = _checks.flag("shares_kv", shares_kv)
         self.rotary_dim = (
             None if rotary_dim is None else check_rotary_dim(rotary_dim, self.head_dim)
@@ -129,13 +141,20 @@ class PagedAttention(nnx.Module):
                 rngs=rngs,
             )
 
-        kv_width = 0 if shares_kv else self.num_kv_heads * (self.head_dim + self.v_head_dim)
-        self.qkv = linear(features, num_heads * self.head_dim + kv_width, use_bias)
+        width = sum(heads * dim for heads, dim in self._parts)
+        self.qkv = split_columns(linear(features, width, use_bias), split, self._parts)
         out_bias = use_bias if use_out_bias is None else use_out_bias
-        self.out = linear(num_heads * self.v_head_dim, features, out_bias)
+        self.out = split_rows(linear(num_heads * self.v_head_dim, features, out_bias), split)
         self.q_norm = norm() if qk_norm else None
         self.k_norm = norm() if qk_norm and not shares_kv else None
         self.sinks = nnx.Param(jnp.zeros(num_heads, param_dtype)) if use_sinks else None
+        if split is not None:
+            replicate_the_rest(self, split)
+
+    @property
+    def _parts(self) -> list[Part]:
+        kv = Part(self.num_kv_heads, self.head_dim), Part(self.num_kv_heads, self.v_head_dim)
+        return [Part(self.num_heads, self.head_dim), *(() if self.shares_kv else kv)]
 
     def init_cache(
         self,
@@ -146,8 +165,14 @@ class PagedAttention(nnx.Module):
         k_scale: Scales = None,
         v_scale: Scales = None,
         num_layers: int | None = None,
+        mesh: Mesh | None = None,
+        head_axis: str | None = None,
     ) -> KVCache:
-        """An empty cache for this layer or, with `num_layers`, for a stack of layers like it."""
+        """An empty cache for this layer or, with `num_layers`, for a stack of layers like it.
+
+        It is on the layer's mesh. A layer without one takes `mesh`, and then splits attention but
+        not its weights.
+        """
         return KVCache.create(
             num_pages=num_pages,
             page_size=page_size,
@@ -158,6 +183,7 @@ class PagedAttention(nnx.Module):
             k_scale=k_scale,
             v_scale=v_scale,
             num_layers=num_layers,
+            **cache_mesh(self._split, mesh, head_axis),
         )
 
     def __call__(
@@ -177,7 +203,7 @@ class PagedAttention(nnx.Module):
         `ragged_attention`, and override the layer's.
         """
         x = self._checked(x, cache, batch, writes=True)
-        q, kv = jnp.split(self.qkv(x), [self.num_heads * self.head_dim], axis=-1)
+        q, *kv = project(self.qkv, x, self._parts)
         written = self._store(kv, cache, batch, layer, rope_tables)
         y = self._read(q, written, batch, layer, rope_tables, options)
         return y, None if cache is None else written
@@ -193,7 +219,7 @@ class PagedAttention(nnx.Module):
     ) -> Any:
         """The first half of a call: the cache with the K and V of `x`, or for None `(k, v)`."""
         x = self._checked(x, cache, batch, writes=True)
-        kv = some_columns(self.qkv, x, slice(self.num_heads * self.head_dim, None))
+        kv = project(self.qkv, x, self._parts, range(1, 3))
         return self._store(kv, cache, batch, layer, rope_tables)
 
     def attend(
@@ -210,24 +236,44 @@ class PagedAttention(nnx.Module):
         x = self._checked(x, cache, batch, writes=False)
         if not isinstance(cache, KVCache | tuple):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
-        q = some_columns(self.qkv, x, slice(self.num_heads * self.head_dim))
+        (q,) = project(self.qkv, x, self._parts, range(1))
         return self._read(q, cache, batch, layer, rope_tables, options)
 
     def _checked(self, x: jax.Array, cache: Any, batch: Batch, *, writes: bool) -> jax.Array:
         if writes and self.shares_kv:
             raise ValueError("with shares_kv the layer has no K and V to write; call its attend")
         _checks.instance("batch", batch, Batch)
+        if isinstance(cache, KVCache):
+            self._check_cache(cache)
         _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
         # In training, a padding row's NaN would reach the weights' gradients.
         return x if isinstance(cache, KVCache) else jnp.where(batch.token_mask[:, None], x, 0)
 
+    def _check_cache(self, cache: KVCache) -> None:
+        if self._split is not None and cache._split != self._split:
+            raise ValueError(
+                f"the layer is split over {self._split.size} devices, but its cache is not split "
+                f"likewise: {cache}; make it with init_cache"
+            )
+        if not self.shares_kv and cache._all_kv_heads != self.num_kv_heads:
+            raise ValueError(
+                f"the layer has num_kv_heads={self.num_kv_heads}, but cache is {cache}"
+            )
+
     def _store(
-        self, kv: jax.Array, cache: KVCache | None, batch: Batch, layer: Any, tables: Tables
+        self,
+        kv: Sequence[jax.Array],
+        cache: KVCache | None,
+        batch: Batch,
+        layer: Any,
+        tables: Tables,
     ) -> KVCache | Packed:
-        k, v = jnp.split(kv, [self.num_kv_heads * self.head_dim], axis=-1)
-        k = self._heads(k, self.num_kv_heads, self.k_norm, batch, tables)
-        v = v.reshape(len(v), self.num_kv_heads, self.v_head_dim)
-        return (k, v) if cache is None else write_kv(cache, k, v, batch, layer, self.implementation)
+        k, v = self._heads(kv[0], self.k_norm, batch, tables), _in_heads(kv[1], self.v_head_dim)
+        if cache is None:
+            return k, v
+        _checks.instance("cache", cache, KVCache)
+        heads = k.shape[1] if self._split else cache.num_kv_heads
+        return write_heads(heads, cache, k, v, batch, layer, self.implementation)
 
     def _read(
         self,
@@ -238,7 +284,7 @@ class PagedAttention(nnx.Module):
         tables: Tables,
         overrides: dict[str, Any],
     ) -> jax.Array:
-        q = self._heads(q, self.num_heads, self.q_norm, batch, tables)
+        q = self._heads(q, self.q_norm, batch, tables)
         options = {name: getattr(self, name) for name in _PASSED_ON}
         options["sinks"] = None if self.sinks is None else self.sinks[...]
         if "sliding_window" in overrides:
@@ -256,13 +302,14 @@ class PagedAttention(nnx.Module):
         if isinstance(keys, KVCache):
             out = paged_attention(q, keys, batch, layer=layer, **options | overrides)
         else:
+            options |= cache_mesh(self._split, None, None)
             out = ragged_attention(q, *keys, batch, **options | overrides)
-        return self.out(out.reshape(len(q), self.num_heads * self.v_head_dim))
+        if self._split is None and isinstance(keys, KVCache) and keys._split:
+            out = gathered(out)
+        return self.out(out.reshape(len(q), q.shape[1] * self.v_head_dim))
 
-    def _heads(
-        self, x: jax.Array, heads: int, norm: Any, batch: Batch, tables: Tables
-    ) -> jax.Array:
-        x = x.reshape(len(x), heads, self.head_dim)
+    def _heads(self, x: jax.Array, norm: Any, batch: Batch, tables: Tables) -> jax.Array:
+        x = _in_heads(x, self.head_dim)
         x = x if norm is None else norm(x)
         if tables is None and self.rope_frequencies is None:
             return x
@@ -280,6 +327,11 @@ _PASSED_ON = (
     *("scale", "is_causal", "local_window_size", "logits_soft_cap", "alibi_slopes", "sqrt_alibi"),
     *("score_mod", "mask_mod", "implementation"),
 )
+
+
+def _in_heads(x: jax.Array, dim: int) -> jax.Array:
+    """On a mesh, their number depends on the copies, and on whether this is in a `shard_map`."""
+    return x.reshape(len(x), x.shape[1] // dim, dim)
 
 
 def _static_slopes(slopes: Any, heads: int) -> tuple[float, ...] | None:

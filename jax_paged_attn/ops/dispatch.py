@@ -1,13 +1,18 @@
 """From a checked call to its result: what every attention operation ends with."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
+from jax_paged_attn import _compat
 from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.reference import Reference
+from jax_paged_attn.backends.shards import on_each_shard
 from jax_paged_attn.backends.tiled import TiledBackend
 from pallas_kernels.formats import saturate
 from pallas_kernels.softmax import Attended
@@ -18,12 +23,30 @@ def run(backend: Backend, call: Call) -> Attended:
     if not len(call.q):
         out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), call.q.dtype)
         return Attended(out, jnp.zeros(call.q.shape[:2], jnp.float32) if call.return_lse else None)
-    out, lse = getattr(backend, call.batch.mode)(call)
+    if not isinstance(backend, TiledBackend | Reference):
+        call = _head_ids_in_mods(call)
+    with _compat.without_vma_checks():
+        out, lse = getattr(backend, call.batch.mode)(call)
     if call.return_lse and lse is None:
         raise TypeError(f"{type(backend).__name__} returned no lse, though return_lse is set")
     result = Attended(out, lse if call.return_lse else None)
     # The tiled kernels empty the padding rows themselves, which saves a pass over the output.
     return result if isinstance(backend, TiledBackend) else result.keep(call.batch.token_mask)
+
+
+def _head_ids_in_mods(call: Call) -> Call:
+    """For a user's backend, which numbers the heads that it is given from 0."""
+    if call.head_ids is None:
+        return call
+
+    def renumbered(mod: Any, ids: jax.Array, *args: Any) -> jax.Array:
+        *scores, at = args
+        return mod(*scores, at._replace(head=ids[at.head]))
+
+    score_mod, mask_mod = (
+        mod and Partial(renumbered, mod, call.head_ids) for mod in (call.score_mod, call.mask_mod)
+    )
+    return dataclasses.replace(call, score_mod=score_mod, mask_mod=mask_mod, head_ids=None)
 
 
 _without_gradients = jax.custom_jvp(run, nondiff_argnums=(0,))
@@ -41,6 +64,10 @@ def _refuse_gradients(backend: Backend, *_: object) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def infer(backend: Backend, call: Call) -> Any:
     """The output, or `(output, lse)`."""
+    return on_each_shard(functools.partial(_infer, backend), call.cache._split, call)
+
+
+def _infer(backend: Backend, call: Call) -> Any:
     out, lse = (_without_gradients if isinstance(backend, TiledBackend) else run)(backend, call)
     out = saturate(out, call.q.dtype if call.out_dtype is None else call.out_dtype)
     return out if lse is None else (out, lse)

@@ -10,18 +10,21 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import P
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks
 from jax_paged_attn._operands import check_operands, check_reads, check_writes
+from jax_paged_attn._split import gathered
+from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.selection import BY_NAME, KERNELS_FOR, Implementation, named_backend
-from jax_paged_attn.backends.target import Target, find_target
+from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.latent_cache import LatentCache
-from pallas_kernels.pages import scatter
+from pallas_kernels.pages import Pair, scatter
 
 Cache = TypeVar("Cache", KVCache, LatentCache)
 _watcher: contextvars.ContextVar[Any] = contextvars.ContextVar("watcher", default=None)
@@ -51,15 +54,29 @@ def write_kv(
     of range is dropped. `mosaic_tpu` writes by a kernel where it can, and the other backends by
     XLA's scatter; the bits are the same.
     """
+    _checks.instance("cache", cache, KVCache)
+    return write_heads(cache.num_kv_heads, cache, k, v, batch, layer, implementation)
+
+
+def write_heads(
+    heads: int,
+    cache: KVCache,
+    k: jax.Array,
+    v: jax.Array,
+    batch: Batch,
+    layer: Any,
+    implementation: Implementation,
+) -> KVCache:
+    """`write_kv`, where `heads` may count each device's copy of a head, as a layer makes them."""
     layer = check_operands(cache, batch, layer)
-    rows = {"tokens": batch.max_tokens, "num_kv_heads": cache.num_kv_heads}
+    rows = {"tokens": batch.max_tokens, "num_kv_heads": heads}
     _checks.float_array("k", k, **rows, head_dim=cache.head_dim)
     _checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
-    target = find_target(k, v, cache)
+    target = target_of(cache, k, v)
     backend = named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
     check_writes(cache, batch)
     if watcher := _watcher.get():
-        jax.debug.callback(watcher, cache._as_read(*cache._as_stored(k, v, layer), layer))
+        _report(watcher, cache, k, v, layer)
     return _write(backend, target, cache, k, v, batch.slots, layer)
 
 
@@ -67,9 +84,37 @@ def write_kv(
 def _write(
     backend: Backend, target: Target, cache: KVCache, k: Any, v: Any, slots: Any, layer: Any
 ) -> KVCache:
-    rows, slots = cache._as_stored(k, v, layer), cache._pool_slots(slots, layer)
-    k_pool, v_pool = backend._write((cache._k, cache._v), rows, slots, cache._format, target)
-    return dataclasses.replace(cache, _k=k_pool, _v=v_pool)
+    def write(part: KVCache, k: Any, v: Any, slots: Any, layer: Any) -> Pair:
+        rows, slots = part._as_stored(k, v, layer), part._pool_slots(slots, layer)
+        kernel = functools.partial(backend._write, form=part._format, target=target)
+        return as_on_one_device(kernel, (part._k, part._v), rows, slots)
+
+    return cache._with_pools(_with_own_heads(write, 2, cache, k, v, slots, layer))
+
+
+def _with_own_heads(
+    function: Callable[..., Pair], dim: int, cache: KVCache, k: Any, v: Any, *rest: Any
+) -> Pair:
+    """`KVCache._each`, with each device's heads of `k` and `v`."""
+    split = cache._split
+    whole = cache._shards > 1 and split is not None and k.shape[1] < split.in_view
+
+    def local(part: KVCache, kv: Pair, *rest: Any) -> Pair:
+        return function(part, *(split.own(x, 1) if split and whole else x for x in kv), *rest)
+
+    return cache._each(local, dim, ((k, v), None if whole else 1), *((x, None) for x in rest))
+
+
+def _report(watcher: Callable[[Any], None], cache: KVCache, k: Any, v: Any, layer: Any) -> None:
+    def as_read(part: KVCache, k: Any, v: Any, layer: Any) -> Pair:
+        return part._as_read(*part._as_stored(k, v, layer), layer)
+
+    values = _with_own_heads(as_read, 1, cache, k, v, layer)
+    if cache._split is None:
+        return jax.debug.callback(watcher, values)
+    # From every device, since a callback outside `shard_map` reaches only the first host.
+    whole = tuple(gathered(x)[:, :: cache._copies] for x in values)
+    return cache._split.map(functools.partial(jax.debug.callback, watcher), P(), None)(whole)
 
 
 def read_kv(
@@ -85,7 +130,7 @@ def read_kv(
     if _checks.is_concrete(index) and not 0 <= index < batch.max_seqs:
         raise ValueError(f"seq is {index}, but the batch has sequences 0 to {batch.max_seqs - 1}")
     assert batch.page_table is not None
-    k, v = cache._gather(batch.page_table[index], layer)
+    k, v = cache._by_head(KVCache._gather, 1, batch.page_table[index], layer)
     if _checks.is_concrete(batch, index):
         check_reads(cache, batch, int(index))
         kv_len = np.asarray(batch.kv_lens)[index]
@@ -97,8 +142,9 @@ def read_kv(
 def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) -> Cache:
     """A cache whose page `dst[i]` is page `src[i]` of `source`, in every layer.
 
-    `source` defaults to `cache`, and outside `jit` may live on another device. All reads precede
-    all writes. A pair with a negative id is padding; so, under `jit`, is one that is out of range.
+    `source` defaults to `cache`, and outside `jit` may live on another device or mesh. All reads
+    precede all writes. A pair with a negative id is padding; so, under `jit`, is one that is out
+    of range.
     """
     source = cache if source is None else source
     if isinstance(cache, LatentCache):
@@ -106,7 +152,8 @@ def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) 
         return LatentCache(copy_pages(cache._pages, src, dst, source._pages))
     _checks.instance("cache", cache, KVCache)
     _checks.instance("source", source, KVCache)
-    if (source._format, source.num_layers) != (cache._format, cache.num_layers):
+    cache._check_view()
+    if _contents(source) != _contents(cache):
         raise ValueError(f"source may differ from cache only in num_pages: {source} and {cache}")
     scales = [[x.k_scale, x.v_scale] for x in (source, cache)]
     if (
@@ -118,9 +165,28 @@ def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) 
     src, dst = _pairs("page", src, source.num_pages, dst, cache.num_pages)
 
     pages = _take_pages(source, src)
-    if _checks.is_concrete(pages, cache) and pages[0].sharding != cache._k.sharding:
+    if source._split != cache._split:
+        pages = _split_as(cache, dataclasses.replace(source, num_layers=None)._with_pools(pages))
+    if not _is_traced(pages, cache) and pages[0].sharding != cache._k.sharding:
         pages = jax.device_put(pages, cache._k.sharding)
     return _put_pages(cache, pages, jnp.where((src >= 0) & (src < source.num_pages), dst, -1))
+
+
+def _contents(cache: KVCache) -> Any:
+    return dataclasses.replace(cache._format, kv_heads=cache._all_kv_heads), cache.num_layers
+
+
+def _is_traced(*trees: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
+
+
+def _split_as(cache: KVCache, pages: KVCache) -> Pair:
+    """The pools of `pages`, which has another mesh or none, with the heads split as in `cache`."""
+    k, v = map(gathered, pages.to_pages("NHD"))
+    if not _is_traced(k, v):
+        k, v = jax.device_get((k, v))
+    moved = KVCache._copy_of(k, v, cache._format.latent, cache._split)
+    return moved._k, moved._v
 
 
 def copy_slots(cache: Cache, src: Ints, dst: Ints) -> Cache:
@@ -131,6 +197,7 @@ def copy_slots(cache: Cache, src: Ints, dst: Ints) -> Cache:
     if isinstance(cache, LatentCache):
         return LatentCache(copy_slots(cache._pages, src, dst))
     _checks.instance("cache", cache, KVCache)
+    cache._check_view()
     slots = cache.num_pages * cache.page_size
     return _move_slots(cache, *_pairs("slot", src, slots, dst, slots))
 
@@ -152,10 +219,12 @@ def _pairs(unit: str, src: Any, sources: int, dst: Any, targets: int) -> tuple[A
 
 @jax.jit
 def _move_slots(cache: KVCache, src: jax.Array, dst: jax.Array) -> KVCache:
-    src, dst = (cache._pool_slots(x, _every_layer(cache)).ravel() for x in (src, dst))
-    at = jnp.divmod(jnp.maximum(src, 0), cache.page_size)
-    k, v = scatter((cache._k, cache._v), (cache._k[at], cache._v[at]), jnp.where(src < 0, -1, dst))
-    return dataclasses.replace(cache, _k=k, _v=v)
+    def move(part: KVCache, src: jax.Array, dst: jax.Array) -> Pair:
+        src, dst = (part._pool_slots(x, _every_layer(part)).ravel() for x in (src, dst))
+        at = jnp.divmod(jnp.maximum(src, 0), part.page_size)
+        return scatter((part._k, part._v), (part._k[at], part._v[at]), jnp.where(src < 0, -1, dst))
+
+    return cache._with_pools(cache._each(move, 2, (src, None), (dst, None)))
 
 
 def _every_layer(cache: KVCache) -> jax.Array | None:
@@ -163,17 +232,23 @@ def _every_layer(cache: KVCache) -> jax.Array | None:
 
 
 @jax.jit
-def _take_pages(source: KVCache, src: jax.Array) -> tuple[jax.Array, jax.Array]:
-    ids = source._read_ids(src, _every_layer(source))
-    return source._k[ids], source._v[ids]
+def _take_pages(source: KVCache, src: jax.Array) -> Pair:
+    def take(part: KVCache, src: jax.Array) -> Pair:
+        ids = part._read_ids(src, _every_layer(part)).ravel()
+        return part._k[ids], part._v[ids]
+
+    return source._each(take, 2, (src, None))
 
 
 @jax.jit
-def _put_pages(cache: KVCache, pages: tuple[jax.Array, jax.Array], dst: jax.Array) -> KVCache:
-    valid = (dst >= 0) & (dst < cache.num_pages)
-    ids = jnp.where(valid, cache._read_ids(dst, _every_layer(cache)), len(cache._k))
-    k, v = (
-        pool.at[ids].set(new, mode="drop")
-        for pool, new in zip((cache._k, cache._v), pages, strict=True)
-    )
-    return dataclasses.replace(cache, _k=k, _v=v)
+def _put_pages(cache: KVCache, pages: Pair, dst: jax.Array) -> KVCache:
+    def put(part: KVCache, pages: Pair, dst: jax.Array) -> Pair:
+        valid = (dst >= 0) & (dst < part.num_pages)
+        ids = jnp.where(valid, part._read_ids(dst, _every_layer(part)), len(part._k)).ravel()
+        k, v = (
+            pool.at[ids].set(new, mode="drop")
+            for pool, new in zip((part._k, part._v), pages, strict=True)
+        )
+        return k, v
+
+    return cache._with_pools(cache._each(put, 2, (pages, 2), (dst, None)))

@@ -12,10 +12,12 @@ from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
 from jax_paged_attn._operands import check_reads
+from jax_paged_attn._split import Mesh, Split, divides
 from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.reference import dense_attention
 from jax_paged_attn.backends.selection import Implementation, select
+from jax_paged_attn.backends.shards import on_each_shard
 from jax_paged_attn.backends.tiled import TiledBackend, pages_of, sequences_of, variant_of
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
@@ -38,6 +40,8 @@ def ragged_attention(
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     implementation: Implementation = None,
+    mesh: Mesh | None = None,
+    head_axis: str = "model",
     **options: Any,
 ) -> Any:
     """Attention within each of the packed sequences, for encoders and for training.
@@ -53,18 +57,22 @@ def ragged_attention(
         dropout_rate: The share of attention weights that are zeroed; the rest are scaled up.
         dropout_rng: A PRNG key, needed if `dropout_rate` is above 0.
         implementation: Of the forward pass. The backward pass is tiled XLA.
+        mesh: Splits the heads over `head_axis`, as a cache's does. It is not needed where `q` shows
+            that its heads are split, which under `jit` only an Explicit axis does.
+        head_axis: An axis of `mesh`.
         **options: Those of `paged_attention`, but for its scales, `out_dtype` and `layer`.
 
     Returns:
         The output in `q`'s dtype, or `(output, lse)`.
     """
-    call = _describe(q, k, v, batch, options)
+    call = _describe(q, k, v, batch, options, Split.of(mesh, head_axis))
+    split = call.cache._split
     if rate := _options.dropout_rate(dropout_rate):
         if dropout_rng is None:
             raise ValueError(f"dropout_rate is {rate}, so dropout_rng is needed")
-        seeds = jax.random.bits(dropout_rng, q.shape[1:2], jnp.uint32).view(jnp.int32)
+        seeds = _dropout_seeds(dropout_rng, q.shape[1], split)
         call = dataclasses.replace(call, dropout_rate=rate, dropout_seeds=seeds)
-    return _attend(select(implementation, call), _unpaged(call, batch), k, v)
+    return _attend(select(implementation, call), split, _unpaged(call, batch), k, v)
 
 
 def attention_weights(
@@ -78,12 +86,41 @@ def attention_weights(
     if isinstance(keys, KVCache):
         call = describe_call(q, keys, batch, **options)
         check_reads(keys, batch, window=call.local_window_size)
-        return dense_attention(call)[2]
-    call = _in_pages(_unpaged(_describe(q, keys, keys, batch, options), batch), keys, keys)
-    return dense_attention(call)[2][..., : len(keys)]
+        return _weights(keys._split, call)
+    split = Split.of(options.pop("mesh", None), options.pop("head_axis", "model"))
+    call = _describe(q, keys, keys, batch, options, split)
+    return _weights(call.cache._split, _unpaged(call, batch), keys, keys)[..., : len(keys)]
 
 
-def _describe(q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any]) -> Call:
+@functools.partial(jax.jit, static_argnums=0)
+def _weights(split: Split | None, call: Call, *kv: jax.Array) -> jax.Array:
+    def weights(call: Call, *kv: jax.Array) -> jax.Array:
+        return dense_attention(_in_pages(call, *kv) if kv else call)[2]
+
+    return on_each_shard(weights, split, call, *kv)
+
+
+def _dropout_seeds(key: jax.Array, heads: int, split: Split | None) -> jax.Array:
+    """One for each head, whichever device it is on."""
+    if split is None or not split.is_local:
+        return jax.random.bits(key, (heads,), jnp.uint32).view(jnp.int32)
+    return split.own(_dropout_seeds(key, heads * split.size, None), 0)
+
+
+def _split_shown(q: Any, kv_heads: int) -> Split | None:
+    """The axis that the heads of `q` lie along, if it says so and KV heads can follow."""
+    sharding = jax.typeof(q).sharding if isinstance(q, jax.core.Tracer) else None
+    sharding = sharding or getattr(q, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return None
+    axis = (*sharding.spec, None, None)[1]
+    follows = isinstance(axis, str) and divides(sharding.mesh.shape[axis], kv_heads, ())
+    return Split(sharding.mesh, axis) if follows else None
+
+
+def _describe(
+    q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any], split: Split | None
+) -> Call:
     """The call as it will be once K and V are in pages, with only the shapes of those."""
     _checks.instance("batch", batch, Batch)
     _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=None)
@@ -95,10 +132,20 @@ def _describe(q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any]) -> 
         raise ValueError(f"k has {len(k)} rows, but the batch's kv_lens add up to {keys}")
     for name in options.keys() & _ONLY_WITH_A_CACHE:
         raise TypeError(f"{name} is only for attention over a cache")
-    cache, paged = jax.eval_shape(_paged, k, v, batch)
+    cache, paged = _paged_shapes(k, v, batch, split or _split_shown(q, k.shape[1]))
     lengths = {"cu_q_lens": batch.cu_q_lens, "kv_lens": batch.kv_lens}
     call = describe_call(q, cache, dataclasses.replace(paged, **lengths), **options)
     return dataclasses.replace(call, consecutive_pages=True)
+
+
+def _paged_shapes(k: Any, v: Any, batch: Batch, split: Split | None) -> tuple[KVCache, Batch]:
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (k, v, batch))
+    cache, paged = jax.eval_shape(_paged, *shapes)
+    if split is None:
+        return cache, paged
+    heads = k.shape[1] * split.size // split.in_view
+    form = dataclasses.replace(cache._format, kv_heads=heads)
+    return KVCache._without_pools(form, None, split)._with_pools((cache._k, cache._v)), paged
 
 
 def _unpaged(call: Call, batch: Batch) -> Call:
@@ -141,8 +188,12 @@ def _paged(k: jax.Array, v: jax.Array, batch: Batch) -> tuple[KVCache, Batch]:
     return KVCache(pool(k), pool(v), form, None), paged
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _attend(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend(backend: Backend, split: Split | None, call: Call, k: jax.Array, v: jax.Array) -> Any:
+    return on_each_shard(functools.partial(_attend_shard, backend), split, call, k, v)
+
+
+def _attend_shard(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
     attend = _with_gradients if isinstance(backend, TiledBackend) and len(call.q) else run
     out, lse = attend(backend, _in_pages(call, k, v))
     return out if lse is None else (out, lse)

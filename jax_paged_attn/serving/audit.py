@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_paged_attn._split import gathered
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import read_kv
 from jax_paged_attn.serving.caches import kv_caches
@@ -79,7 +80,7 @@ def read_page(pools: list[Any], page: Any) -> list[tuple[jax.Array, jax.Array]]:
     size = pools[0].page_size
     batch = Batch.from_arrays([0, 0], [size], jnp.full((1, 1), page), page_size=size, max_tokens=1)
     return [
-        read_kv(pool, batch, 0, layer)
+        jax.tree.map(gathered, read_kv(pool, batch, 0, layer))
         for pool in pools
         for layer in ([None] if pool.num_layers is None else range(pool.num_layers))
     ]

@@ -16,6 +16,16 @@ def kv_caches(caches: Any) -> list[KVCache]:
     return [node for node in jax.tree.leaves(caches, is_leaf=_is_cache) if _is_cache(node)]
 
 
+def mesh_of(caches: Any) -> Any:
+    return next((cache._split.mesh for cache in kv_caches(caches) if cache._split), None)
+
+
+def bytes_on_each_device(caches: Any) -> int:
+    """Of arrays or their shapes. Only a `KVCache` is known to be split."""
+    whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
+    return whole - sum(cache.nbytes - cache.nbytes // cache._shards for cache in kv_caches(caches))
+
+
 def can_copy(caches: Any) -> bool:
     """Whether the layout of every part is known. A model may keep pages in arrays of its own."""
     return all(map(_is_cache, jax.tree.leaves(caches, is_leaf=_is_cache)))

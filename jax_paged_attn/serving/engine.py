@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import os
+import secrets
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from tqdm.auto import tqdm
@@ -15,8 +17,9 @@ from jax_paged_attn import _checks
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.audit import read_page
-from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.serving.caches import kv_caches, mesh_of
 from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.hosts import Hosts
 from jax_paged_attn.serving.intake import Intake
 from jax_paged_attn.serving.kernel_check import check_kernels
 from jax_paged_attn.serving.loop import Loop
@@ -35,6 +38,9 @@ class Engine:
 
     Each step runs one mixed batch: a token for every request that is decoding, and chunks of
     prompts in what is left of the token budget. An engine is for one thread at a time.
+
+    It runs on the mesh of the model or its caches. If that spans several hosts, every process must
+    make the same calls in the same order, and each gets all the outputs.
 
     Args:
         model: See `make_step`.
@@ -82,14 +88,17 @@ class Engine:
         if compilation_cache_dir is not None:
             compilation_cache.set_cache_dir(os.path.expanduser(compilation_cache_dir))
             compilation_cache.reset_cache()
-        self._model, self._weights = model, Weights(model)
 
         def init_caches(model: Any, **sizes: int) -> Any:
             return model.init_caches(**sizes, **(cache_options or {}))
 
+        one_page = {"num_pages": 1, "page_size": sizing.page_size_of(page_size)}
+        mesh = mesh_of(jax.eval_shape(lambda: init_caches(model, **one_page)))
+        self._model, self._weights = model, Weights(model, mesh)
+        self._hosts = hosts = Hosts(self._weights.home)
         limits = sizing.choose_limits(
             model,
-            self._weights.home.device_set,
+            self._weights.home.addressable_devices,
             functools.partial(init_caches, model),
             num_pages=num_pages,
             page_size=page_size,
@@ -99,10 +108,13 @@ class Engine:
             sliding_window=sliding_window,
             memory_fraction=memory_fraction,
             num_speculative_tokens=num_speculative_tokens,
+            least=hosts.least,
         )
+        hosts.check_same("the engine's options", lambda: (limits, prefix_caching, check_kv))
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
         self.max_model_len = limits.max_len
-        self._intake = Intake(self._weights, limits, eos_token_ids, tokenizer)
+        seed = hosts.first(secrets.randbits(64))
+        self._intake = Intake(self._weights, limits, eos_token_ids, tokenizer, seed)
         make_pool = functools.partial(
             init_caches, num_pages=self.num_pages, page_size=self.page_size
         )
@@ -163,6 +175,7 @@ class Engine:
     def add_request(self, token_ids: Tokens, params: SamplingParams | None = None) -> int:
         """Queues a prompt and returns the request's id."""
         request = self._intake.request("token_ids", token_ids, params)
+        self._check_same([request])
         with self._loop.transaction():
             self._loop.add(request)
         return request[0].request_id
@@ -260,7 +273,14 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"params has {len(each)} entries for {len(prompts)} prompts")
-        return [self._intake.request(f"prompts[{i}]", p, each[i], i) for i, p in enumerate(prompts)]
+        requests = [
+            self._intake.request(f"prompts[{i}]", p, each[i], i) for i, p in enumerate(prompts)
+        ]
+        self._check_same(requests)
+        return requests
+
+    def _check_same(self, requests: list[list[Generation]]) -> None:
+        self._hosts.check_same("the requests", lambda: [first.identity() for first, *_ in requests])
 
     @contextlib.contextmanager
     def _serving(self, requests: list[list[Generation]]) -> Iterator[None]:

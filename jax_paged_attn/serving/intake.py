@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import secrets
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,8 +20,15 @@ class Intake:
     """Refuses now whatever would otherwise fail a step, and with it every other request."""
 
     def __init__(
-        self, weights: Weights, limits: Limits, eos_token_ids: Iterable[int], tokenizer: Any
+        self,
+        weights: Weights,
+        limits: Limits,
+        eos_token_ids: Iterable[int],
+        tokenizer: Any,
+        seed: int,
     ) -> None:
+        """Requests without a seed of their own get theirs from `seed`."""
+        self._seed = seed
         self._weights, self._limits, self._tokenizer = weights, limits, tokenizer
         self._eos = frozenset(_checks.id_set("eos_token_ids", eos_token_ids))
         hidden, logits = trace_step(weights.graph, weights.model_state, limits.page_size)
@@ -40,9 +46,9 @@ class Intake:
         embedded = isinstance(prompt, Prompt)
         tokens = self._tokens(name, prompt.token_ids if embedded else prompt)
         embeds = self._embeds(name, prompt, len(tokens)) if embedded else {}
-        seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos)
         request_id = next(self._ids)
+        seed = _mixed(self._seed, request_id) if params.seed is None else int(params.seed)
         siblings: list[Generation] = []
         for index in range(params.n):
             text = (
@@ -116,5 +122,8 @@ class Intake:
 
 def sibling_seed(seed: int, index: int) -> int:
     """The first continuation's stream is that of a request with `n=1`."""
-    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest) if index else seed
+    return _mixed(seed, index) if index else seed
+
+
+def _mixed(seed: int, index: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())

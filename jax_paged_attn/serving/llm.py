@@ -4,6 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -25,7 +26,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """Generates text. The first three arguments are `from_pretrained`'s; the rest are `Engine`'s.
+    """Generates text. The named arguments are `from_pretrained`'s; the rest are `Engine`'s.
 
     Attributes:
         model: The `Decoder`.
@@ -38,9 +39,14 @@ class LLM:
         name_or_folder: hub.ModelName,
         dtype: DTypeLike | None = None,
         implementation: Implementation = None,
+        mesh: jax.sharding.Mesh | None = None,
+        *,
+        head_axis: str = "model",
         **engine_options: Any,
     ) -> None:
-        self.model = from_pretrained(name_or_folder, dtype, implementation)
+        self.model = from_pretrained(
+            name_or_folder, dtype, implementation, mesh, head_axis=head_axis
+        )
         folder = hub.fetch(name_or_folder, *_TOKENIZER_FILES)
         # Without these transformers may build an empty tokenizer, and say nothing.
         if not any(

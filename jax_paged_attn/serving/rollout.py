@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
+from jax import P, lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks
+from jax_paged_attn._split import Mesh, Split, gathered, indivisible
+from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.serving import sizing
-from jax_paged_attn.serving.caches import can_copy, copy_everywhere
+from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches
 from jax_paged_attn.serving.request import SamplingParams
 from jax_paged_attn.serving.sampling import Knobs, sample
 from jax_paged_attn.serving.step import check_model, trace_step
@@ -39,6 +41,8 @@ def rollout(
     *,
     eos_token_ids: Iterable[int] = (),
     page_size: int | None = None,
+    mesh: Mesh | None = None,
+    data_axis: str = "data",
 ) -> Rollout:
     """Continues a batch of prompts without leaving the device. It may be called under `jit`.
 
@@ -52,6 +56,9 @@ def rollout(
         params: Static. Stop strings need the host, and are refused.
         eos_token_ids: As for `Engine`.
         page_size: As for `Engine`.
+        mesh: Splits the prompts, and so the result's rows, over `data_axis`. Each replica has its
+            own pool, and the tokens are those without a mesh. A split model must have this mesh.
+        data_axis: An axis of `mesh`, other than the model's `head_axis`.
     """
     check_model(model)
     params = SamplingParams() if params is None else params
@@ -60,14 +67,27 @@ def rollout(
         raise ValueError("rollout cannot see stop strings on the device; use stop_token_ids")
     if params.seed is not None:
         raise ValueError("rollout draws from key, so params.seed must be None")
-    size = sizing.default_page_size() if page_size is None else page_size
-    size = _checks.integer("page_size", size)
+    size, replicas = sizing.page_size_of(page_size), Split.of(mesh, data_axis, "data_axis")
     tokens, lengths = _checked_prompts(model, tokens, lengths, size)
     eos = () if params.ignore_eos else _checks.id_set("eos_token_ids", eos_token_ids)
+    if replicas is not None:
+        _check_replicas(model, replicas, len(tokens), size)
     graph, state = nnx.split(model)
-    return _rollout(
-        graph, params, (*params.stop_token_ids, *eos), size, state, tokens, lengths, key
-    )
+    stop_ids = (*params.stop_token_ids, *eos)
+    return _on_replicas(graph, params, stop_ids, size, replicas, state, tokens, lengths, key)
+
+
+def _check_replicas(model: Any, replicas: Split, prompts: int, page_size: int) -> None:
+    if prompts % replicas.in_view:
+        raise indivisible(f"mesh axis {replicas.axis!r}", replicas.size, None, {"prompts": prompts})
+    caches = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
+    for split in {cache._split for cache in kv_caches(caches)} - {None}:
+        if split and (split.mesh != replicas.mesh or split.axis == replicas.axis):
+            raise ValueError(
+                f"the model is split over {split.axis!r} of {dict(split.mesh.shape)}, so data_axis "
+                f"must be another axis of that mesh; got {replicas.axis!r} of "
+                f"{dict(replicas.mesh.shape)}"
+            )
 
 
 def _checked_prompts(model: Any, tokens: Any, lengths: Any, page_size: int) -> tuple[Any, Any]:
@@ -108,7 +128,32 @@ class _Progress(NamedTuple):
     caches: Any
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _on_replicas(
+    graph: Any,
+    params: SamplingParams,
+    stop_ids: tuple[int, ...],
+    page_size: int,
+    replicas: Split | None,
+    state: Any,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    key: jax.Array,
+) -> Rollout:
+    run = functools.partial(_rollout, graph, params, stop_ids, page_size)
+    if replicas is not None:
+        # An axis of one device that is not manual would still keep a Mosaic kernel out.
+        axes = {replicas.axis} | {axis for axis, n in replicas.mesh.shape.items() if n == 1}
+        rows = replicas.spec(0)
+        run = replicas.map(run, (P(), rows, rows, rows), rows, axes)  # type: ignore[assignment]
+    count = len(tokens) * params.n
+    if replicas is not None and replicas.is_local:
+        seeds = replicas.own(jax.random.bits(key, (count * replicas.size, 2), jnp.uint32), 0)
+    else:
+        seeds = jax.random.bits(key, (count, 2), jnp.uint32)
+    return run(lax.stop_gradient(state), tokens, lengths, seeds)
+
+
 def _rollout(
     graph: Any,
     params: SamplingParams,
@@ -117,20 +162,19 @@ def _rollout(
     state: Any,
     tokens: jax.Array,
     lengths: jax.Array,
-    key: jax.Array,
+    seeds: jax.Array,
 ) -> Rollout:
-    state = lax.stop_gradient(state)
     model = nnx.merge(graph, state)
     lengths = jnp.clip(lengths, 0, tokens.shape[1])
     logits, table, caches = _prefill(model, tokens, lengths, params, page_size)
     lengths, rows = lengths.repeat(params.n), len(table)
     room = jnp.minimum(params.max_tokens, _most_positions(model) - lengths)
     knobs = Knobs.unpack(jnp.tile(Knobs.pack(params), (rows, 1)))
-    knobs = knobs._replace(seed=jax.random.bits(key, (rows, 2), jnp.uint32))
+    knobs = knobs._replace(seed=seeds)
 
     def draw(logits: jax.Array, progress: _Progress) -> _Progress:
         count, active, result, caches = progress
-        draws = sample(logits, knobs, jnp.full(rows, count))
+        draws = as_on_one_device(sample, gathered(logits), knobs, jnp.full(rows, count))
         old = result.tokens, result.logprobs, result.sampling_logprobs
         new = [x.at[:, count].set(jnp.where(active, y, 0)) for x, y in zip(old, draws, strict=True)]
         going = active & (count + 1 < room) & ~jnp.isin(draws.tokens, np.array(stop_ids, np.int32))

@@ -11,6 +11,7 @@ import psutil
 from jax_paged_attn import _checks
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.models import Decoder
+from jax_paged_attn.serving.caches import bytes_on_each_device
 from jax_paged_attn.serving.limits import Limits
 
 _FEWEST_POOL_TOKENS = 16384
@@ -32,9 +33,13 @@ def choose_limits(
     sliding_window: int | None,
     memory_fraction: float | None,
     num_speculative_tokens: int | None,
+    least: Callable[[int], int] = int,
 ) -> Limits:
-    """Checks `Engine`'s options, and fills in their defaults."""
-    size = default_page_size() if page_size is None else _checks.integer("page_size", page_size)
+    """Checks `Engine`'s options, and fills in their defaults.
+
+    `devices` are this host's, and `least` takes the least of a number over all hosts.
+    """
+    size = page_size_of(page_size)
     seqs = _checks.integer("max_num_seqs", max_num_seqs)
     asked = None if max_model_len is None else _checks.integer("max_model_len", max_model_len, 2)
     if (
@@ -52,6 +57,7 @@ def choose_limits(
             max_seqs=seqs,
             max_len=asked,
         )
+        pages = least(pages)
     else:
         pages = _checks.integer("num_pages", num_pages)
     limits = Limits(
@@ -75,6 +81,10 @@ def _optional(name: str, value: int | None) -> int | None:
 
 def default_page_size() -> int:
     return _PAGE_SIZES.get(find_target().platform, 16)
+
+
+def page_size_of(asked: int | None) -> int:
+    return default_page_size() if asked is None else _checks.integer("page_size", asked)
 
 
 def trained_length(model: Any) -> int | None:
@@ -116,7 +126,9 @@ def _default_num_pages(
 ) -> int:
     """What fits on the fullest device, within what requests can use and what a long one needs."""
     page = jax.eval_shape(lambda: init_caches(num_pages=1, page_size=page_size))
-    page_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(page))
+    devices = list(devices)
+    sharing = sum(device.platform == "cpu" for device in devices) or 1  # The host's one memory.
+    page_bytes = bytes_on_each_device(page) * sharing
     longest = max_len or trained_length(model) or _FEWEST_POOL_TOKENS
     usable = max_seqs * math.ceil(longest / page_size)
     fewest = math.ceil(max(max_len or 0, _FEWEST_POOL_TOKENS) / page_size)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jax_paged_attn._split import put
+from jax_paged_attn.nn.parallel import placements
 from jax_paged_attn.serving.projections import kernels_to_transpose, put_kernels_first
 
 
@@ -18,12 +20,14 @@ class Weights:
     Every array is committed to a device, and stays there, since a move would recompile.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, mesh: Any = None) -> None:
+        """`mesh` is that of the model's caches, if they have one."""
         self.graph, self.model_state = nnx.split(model)
         self._structure: Any
         arrays, self._structure = jax.tree.flatten(self.model_state)
         self._places = {name: i for i, name in enumerate(_names(self.model_state))}
-        self.home = _home(arrays)
+        self._placements = {".".join(map(str, path)): x for path, x in placements(model).items()}
+        self.home = _home(arrays) if mesh is None else NamedSharding(mesh, PartitionSpec())
         self._transposed = kernels_to_transpose(model, arrays, self.home.device_set)
         self.arrays = [self._flip(i, self.settle(x)) for i, x in enumerate(arrays)]
         nodes = jax.tree.leaves(
@@ -47,7 +51,7 @@ class Weights:
     def settle(self, x: Any) -> jax.Array:
         """Leaves an array as it is if it is on the weights' devices, and else copies it to each."""
         there = isinstance(x, jax.Array) and x.sharding.device_set == self.home.device_set
-        return jax.device_put(x, x.sharding if there else self.home)
+        return put(x, x.sharding if there else self.home)
 
     def model_changed(self) -> bool:
         """Whether the model was updated in place since the weights were last set.
@@ -79,12 +83,15 @@ class Weights:
                 raise ValueError(f"state has {name}, which the model lacks")
             old = self.arrays[place]
             shape = old.shape[::-1] if place in self._transposed else old.shape
-            if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
+            placement = self._placements.get(name)
+            is_plain = placement is not None and jnp.shape(new) == placement.plain_shape
+            if (jnp.shape(new) != shape and not is_plain) or jnp.result_type(new) != old.dtype:
                 raise ValueError(
                     f"state has {name} as {jnp.result_type(new)}{list(jnp.shape(new))}, "
                     f"but the model has {old.dtype}{list(shape)}"
                 )
-            arrays[place] = self._flip(place, jax.device_put(new, old.sharding))
+            new = placement.place(new) if placement and is_plain else new
+            arrays[place] = self._flip(place, put(new, old.sharding))
         return arrays
 
     def set(self, arrays: list[jax.Array]) -> None:

@@ -1,0 +1,96 @@
+"""Where a parameter lies on a mesh, and how that differs from its shape without one."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import NamedSharding, P
+from jax.typing import DTypeLike
+
+from jax_paged_attn._split import Split, gathered
+
+
+class Part(NamedTuple):
+    """A run of a fused projection's columns, which is only ever cut between units."""
+
+    units: int
+    width: int  # Of a unit: a head's size, or 1.
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A plain array, which is the parameter without a mesh, split along `dim` or replicated.
+
+    With `parts`, its last axis is fused. Each device then holds its own share of every part, side
+    by side, and a new leading axis lists the devices. So the two layouts never have one shape.
+    """
+
+    split: Split
+    plain_shape: tuple[int, ...]
+    dim: int | None = None
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each part, on one device."""
+        return [self.split.share(part.units) * part.width for part in self.parts]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if not self.parts:
+            return self.plain_shape
+        return self.split.size, *self.plain_shape[:-1], sum(self.widths)
+
+    def place(self, plain: Any) -> jax.Array:
+        if not self.parts:
+            return self.split.place(plain, self.dim)
+        if isinstance(plain, np.ndarray) and isinstance(self.split.mesh, jax.sharding.Mesh):
+            return self.load(plain, plain.dtype)
+        return _arranged(self, self.split.place(plain))
+
+    def load(self, plain: Any, dtype: DTypeLike) -> jax.Array:
+        """Reads only what this host's devices hold. `plain` need only take a tuple of slices."""
+
+        def read(index: Any) -> np.ndarray:
+            if not self.parts:
+                return np.asarray(plain[index], dtype)
+            runs = (plain[(*index[1:-1], run)] for run in self._columns(index[0].start or 0))
+            return np.concatenate([np.asarray(run, dtype) for run in runs], axis=-1)[None]
+
+        spec = self.split.spec(0 if self.parts else self.dim)
+        return jax.make_array_from_callback(self.shape, NamedSharding(self.split.mesh, spec), read)
+
+    def to_host(self, placed: jax.Array) -> np.ndarray:
+        """The inverse of `place`. Further leading axes, as of stacked layers, are kept."""
+        whole = np.asarray(placed if placed.is_fully_addressable else gathered(placed))
+        if not self.parts:
+            return whole
+        shards = np.moveaxis(whole, -len(self.shape), 0)
+        plain = np.empty((*shards.shape[1:-1], self.plain_shape[-1]), whole.dtype)
+        for index, shard in enumerate(shards):
+            plain[..., np.r_[tuple(self._columns(index))]] = shard
+        return plain
+
+    def _columns(self, shard: int) -> list[slice]:
+        starts = itertools.accumulate((units * width for units, width in self.parts), initial=0)
+        firsts = (
+            start + shard * units // self.split.size * width
+            for start, (units, width) in zip(starts, self.parts, strict=False)
+        )
+        return [slice(first, first + n) for first, n in zip(firsts, self.widths, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _arranged(placement: Placement, plain: jax.Array) -> jax.Array:
+    split, parts = placement.split, placement.parts
+
+    def own(plain: jax.Array) -> jax.Array:
+        runs = jnp.split(plain, np.cumsum([units * width for units, width in parts])[:-1], axis=-1)
+        shares = [split.own(x, x.ndim - 1, part.width) for x, part in zip(runs, parts, strict=True)]
+        return jnp.concatenate(shares, axis=-1)[None]
+
+    return split.map(own, P(), split.spec(0))(plain)

@@ -1,0 +1,1 @@
+"""Tests on several devices, which run in a process of their own."""
