@@ -45,6 +45,10 @@ class Placement:
             return self.plain_shape
         return self.split.size, *self.plain_shape[:-1], sum(self.widths)
 
+    @property
+    def spec(self) -> P:
+        return self.split.spec(0 if self.parts else self.dim)
+
     def place(self, plain: Any) -> jax.Array:
         if not self.parts:
             return self.split.place(plain, self.dim)
@@ -61,8 +65,8 @@ class Placement:
             runs = (plain[(*index[1:-1], run)] for run in self._columns(index[0].start or 0))
             return np.concatenate([np.asarray(run, dtype) for run in runs], axis=-1)[None]
 
-        spec = self.split.spec(0 if self.parts else self.dim)
-        return jax.make_array_from_callback(self.shape, NamedSharding(self.split.mesh, spec), read)
+        sharding = NamedSharding(self.split.mesh, self.spec)
+        return jax.make_array_from_callback(self.shape, sharding, read)
 
     def to_host(self, placed: jax.Array) -> np.ndarray:
         """The inverse of `place`. Further leading axes, as of stacked layers, are kept."""

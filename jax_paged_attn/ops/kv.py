@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import P
+from jax import P, lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
@@ -76,6 +76,9 @@ def write_heads(
     backend = named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
     check_writes(cache, batch)
     if watcher := _watcher.get():
+        if cache._split is not None:
+            # Or else XLA may compute them once for each use, and round them in two ways.
+            k, v = lax.optimization_barrier((gathered(k), gathered(v)))
         _report(watcher, cache, k, v, layer)
     return _write(backend, target, cache, k, v, batch.slots, layer)
 

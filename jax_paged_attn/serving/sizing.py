@@ -16,7 +16,7 @@ from jax_paged_attn.serving.limits import Limits
 
 _FEWEST_POOL_TOKENS = 16384
 _PAGE_SIZES = {"tpu": 128, "gpu": 64}
-_ACCELERATOR_SHARE = 0.8  # The rest is for a step's temporaries.
+ACCELERATOR_SHARE = 0.8  # The rest is for a step's temporaries.
 _HOST_SHARE = 0.05  # Other programs need the host's memory too.
 
 
@@ -108,7 +108,7 @@ def _pages_that_fit(device: Any, page_bytes: int, fraction: float | None) -> int
     if device.platform != "cpu":
         memory = device.memory_stats() or {}
         free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
-        return int(free * (fraction or _ACCELERATOR_SHARE) / page_bytes)
+        return int(free * (fraction or ACCELERATOR_SHARE) / page_bytes)
     pages = int(psutil.virtual_memory().available * (fraction or _HOST_SHARE) / page_bytes)
     # A host's free memory is never the same twice, and a new size misses the compilation cache.
     return 1 << pages.bit_length() >> 1

@@ -16,8 +16,9 @@ from jax.sharding import AxisType
 AUTO, EXPLICIT = "Auto", "Explicit"
 
 
-def make_mesh(kind=AUTO, **sizes):
-    devices = np.array(jax.devices()[: np.prod([*sizes.values()])]).reshape(*sizes.values())
+def make_mesh(kind=AUTO, devices=None, **sizes):
+    devices = np.array(devices or jax.devices()[: np.prod([*sizes.values()])])
+    devices = devices.reshape(*sizes.values())
     return jax.sharding.Mesh(devices, tuple(sizes), axis_types=(AxisType[kind],) * len(sizes))
 
 
@@ -48,13 +49,20 @@ def _start():
     os.environ["PJRT_NPROC"] = "32"  # The TPU interpreter blocks a thread for each device.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_optimization_level", "O0")  # These tests mostly compile.
 
 
 def _run(module, name, arguments):
+    import time
+
+    t = time.process_time()  # TEMP
     try:
         inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
     except pytest.skip.Exception as skipped:
         return "skip", str(skipped)
     except (Exception, pytest.fail.Exception):
         return "fail", traceback.format_exc()
+    open("/tmp/sh-cpu.log", "a").write(
+        f"{time.process_time() - t:.1f} {name} {[*arguments.values()]}\n"
+    )  # TEMP
     return None, None
