@@ -20,6 +20,13 @@ def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
     return dtype
 
 
+def is_tracing() -> bool:
+    """Whether this is under a transformation, even if the values at hand are constants."""
+    from jax._src import core
+
+    return not core.trace_state_clean()
+
+
 def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
     """Traces as `shard_map(check_vma=False)` does, so that a kernel need not type its outputs."""
     from jax._src import config

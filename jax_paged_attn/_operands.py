@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_paged_attn import _checks
+from jax_paged_attn._parts import check_view
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from pallas_kernels.variant import Window
@@ -14,7 +16,7 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
     """What can be checked under `jit` too. Returns `layer` as an int32 scalar, or None."""
     _checks.instance("cache", cache, KVCache)
     _checks.instance("batch", batch, Batch)
-    cache._check_view()
+    check_view(cache)
     if batch.page_table is None:
         raise ValueError("batch has no page table: give it one with batch.with_page_table")
     if batch.page_size != cache.page_size:
@@ -29,6 +31,17 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
     if _checks.is_concrete(layer) and not 0 <= layer < cache.num_layers:
         raise ValueError(f"layer is {layer}, but the cache has layers 0 to {cache.num_layers - 1}")
     return layer
+
+
+def check_heads_whole(name: str, x: Any, cache: KVCache) -> None:
+    """Over an Explicit axis JAX moves nothing by itself, and would fail deep inside a kernel."""
+    sharding = jax.typeof(x).sharding
+    axis = (*sharding.spec, None, None)[1]
+    if cache._split is None and isinstance(axis, str) and sharding.mesh.shape[axis] > 1:
+        raise ValueError(
+            f"{name} has its heads split over mesh axis {axis!r}, but K and V are not split; "
+            f"give the cache mesh= and head_axis={axis!r}"
+        )
 
 
 def _used_entries(batch: Batch, seq: int | None = None, window: Window | None = None) -> np.ndarray:

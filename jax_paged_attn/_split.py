@@ -10,7 +10,7 @@ import numpy as np
 from jax import NamedSharding, P, lax
 from jax.sharding import AbstractMesh, Sharding
 
-from jax_paged_attn import _checks
+from jax_paged_attn import _compat
 
 Mesh = jax.sharding.Mesh | AbstractMesh
 
@@ -94,7 +94,7 @@ class Split:
 
     def place(self, x: Any, dim: int | None = None) -> jax.Array:
         """A whole array on the mesh, split along `dim`. A host's goes there shard by shard."""
-        if isinstance(self.mesh, AbstractMesh) or self.is_local or _is_tracing(x):
+        if isinstance(self.mesh, AbstractMesh) or _compat.is_tracing():
             return _placed(self, dim, x)
         return put(x, NamedSharding(self.mesh, self.spec(dim)))
 
@@ -173,11 +173,6 @@ def _placed(split: Split, dim: int | None, x: Any) -> jax.Array:
     if split.is_local:
         return x if dim is None else split.own(x, dim)
     return split.map(lambda x: x, split.spec(dim), split.spec(dim))(x)
-
-
-def _is_tracing(x: Any) -> bool:
-    """Under `jit` a constant cannot be put on devices, which may even be absent."""
-    return not _checks.is_concrete(x) or isinstance(jax.device_put(0), jax.core.Tracer)
 
 
 def _typed(mesh: Mesh, manual: frozenset[str], x: Any, spec: P) -> jax.Array:

@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import P, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _compat
-from jax_paged_attn._split import Mesh, Split, gathered
+from jax_paged_attn._parts import by_head, on_each_part
+from jax_paged_attn._split import Mesh, Split
 from pallas_kernels.formats import saturate
 from pallas_kernels.pages import LANES, PageFormat, Pair, pad_to_multiple
 
@@ -87,8 +87,7 @@ class KVCache:
         pages = _checks.integer("num_pages", num_pages) * (layers or 1)
         _check_slots(pages, form.page_size)
         cache = cls._without_pools(form, layers, split)
-        pools = _zero_pools(cache._format, pages) if split is None else _zero_shards(cache, pages)
-        return cache._with_pools(pools)
+        return cache._with_pools((_zero_pools if split is None else _zero_parts)(cache, pages))
 
     @classmethod
     def _without_pools(cls, form: PageFormat, layers: int | None, split: Split | None) -> "KVCache":
@@ -146,9 +145,10 @@ class KVCache:
         cache = cls._without_pools(form, leading[0] if len(leading) == 2 else None, split)
         k, v = (x.reshape(math.prod(leading), *x.shape[-3:]) for x in (k_pages, v_pages))
         if split is None:
-            return cache._with_pools((_to_rows(jnp.array(k), dtype), _to_rows(jnp.array(v), dtype)))
-        dim = None if split.is_local or kv_heads % split.size else 2
-        return cache._with_pools(_shards_of(cache, split.place(k, dim), split.place(v, dim)))
+            return cache._with_pools(_pools_of(cache, (jnp.array(k), jnp.array(v))))
+        # Inside a `shard_map` this picks the device's own heads, or its copy of one.
+        dim = 2 if not latent and (split.is_local or cache._copies == 1) else None
+        return cache._with_pools(_parts_of(cache, (split.place(k, dim), split.place(v, dim))))
 
     def with_scales(self, k_scale: Scales = None, v_scale: Scales = None) -> "KVCache":
         """The same stored values under other scales. None keeps a scale as it is."""
@@ -156,8 +156,9 @@ class KVCache:
         def checked(name: str, scale: Scales) -> jax.Array:
             x = _checks.scales(name, scale, self._all_kv_heads, self.num_layers)
             # A copy, since donating the cache donates its scales.
-            x = np.array(x) if self._split and _checks.is_concrete(x) else jnp.array(x)
-            return x if self._split is None else self._split.place(x)
+            if self._split is None:
+                return jnp.array(x)
+            return self._split.place(x.copy())
 
         changed = {
             name: checked(name, scale)
@@ -175,7 +176,7 @@ class KVCache:
     def to_pages(self, layout: Layout = "HND") -> tuple[jax.Array, jax.Array]:
         """The inverse of `from_pages`. On a mesh the pages stay split, unless heads have copies."""
         _checks.one_of("layout", layout, ("HND", "NHD"))
-        k, v = self._by_head(_stored_heads, 2)
+        k, v = by_head(_stored_heads, self, dim=2)
         if self.num_layers is not None:
             k, v = (x.reshape(self.num_layers, self.num_pages, *x.shape[1:]) for x in (k, v))
         return (k.swapaxes(-2, -3), v.swapaxes(-2, -3)) if layout == "HND" else (k, v)
@@ -247,55 +248,6 @@ class KVCache:
     def _with_pools(self, pools: Pair) -> "KVCache":
         return dataclasses.replace(self, _k=pools[0], _v=pools[1])
 
-    def _check_view(self) -> None:
-        if self._split and self._split.is_local and self._v.shape[-1] != self._format.v_width:
-            raise ValueError(
-                f"this shard_map has the whole cache on each device of {self._split.axis!r}; "
-                "pass the cache as an argument, with cache.specs in in_specs and out_specs"
-            )
-
-    def _local(self) -> "KVCache":
-        """Inside `Split.map`: this device's part, as a cache with no mesh."""
-        scales = self.k_scale, self.v_scale
-        if (split := self._split) and self._shards > 1:
-            scales = jax.tree.map(lambda x: split.own(x, x.ndim - 1), scales)
-        return KVCache(self._k, self._v, self._format, self.num_layers, *scales)
-
-    def _shard_shapes(self) -> "KVCache":
-        """The shapes of `_local`, from anywhere."""
-        form = self._format
-
-        def cut(x: Any, last: int) -> Any:
-            return None if x is None else jax.ShapeDtypeStruct((*x.shape[:-1], last), x.dtype)
-
-        scales = cut(self.k_scale, form.kv_heads), cut(self.v_scale, form.kv_heads)
-        k, v = cut(self._k, form.k_width), cut(self._v, form.v_width)
-        return KVCache(k, v, form, self.num_layers, *scales)
-
-    def _each(self, function: Callable[..., Any], dim: int, *args: tuple[Any, int | None]) -> Any:
-        """`function(part, *args)` on each device's part, under `jit`.
-
-        An argument comes with the axis of its heads, or None. `dim` is that of the results, where
-        the heads that several devices hold appear once for each.
-        """
-        values = [value for value, _ in args]
-        if (split := self._split) is None:
-            return function(self, *values)
-        same = self._format.latent
-        in_specs = self.specs, *(split.spec(None if same else axis) for _, axis in args)
-        return split.map(
-            lambda cache, *rest: function(cache._local(), *rest),
-            in_specs,
-            split.spec(None if same else dim),
-        )(self, *values)
-
-    def _by_head(self, function: Callable[..., Pair], dim: int, *args: Any) -> Pair:
-        """As `_each`, for arguments without heads, and with each head once in the results."""
-        if self._split is None:
-            return function(self, *args)
-        self._check_view()
-        return _each_head_once(function, dim, self, *args)
-
     def _read_ids(self, pages: jax.Array, layer: ArrayLike | None) -> jax.Array:
         """Where a layer's pages lie in the pool, with bad ids clamped."""
         pages = jnp.clip(pages, 0, self.num_pages - 1)
@@ -344,49 +296,32 @@ class KVCache:
         return self._format.heads(k, self.head_dim), self._format.heads(v, self.v_head_dim)
 
 
-def _zero_pools(form: PageFormat, pages: int) -> Pair:
-    stored = _compat.storage_dtype(form.dtype)
+def _zero_pools(part: KVCache, pages: int) -> Pair:
+    form, stored = part._format, _compat.storage_dtype(part.dtype)
     k, v = (jnp.zeros((pages, form.page_size, w), stored) for w in (form.k_width, form.v_width))
     return k, v
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _zero_shards(cache: KVCache, pages: int) -> Pair:
-    assert cache._split is not None
-    axis = cache._split.axis
-
+def _zero_parts(cache: KVCache, pages: int) -> Pair:
     def zeros(part: KVCache) -> Pair:
-        pools = _zero_pools(part._format, pages)
-        return pools if part._format.latent else lax.pcast(pools, axis, to="varying")
+        pools = _zero_pools(part, pages)
+        assert cache._split is not None
+        return pools if part._format.latent else lax.pcast(pools, cache._split.axis, to="varying")
 
-    return cache._each(zeros, 2)
-
-
-@jax.jit
-def _shards_of(cache: KVCache, k: jax.Array, v: jax.Array) -> Pair:
-    """The pools, from `[pages, page_size, Hkv, dim]`."""
-    split = cache._split
-    assert split is not None
-    whole = cache._shards > 1 and (split.is_local or cache._copies > 1)
-
-    def rows(part: KVCache, *pages: jax.Array) -> Pair:
-        k, v = (_to_rows(split.own(x, 2) if whole else x, part.dtype) for x in pages)
-        return k, v
-
-    return cache._each(rows, 2, *((x, None if whole else 2) for x in (k, v)))
+    return on_each_part(zeros, cache, in_dim=None, out_dim=2)
 
 
-def _stored_heads(cache: KVCache) -> Pair:
-    return cache._to_heads(cache._k, cache._v)
+def _pools_of(part: KVCache, pages: Pair) -> Pair:
+    """From `[pages, page_size, Hkv, dim]`."""
+    return _to_rows(pages[0], part.dtype), _to_rows(pages[1], part.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _each_head_once(function: Callable[..., Pair], dim: int, cache: KVCache, *args: Any) -> Pair:
-    results = cache._each(function, dim, *((x, None) for x in args))
-    if cache._copies == 1 or (cache._split and cache._split.is_local):
-        return results
-    k, v = (lax.slice_in_dim(gathered(x), 0, None, cache._copies, dim) for x in results)
-    return k, v
+_parts_of = jax.jit(functools.partial(on_each_part, _pools_of, in_dim=2, out_dim=2))
+
+
+def _stored_heads(part: KVCache) -> Pair:
+    return part._to_heads(part._k, part._v)
 
 
 def _to_rows(x: Float[Array, "*B Hkv D"], dtype: jnp.dtype) -> jax.Array:

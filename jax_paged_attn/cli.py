@@ -129,7 +129,7 @@ def _one_share(heads: dict[str, Any], devices: int) -> dict[str, int]:
 def _generate(args: argparse.Namespace) -> int:
     max_tokens = (4 if args.interpret else 32) if args.max_tokens is None else args.max_tokens
     params = SamplingParams(temperature=args.temperature, max_tokens=max_tokens, seed=args.seed)
-    options = (
+    options: dict[str, Any] = (
         {"num_pages": _INTERPRETED_POOL_TOKENS // 64, "page_size": 64} if args.interpret else {}
     )
     if args.max_num_batched_tokens is not None:

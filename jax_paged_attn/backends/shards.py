@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import P, lax
 
+from jax_paged_attn._parts import own_part, part_shapes
 from jax_paged_attn._split import Split
 from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.backends.call import Call
@@ -49,7 +50,7 @@ def shard_shapes(call: Call) -> Call:
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
     arrays = {name: shard(getattr(call, name), dim) for name, dim in _head_dims(call).items()}
-    return dataclasses.replace(call, cache=call.cache._shard_shapes(), **arrays)
+    return dataclasses.replace(call, cache=part_shapes(call.cache), **arrays)
 
 
 def _head_dims(call: Call) -> dict[str, int]:
@@ -59,7 +60,7 @@ def _head_dims(call: Call) -> dict[str, int]:
 
 
 def _local(call: Call, split: Split) -> Call:
-    call = dataclasses.replace(call, cache=call.cache and call.cache._local())
+    call = dataclasses.replace(call, cache=call.cache and own_part(call.cache))
     if call.score_mod is call.mask_mod is None or call.head_ids is not None:
         return call
     heads = call.q.shape[1]

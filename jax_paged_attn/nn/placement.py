@@ -11,6 +11,7 @@ import numpy as np
 from jax import NamedSharding, P
 from jax.typing import DTypeLike
 
+from jax_paged_attn import _compat
 from jax_paged_attn._split import Split, gathered
 
 
@@ -52,7 +53,7 @@ class Placement:
     def place(self, plain: Any) -> jax.Array:
         if not self.parts:
             return self.split.place(plain, self.dim)
-        if isinstance(plain, np.ndarray) and isinstance(self.split.mesh, jax.sharding.Mesh):
+        if isinstance(plain, np.ndarray) and not _compat.is_tracing():
             return self.load(plain, plain.dtype)
         return _arranged(self, self.split.place(plain))
 

@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks
-from jax_paged_attn._operands import check_operands, check_reads, check_writes
+from jax_paged_attn._operands import check_heads_whole, check_operands, check_reads, check_writes
+from jax_paged_attn._parts import by_head, check_view, on_each_part
 from jax_paged_attn._split import gathered
 from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.backends.base import Backend
@@ -72,6 +73,7 @@ def write_heads(
     rows = {"tokens": batch.max_tokens, "num_kv_heads": heads}
     _checks.float_array("k", k, **rows, head_dim=cache.head_dim)
     _checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
+    check_heads_whole("k", k, cache)
     target = target_of(cache, k, v)
     backend = named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
     check_writes(cache, batch)
@@ -87,32 +89,19 @@ def write_heads(
 def _write(
     backend: Backend, target: Target, cache: KVCache, k: Any, v: Any, slots: Any, layer: Any
 ) -> KVCache:
-    def write(part: KVCache, k: Any, v: Any, slots: Any, layer: Any) -> Pair:
-        rows, slots = part._as_stored(k, v, layer), part._pool_slots(slots, layer)
+    def write(part: KVCache, kv: Pair, slots: Any, layer: Any) -> Pair:
+        rows, slots = part._as_stored(*kv, layer), part._pool_slots(slots, layer)
         kernel = functools.partial(backend._write, form=part._format, target=target)
         return as_on_one_device(kernel, (part._k, part._v), rows, slots)
 
-    return cache._with_pools(_with_own_heads(write, 2, cache, k, v, slots, layer))
-
-
-def _with_own_heads(
-    function: Callable[..., Pair], dim: int, cache: KVCache, k: Any, v: Any, *rest: Any
-) -> Pair:
-    """`KVCache._each`, with each device's heads of `k` and `v`."""
-    split = cache._split
-    whole = cache._shards > 1 and split is not None and k.shape[1] < split.in_view
-
-    def local(part: KVCache, kv: Pair, *rest: Any) -> Pair:
-        return function(part, *(split.own(x, 1) if split and whole else x for x in kv), *rest)
-
-    return cache._each(local, dim, ((k, v), None if whole else 1), *((x, None) for x in rest))
+    return cache._with_pools(on_each_part(write, cache, (k, v), slots, layer, in_dim=1, out_dim=2))
 
 
 def _report(watcher: Callable[[Any], None], cache: KVCache, k: Any, v: Any, layer: Any) -> None:
-    def as_read(part: KVCache, k: Any, v: Any, layer: Any) -> Pair:
-        return part._as_read(*part._as_stored(k, v, layer), layer)
+    def as_read(part: KVCache, kv: Pair, layer: Any) -> Pair:
+        return part._as_read(*part._as_stored(*kv, layer), layer)
 
-    values = _with_own_heads(as_read, 1, cache, k, v, layer)
+    values = on_each_part(as_read, cache, (k, v), layer, in_dim=1, out_dim=1)
     if cache._split is None:
         return jax.debug.callback(watcher, values)
     # From every device, since a callback outside `shard_map` reaches only the first host.
@@ -133,7 +122,7 @@ def read_kv(
     if _checks.is_concrete(index) and not 0 <= index < batch.max_seqs:
         raise ValueError(f"seq is {index}, but the batch has sequences 0 to {batch.max_seqs - 1}")
     assert batch.page_table is not None
-    k, v = cache._by_head(KVCache._gather, 1, batch.page_table[index], layer)
+    k, v = by_head(KVCache._gather, cache, batch.page_table[index], layer, dim=1)
     if _checks.is_concrete(batch, index):
         check_reads(cache, batch, int(index))
         kv_len = np.asarray(batch.kv_lens)[index]
@@ -155,7 +144,7 @@ def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) 
         return LatentCache(copy_pages(cache._pages, src, dst, source._pages))
     _checks.instance("cache", cache, KVCache)
     _checks.instance("source", source, KVCache)
-    cache._check_view()
+    check_view(cache)
     if _contents(source) != _contents(cache):
         raise ValueError(f"source may differ from cache only in num_pages: {source} and {cache}")
     scales = [[x.k_scale, x.v_scale] for x in (source, cache)]
@@ -200,7 +189,7 @@ def copy_slots(cache: Cache, src: Ints, dst: Ints) -> Cache:
     if isinstance(cache, LatentCache):
         return LatentCache(copy_slots(cache._pages, src, dst))
     _checks.instance("cache", cache, KVCache)
-    cache._check_view()
+    check_view(cache)
     slots = cache.num_pages * cache.page_size
     return _move_slots(cache, *_pairs("slot", src, slots, dst, slots))
 
@@ -227,7 +216,7 @@ def _move_slots(cache: KVCache, src: jax.Array, dst: jax.Array) -> KVCache:
         at = jnp.divmod(jnp.maximum(src, 0), part.page_size)
         return scatter((part._k, part._v), (part._k[at], part._v[at]), jnp.where(src < 0, -1, dst))
 
-    return cache._with_pools(cache._each(move, 2, (src, None), (dst, None)))
+    return cache._with_pools(on_each_part(move, cache, src, dst, in_dim=None, out_dim=2))
 
 
 def _every_layer(cache: KVCache) -> jax.Array | None:
@@ -240,7 +229,7 @@ def _take_pages(source: KVCache, src: jax.Array) -> Pair:
         ids = part._read_ids(src, _every_layer(part)).ravel()
         return part._k[ids], part._v[ids]
 
-    return source._each(take, 2, (src, None))
+    return on_each_part(take, source, src, in_dim=None, out_dim=2)
 
 
 @jax.jit
@@ -254,4 +243,4 @@ def _put_pages(cache: KVCache, pages: Pair, dst: jax.Array) -> KVCache:
         )
         return k, v
 
-    return cache._with_pools(cache._each(put, 2, (pages, 2), (dst, None)))
+    return cache._with_pools(on_each_part(put, cache, pages, dst, in_dim=2, out_dim=2))

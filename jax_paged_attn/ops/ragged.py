@@ -114,8 +114,9 @@ def _split_shown(q: Any, kv_heads: int) -> Split | None:
     if not isinstance(sharding, jax.NamedSharding):
         return None
     axis = (*sharding.spec, None, None)[1]
-    follows = isinstance(axis, str) and divides(sharding.mesh.shape[axis], kv_heads, ())
-    return Split(sharding.mesh, axis) if follows else None
+    if isinstance(axis, str) and divides(sharding.mesh.shape[axis], kv_heads, ()):
+        return Split(sharding.mesh, axis)
+    return None
 
 
 def _describe(
@@ -133,7 +134,7 @@ def _describe(
     for name in options.keys() & _ONLY_WITH_A_CACHE:
         raise TypeError(f"{name} is only for attention over a cache")
     cache, paged = _paged_shapes(k, v, batch, split or _split_shown(q, k.shape[1]))
-    lengths = {"cu_q_lens": batch.cu_q_lens, "kv_lens": batch.kv_lens}
+    lengths: Any = {"cu_q_lens": batch.cu_q_lens, "kv_lens": batch.kv_lens}
     call = describe_call(q, cache, dataclasses.replace(paged, **lengths), **options)
     return dataclasses.replace(call, consecutive_pages=True)
 

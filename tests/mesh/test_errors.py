@@ -70,6 +70,12 @@ def call_with_a_plain_cache():
     return layer(num_heads=2, mesh=mesh(model=2))(x, cache(2, 32), batch())
 
 
+def with_only_q_split():
+    heads = jax.NamedSharding(mesh(AxisType.Explicit, model=2), jax.P(None, "model"))
+    q = jax.ShapeDtypeStruct((3, 8, 64), jnp.bfloat16, sharding=heads)
+    jax.eval_shape(jpa.paged_attention, q, cache(), batch())
+
+
 MISTAKES = {
     r"axis 'model' has 3 devices.* num_kv_heads=8; the nearest sizes that work are 2 and 4": (
         lambda: cache(mesh=mesh(model=3))
@@ -101,6 +107,7 @@ MISTAKES = {
     r"so its cache must be too": (
         lambda: layer(num_heads=4, mesh=mesh(model=2)).init_cache(**SIZES, mesh=mesh(model=4))
     ),
+    r"q has its heads split over mesh axis 'model'.* give the cache mesh=": with_only_q_split,
     r"its cache is not split likewise": call_with_a_plain_cache,
     r"with cache.specs in in_specs": (
         lambda: attend(8, cache(mesh=mesh(model=2)), with_the_whole_cache)

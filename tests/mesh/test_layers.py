@@ -17,6 +17,7 @@ from tests.mesh.worker import AUTO, EXPLICIT, make_mesh, on_eight_devices
 
 pytestmark = pytest.mark.slow
 X = np.random.default_rng(0).standard_normal((12, 32), np.float32)
+QUICK = {"num_heads": 4, "implementation": "reference"}  # It compiles quickest.
 LAYER = {
     "num_heads": 8,
     "num_kv_heads": 2,
@@ -27,6 +28,7 @@ LAYER = {
     "use_sinks": True,
     "alibi_slopes": tuple(jpa.alibi_slopes(8).tolist()),
     "score_mod": options.score_mod,
+    "implementation": "reference",
 }
 
 
@@ -113,7 +115,7 @@ def test_layers_scanned_over_a_stacked_cache_under_set_mesh():
     def run(mesh):
         @nnx.vmap
         def make(key):
-            return jpa.nn.PagedAttention(32, num_heads=4, rngs=nnx.Rngs(key), mesh=mesh)
+            return jpa.nn.PagedAttention(32, **QUICK, rngs=nnx.Rngs(key), mesh=mesh)
 
         @nnx.jit
         def step(stack, cache, x):
@@ -136,7 +138,7 @@ def test_layers_scanned_over_a_stacked_cache_under_set_mesh():
 @on_eight_devices
 def test_the_linen_layer_takes_a_mesh():
     def run(mesh):
-        layer, batch = jpa.linen.PagedAttention(32, num_heads=4, mesh=mesh), two_sequences()
+        layer, batch = jpa.linen.PagedAttention(32, **QUICK, mesh=mesh), two_sequences()
         cache = layer.init_cache(num_pages=4, page_size=4)
         variables = jax.jit(layer.init)(jax.random.key(0), X, cache, batch)
         return jax.jit(layer.apply)(variables, X, cache, batch)[0], variables["params"]
@@ -154,7 +156,7 @@ def test_a_checkpoint_gives_the_same_logits(family, devices, kind, tmp_path):
     """Two devices divide the vocabulary of 50, and four do not."""
     pytest.importorskip("transformers")
     folder, mesh = tiny.save(tmp_path, family, shards=2), make_mesh(kind, model=devices)
-    plain, split = (jpa.models.from_pretrained(folder, mesh=m) for m in (None, mesh))
+    plain, split = (jpa.models.from_pretrained(folder, None, "reference", m) for m in (None, mesh))
     close(jpa.nn.gather_state(split), nnx.state(plain), atol=0)
     batch, tokens = two_sequences(), np.array(tiny.PROMPT[:12])
 

@@ -20,10 +20,11 @@ from tests.mesh.worker import AUTO, EXPLICIT, make_mesh, on_eight_devices
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 # Four KV heads: two on a device, then one, and then each on two devices.
 SHAPES = Shapes(8, 4, dtype=jnp.float32, max_seqs=4, max_kv_len=64, pool_tokens=256)
+PREFILL = dataclasses.replace(SHAPES, mode="extend")  # One kernel less to compile.
 LENGTHS = [(19, 40), (1, 33), (0, 20), (5, 25)]
 BY_HEAD = ["alibi", "sinks", "bias", "score_mod", "mask_mod", "q_scale", "output_scale"]
 HEADS = P(None, "model")
-MESHES = [slow(2, AUTO), slow(4, EXPLICIT), slow(8, AUTO), slow(8, EXPLICIT)]
+MESHES = [slow(2, AUTO), slow(4, EXPLICIT), slow(8, AUTO)]
 
 
 def collectives(compiled):
@@ -82,14 +83,13 @@ def check_step(devices, kind, name):
     return compiled
 
 
-@pytest.mark.parametrize(("devices", "kind"), [*MESHES[:3], (8, EXPLICIT)])
+@pytest.mark.parametrize(("devices", "kind"), [slow(2, EXPLICIT), slow(4, AUTO), (8, EXPLICIT)])
 @on_eight_devices
 def test_a_step_has_no_collective_and_its_options_follow_the_global_head(devices, kind):
     assert collectives(check_step(devices, kind, "xla")) == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("devices", "kind"), [(2, EXPLICIT), (4, AUTO), (8, AUTO)])
+@pytest.mark.parametrize(("devices", "kind"), MESHES)
 @on_eight_devices
 def test_the_tpu_kernels_run_on_each_shard(devices, kind):
     check_step(devices, kind, "mosaic_tpu")
@@ -154,8 +154,7 @@ def test_other_backends_get_the_global_head_too(backend_):
     ("name", "sizes", "manual"),
     [
         slow("xla", {"model": 8}, {"model"}),
-        slow("xla", {"data": 2, "model": 2}, {"model"}),
-        slow("reference", {"model": 2}, {"model"}),
+        slow("reference", {"data": 2, "model": 4}, {"model"}),
         slow("mosaic_tpu", {"model": 2}, {"model"}),
     ],
 )
@@ -163,7 +162,7 @@ def test_other_backends_get_the_global_head_too(backend_):
 def test_inside_a_users_shard_map(name, sizes, manual):
     """Sinks come as shards, and the other options for all heads."""
     mesh, backend = make_mesh(**sizes), make_backend(name)
-    scenario, q, full, batch, chosen = prepared()
+    scenario, q, full, batch, chosen = prepared(PREFILL)
     k, v = scenario.new_kv()
     cache = on_mesh(jpa.write_kv(full, 0 * k, 0 * v, batch), mesh)
     k, v = (x.repeat(max(sizes["model"] // 4, 1), axis=1) for x in (k, v))
@@ -196,10 +195,10 @@ def test_replicas_with_plain_caches_inside_a_users_shard_map(name):
         oracle.assert_matches(scenario, own, None)
 
 
-@pytest.mark.parametrize(("devices", "kind"), MESHES[1:3])
+@pytest.mark.parametrize(("devices", "kind"), MESHES)
 @on_eight_devices
 def test_shared_prefixes_and_attention_weights(devices, kind):
-    scenario = options.with_prefix(Scenario.random(SHAPES, LENGTHS), 16)
+    scenario = options.with_prefix(Scenario.random(PREFILL, LENGTHS), 16)
     q, plain, batch = scenario.paged()
     cache, batch = on_mesh(plain, make_mesh(kind, model=devices)), options.share_pages(batch, 16)
     chosen = options.draw_all(["alibi", "score_mod"], np.random.default_rng(0), SHAPES)
@@ -209,7 +208,7 @@ def test_shared_prefixes_and_attention_weights(devices, kind):
     np.testing.assert_allclose(got, want, atol=1e-6)
 
 
-@pytest.mark.parametrize(("devices", "kind"), MESHES[:1] + MESHES[3:])
+@pytest.mark.parametrize(("devices", "kind"), [slow(2, EXPLICIT), slow(4, AUTO), slow(8, EXPLICIT)])
 @on_eight_devices
 def test_a_stacked_float8_cache_is_written_read_and_copied(devices, kind):
     mesh, rng = make_mesh(kind, model=devices), np.random.default_rng(0)
@@ -268,7 +267,7 @@ def test_ragged_attention_has_the_same_values_and_gradients(devices, how, name):
 
         return jax.jit(both)(*arrays)
 
-    want = with_gradients(attend, arrays)
+    want = with_gradients(functools.partial(attend, implementation="reference"), arrays)
     split = functools.partial(attend, mesh=mesh, implementation=make_backend(name))
     if how == "shown by q":
         split, arrays = attend, [*by_head(mesh, *arrays[:3]), *arrays[3:]]
@@ -279,22 +278,25 @@ def test_ragged_attention_has_the_same_values_and_gradients(devices, how, name):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-5), got, want)
 
 
-@pytest.mark.parametrize(("devices", "kind"), MESHES[1:3])
+@pytest.mark.parametrize(("devices", "kind"), MESHES)
 @on_eight_devices
 def test_latent_attention_splits_the_query_heads(devices, kind):
     mesh, rng = make_mesh(kind, model=devices), np.random.default_rng(0)
-    batch = jpa.Batch.create([7, 1], [7, 1], [[3, 1], [2]], page_size=4)
+    batch = jpa.Batch.create([7, 1], [7, 1], [[3, 1], [2]], page_size=4, mode="extend")
     q, q_rope, latent, k_rope = (
         rng.standard_normal(shape, np.float32) for shape in ((8, 8, 32), (8, 8, 8), (8, 32), (8, 8))
     )
     chosen = {"scale": 0.2, "score_mod": options.score_mod, "sinks": np.arange(8) / 4}
 
-    @jax.jit
-    def step(cache, q, q_rope):
+    @functools.partial(jax.jit, static_argnames="implementation")
+    def step(cache, q, q_rope, implementation=None):
         cache = jpa.copy_pages(jpa.write_latent(cache, latent, k_rope, batch), [3], [0])
         indices = np.tile([0, 2, 5], (8, 1))
         outs = (
-            jpa.mla_attention(q, q_rope, cache, batch, indices=x, **chosen) for x in (None, indices)
+            jpa.mla_attention(
+                q, q_rope, cache, batch, indices=x, **chosen, implementation=implementation
+            )
+            for x in (None, indices)
         )
         return *outs, cache
 
@@ -302,7 +304,7 @@ def test_latent_attention_splits_the_query_heads(devices, kind):
     sizes |= {"k_scale": 2, "v_scale": 0.5}
     operands = jpa.LatentCache.create(**sizes, mesh=mesh), *by_head(mesh, q, q_rope)
     compiled = step.lower(*operands).compile()
-    got, want = compiled(*operands), step(jpa.LatentCache.create(**sizes), q, q_rope)
+    got, want = compiled(*operands), step(jpa.LatentCache.create(**sizes), q, q_rope, "reference")
     np.testing.assert_allclose(got[:2], want[:2], atol=1e-5)
     assert_same_pages(got[2], want[2])
     assert_same_pages(jpa.LatentCache.from_pages(*want[2].to_pages(), mesh=mesh), want[2])

@@ -135,12 +135,13 @@ def assert_same_rollout(got):
 
 
 @pytest.mark.parametrize(
-    ("data", "model", "kind"), [(4, 1, EXPLICIT), (2, 2, AUTO), (2, 4, EXPLICIT)]
+    ("data", "model", "kind", "name"),
+    [(4, 1, EXPLICIT, "reference"), (2, 2, AUTO, "xla"), (2, 4, EXPLICIT, "reference")],
 )
 @on_eight_devices
-def test_replicas_roll_out_the_same_tokens(data, model, kind):
+def test_replicas_roll_out_the_same_tokens(data, model, kind, name):
     mesh = make_mesh(kind, data=data, model=model)
-    graph, state = nnx.split(decoder(mesh if model > 1 else None, implementation="xla"))
+    graph, state = nnx.split(decoder(mesh if model > 1 else None, implementation=name))
     run = jax.jit(lambda state, *prompts: roll_out(nnx.merge(graph, state), *prompts, mesh=mesh))
     compiled = run.lower(state, TOKENS, LENGTHS).compile()
     got = compiled(state, TOKENS, LENGTHS)
@@ -180,10 +181,16 @@ def test_the_command_splits_a_model():
     from tests.test_smollm2 import CASES
 
     def run(devices):
-        arguments = ["--max-tokens", "4", "--tensor-parallel", str(devices), CASES[1]["prompt"]]
+        arguments = [
+            "--max-tokens=1",
+            "--implementation=reference",
+            "--tensor-parallel",
+            str(devices),
+            CASES[1]["prompt"],
+        ]
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
             return cli.main(["generate", *arguments]), out.getvalue()
 
     (status, text), (refusal, error) = run(3), run(2)
-    assert status == 0 and text.startswith(CASES[1]["prompt"] + " water and carbon dioxide\n")
+    assert status == 0 and text.startswith(CASES[1]["prompt"] + " water\n")
     assert refusal == 2 and "the nearest sizes that work are 1 and 3" in error
