@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+# Before, a `shard_map` over some axes gathered its arguments over the other Explicit ones.
+SHARD_MAP_KEEPS_EXPLICIT_AXES = jax.__version_info__ >= (0, 11, 2)
+
 
 def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
     """How a pool holds `dtype`.

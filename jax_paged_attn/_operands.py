@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_paged_attn import _checks
 from jax_paged_attn._parts import check_view
+from jax_paged_attn._split import Split
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from pallas_kernels.variant import Window
@@ -41,6 +42,15 @@ def check_heads_whole(name: str, x: Any, cache: KVCache) -> None:
         raise ValueError(
             f"{name} has its heads split over mesh axis {axis!r}, but K and V are not split; "
             f"give the cache mesh= and head_axis={axis!r}"
+        )
+
+
+def check_same_split(split: Split | None, cache: KVCache) -> None:
+    """`split` is a layer's."""
+    if split is not None and cache._split != split:
+        raise ValueError(
+            f"the layer is split over {split.size} devices, but its cache is not split likewise; "
+            "make it with init_cache"
         )
 
 

@@ -82,6 +82,10 @@ class Split:
         names = frozenset(mesh.axis_names if axes is None else axes) - set(mesh.manual_axes)
         if not names:
             return function
+        left = tuple(axis for axis in mesh.explicit_axes if axis not in names)
+        if left and not _compat.SHARD_MAP_KEEPS_EXPLICIT_AXES:
+            again = functools.partial(self.map, function, in_specs, out_specs, names)
+            return functools.partial(_with_auto_axes, mesh, left, again, out_specs)
         if self.is_local:
             in_specs, out_specs = jax.tree.map(lambda _: P(), (in_specs, out_specs))
         mapped = jax.shard_map(
@@ -173,6 +177,16 @@ def _placed(split: Split, dim: int | None, x: Any) -> jax.Array:
     if split.is_local:
         return x if dim is None else split.own(x, dim)
     return split.map(lambda x: x, split.spec(dim), split.spec(dim))(x)
+
+
+def _with_auto_axes(
+    mesh: Mesh, axes: tuple[str, ...], make: Callable[[], Any], out_specs: Any, *args: Any
+) -> Any:
+    typed = jax.tree.map(
+        lambda spec: P(*(axis if axis in mesh.explicit_axes else None for axis in spec)), out_specs
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.sharding.auto_axes(lambda *x: make()(*x), axes=axes, out_sharding=typed)(*args)
 
 
 def _typed(mesh: Mesh, manual: frozenset[str], x: Any, spec: P) -> jax.Array:

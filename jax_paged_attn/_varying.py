@@ -14,9 +14,9 @@ from jax.interpreters import ad, batching, mlir
 
 
 def as_on_one_device(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls `function`, which has no collective, as if nothing varied. Use it under `jit`.
+    """Calls `function` as if nothing varied. Use it under `jit`.
 
-    Each result varies over every axis that any argument does.
+    Each result varies over every axis that any argument does. There must be no collective on those.
     """
     axes = frozenset().union(*map(_axes, jax.tree.leaves(args)))
     if not axes:

@@ -17,6 +17,10 @@ from tests import tiny  # noqa: E402
 
 @pytest.fixture
 def model(tmp_path):
+    return save_with_tokenizer(tmp_path)
+
+
+def save_with_tokenizer(tmp_path):
     """A tiny checkpoint whose words are w0 to w49, each after a space."""
     words = tokenizers.models.WordLevel({f"▁w{i}": i for i in range(50)}, unk_token="▁w0")
     tokenizer = tokenizers.Tokenizer(words)

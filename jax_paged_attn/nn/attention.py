@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
+from jax_paged_attn._operands import check_same_split
 from jax_paged_attn._split import Mesh, Split, cache_mesh, gathered
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
@@ -250,11 +251,7 @@ class PagedAttention(nnx.Module):
         return x if isinstance(cache, KVCache) else jnp.where(batch.token_mask[:, None], x, 0)
 
     def _check_cache(self, cache: KVCache) -> None:
-        if self._split is not None and cache._split != self._split:
-            raise ValueError(
-                f"the layer is split over {self._split.size} devices, but its cache is not split "
-                f"likewise: {cache}; make it with init_cache"
-            )
+        check_same_split(self._split, cache)
         if not self.shares_kv and cache._all_kv_heads != self.num_kv_heads:
             raise ValueError(
                 f"the layer has num_kv_heads={self.num_kv_heads}, but cache is {cache}"

@@ -65,6 +65,14 @@ class SplitRows(_Placed):
         return y if self.bias is None else y + self.bias[...].astype(self.dtype)
 
 
+class SplitHeads(_Placed):
+    """For a layer with parameters of its own whose first axis is the heads."""
+
+    def by_head(self, split: Split | None, name: str, plain: nnx.Param) -> nnx.Param:
+        """What to assign to the attribute `name`."""
+        return plain if split is None else self._place(split, name, plain, dim=0)
+
+
 class SplitEmbed(_Placed):
     """An `nnx.Embed` whose vocabulary is split over the devices."""
 

@@ -1,7 +1,7 @@
 """`rollout`: a whole batched generation as one traceable function."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -140,17 +140,18 @@ def _on_replicas(
     lengths: jax.Array,
     key: jax.Array,
 ) -> Rollout:
-    run = functools.partial(_rollout, graph, params, stop_ids, page_size)
-    if replicas is not None:
-        # An axis of one device that is not manual would still keep a Mosaic kernel out.
-        axes = {replicas.axis} | {axis for axis, n in replicas.mesh.shape.items() if n == 1}
-        rows = replicas.spec(0)
-        run = replicas.map(run, (P(), rows, rows, rows), rows, axes)  # type: ignore[assignment]
+    run: Callable[..., Rollout] = functools.partial(_rollout, graph, params, stop_ids, page_size)
     count = len(tokens) * params.n
     if replicas is not None and replicas.is_local:
         seeds = replicas.own(jax.random.bits(key, (count * replicas.size, 2), jnp.uint32), 0)
     else:
         seeds = jax.random.bits(key, (count, 2), jnp.uint32)
+    if replicas is not None and not replicas.is_local:
+        # An axis of one device that is not manual would still keep a Mosaic kernel out.
+        axes = {replicas.axis} | {axis for axis, n in replicas.mesh.shape.items() if n == 1}
+        rows = replicas.spec(0)
+        alone = functools.partial(as_on_one_device, run)  # So a user's model needs no `pcast`.
+        run = replicas.map(alone, (P(), rows, rows, rows), rows, axes)
     return run(lax.stop_gradient(state), tokens, lengths, seeds)
 
 

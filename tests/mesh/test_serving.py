@@ -172,25 +172,28 @@ def test_smollm2_on_three_devices_gives_its_golden_tokens():
     from tests import test_smollm2 as golden
 
     llm = golden.load(mesh=make_mesh(model=3), max_num_batched_tokens=576)
+    jax.config.update("jax_optimization_level", "UNKNOWN")  # XLA's default, for a real model.
     golden.assert_golden(llm.generate([case["prompt"] for case in golden.CASES], golden.GREEDY))
     assert llm.model.embed.embedding[...].addressable_shards[0].data.shape == (49152 // 3, 576)
 
 
 @on_eight_devices
-def test_the_command_splits_a_model():
-    from tests.test_smollm2 import CASES
+def test_the_command_splits_a_model(tmp_path):
+    from tests.test_cli import save_with_tokenizer
 
-    def run(devices):
-        arguments = [
-            "--max-tokens=1",
-            "--implementation=reference",
-            "--tensor-parallel",
-            str(devices),
-            CASES[1]["prompt"],
-        ]
-        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-            return cli.main(["generate", *arguments]), out.getvalue()
+    model, meshes = save_with_tokenizer(tmp_path), []
 
-    (status, text), (refusal, error) = run(3), run(2)
-    assert status == 0 and text.startswith(CASES[1]["prompt"] + " water\n")
-    assert refusal == 2 and "the nearest sizes that work are 1 and 3" in error
+    def run(*flags):
+        flags = "--model", model, "--max-tokens=1", "--implementation=reference", *flags
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            return cli.main(["generate", *flags, "w3 w4", "w9"]), out.getvalue()
+
+    def load(*arguments, **options):
+        llm = jpa.LLM(*arguments, **options)
+        meshes.append(llm.model.embed.embedding[...].sharding.num_devices)
+        return llm
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cli, "LLM", load)
+        split, plain = run("--tensor-parallel=2"), run()
+    assert split == plain and split[0] == 0 and meshes == [2, 1]

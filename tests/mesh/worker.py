@@ -49,10 +49,10 @@ def _start():
     os.environ["PJRT_NPROC"] = "32"  # The TPU interpreter blocks a thread for each device.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    jax.config.update("jax_optimization_level", "O0")  # These tests mostly compile.
 
 
 def _run(module, name, arguments):
+    jax.config.update("jax_optimization_level", "O0")  # These tests mostly compile.
     import time
 
     t = time.process_time()  # TEMP
