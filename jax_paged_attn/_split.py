@@ -172,6 +172,11 @@ def gathered(x: jax.Array) -> jax.Array:
 _gathered = jax.jit(gathered)
 
 
+def to_host(x: Any) -> np.ndarray:
+    """All of it, even where other hosts hold parts. They must then call this too."""
+    return np.asarray(x if getattr(x, "is_fully_addressable", True) else gathered(x))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _placed(split: Split, dim: int | None, x: Any) -> jax.Array:
     if split.is_local:

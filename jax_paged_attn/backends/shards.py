@@ -1,6 +1,7 @@
 """A call whose heads are split over a mesh, as each device sees it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,16 @@ def on_each_shard(
     )
     kv_specs = (split.spec(None if is_whole else 1) for is_whole in whole)
     return split.map(local, (specs, *kv_specs), split.spec(1))(call, *kv)
+
+
+def on_every_device(function: Callable[..., Any], *args: Any) -> Any:
+    """For work that is not split: each device does all of it. Use it under `jit`."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    run = functools.partial(as_on_one_device, function)
+    if mesh is None:
+        return run(*args)
+    return Split(mesh, mesh.explicit_axes[0]).map(run, P(), P())(*args)
 
 
 def shard_shapes(call: Call) -> Call:

@@ -2,6 +2,6 @@
 
 from jax_paged_attn.nn.attention import PagedAttention
 from jax_paged_attn.nn.latent import LatentAttention
-from jax_paged_attn.nn.parallel import gather_state
+from jax_paged_attn.nn.state import gather_state, place_state
 
-__all__ = ["LatentAttention", "PagedAttention", "gather_state"]
+__all__ = ["LatentAttention", "PagedAttention", "gather_state", "place_state"]

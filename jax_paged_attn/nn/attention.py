@@ -245,17 +245,10 @@ class PagedAttention(nnx.Module):
             raise ValueError("with shares_kv the layer has no K and V to write; call its attend")
         _checks.instance("batch", batch, Batch)
         if isinstance(cache, KVCache):
-            self._check_cache(cache)
+            check_same_split(self._split, cache)
         _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
         # In training, a padding row's NaN would reach the weights' gradients.
         return x if isinstance(cache, KVCache) else jnp.where(batch.token_mask[:, None], x, 0)
-
-    def _check_cache(self, cache: KVCache) -> None:
-        check_same_split(self._split, cache)
-        if not self.shares_kv and cache._all_kv_heads != self.num_kv_heads:
-            raise ValueError(
-                f"the layer has num_kv_heads={self.num_kv_heads}, but cache is {cache}"
-            )
 
     def _store(
         self,
@@ -269,7 +262,12 @@ class PagedAttention(nnx.Module):
         if cache is None:
             return k, v
         _checks.instance("cache", cache, KVCache)
+        # On a mesh, `k` has a head for each copy that the cache holds.
         heads = k.shape[1] if self._split else cache.num_kv_heads
+        if cache._all_kv_heads != self.num_kv_heads:
+            raise ValueError(
+                f"the layer has num_kv_heads={self.num_kv_heads}, but cache is {cache}"
+            )
         return write_heads(heads, cache, k, v, batch, layer, self.implementation)
 
     def _read(

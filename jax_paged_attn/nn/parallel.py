@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax import P, lax
 
-from jax_paged_attn._split import Split, gathered
+from jax_paged_attn._split import Split
 from jax_paged_attn.nn.placement import Part, Placement
 
 Path = tuple[Any, ...]
@@ -104,24 +104,6 @@ def placements(model: nnx.Module) -> dict[Path, Placement]:
         if isinstance(node, _Placed)
         for name, placement in node.placements
     }
-
-
-def gather_state(model: nnx.Module) -> nnx.State:
-    """The state that the same model has without a mesh, with its parameters as NumPy arrays.
-
-    It is the form to save, since it suits any mesh or none. On several hosts, all must call it.
-    """
-    placed, state = placements(model), nnx.state(nnx.clone(model))
-    for path, variable in nnx.to_flat_state(state):
-        if isinstance(variable, nnx.Param):
-            value, placement = jnp.asarray(variable[...]), placed.get(path)
-            if placement and value.shape != placement.plain_shape:
-                variable.set_value(placement.to_host(value))
-            else:
-                variable.set_value(
-                    np.asarray(value if value.is_fully_addressable else gathered(value))
-                )
-    return state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -12,7 +12,7 @@ from jax import NamedSharding, P
 from jax.typing import DTypeLike
 
 from jax_paged_attn import _compat
-from jax_paged_attn._split import Split, gathered
+from jax_paged_attn._split import Split
 
 
 class Part(NamedTuple):
@@ -69,9 +69,17 @@ class Placement:
         sharding = NamedSharding(self.split.mesh, self.spec)
         return jax.make_array_from_callback(self.shape, sharding, read)
 
-    def to_host(self, placed: jax.Array) -> np.ndarray:
-        """The inverse of `place`. Further leading axes, as of stacked layers, are kept."""
-        whole = np.asarray(placed if placed.is_fully_addressable else gathered(placed))
+    def arranged(self, plain: np.ndarray) -> np.ndarray:
+        """A fused array's layout, on the host. Further leading axes, as of layers, are kept."""
+        if plain.shape[-1] != self.plain_shape[-1]:
+            raise ValueError(
+                f"a fused parameter needs {self.plain_shape[-1]} columns, got {list(plain.shape)}"
+            )
+        shards = [plain[..., np.r_[tuple(self._columns(i))]] for i in range(self.split.size)]
+        return np.stack(shards, axis=-len(self.shape))
+
+    def plain(self, whole: np.ndarray) -> np.ndarray:
+        """The inverse of `arranged`."""
         if not self.parts:
             return whole
         shards = np.moveaxis(whole, -len(self.shape), 0)

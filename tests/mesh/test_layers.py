@@ -50,9 +50,7 @@ def layers(mesh):
     for layer in plain.qkv, plain.out:
         layer.bias.set_value(jnp.asarray(rng.standard_normal(layer.bias.shape, np.float32)))
     plain.sinks.set_value(jnp.arange(8) / 4)
-    split.qkv.bias.set_value(dict(split.qkv.placements)["bias"].place(plain.qkv.bias[...]))
-    for ours, theirs in (split.out.bias, plain.out.bias), (split.sinks, plain.sinks):
-        ours.set_value(jax.device_put(theirs[...], ours[...].sharding))
+    nnx.update(split, jpa.nn.place_state(split, nnx.state(plain)))
     return plain, split
 
 
@@ -126,6 +124,7 @@ def test_layers_scanned_over_a_stacked_cache_under_set_mesh():
             return each((x, cache), stack, jnp.arange(2))
 
         stack = make(jax.random.split(jax.random.key(0)))
+        nnx.update(stack, jpa.nn.place_state(stack, jpa.nn.gather_state(stack)))
         y, cache = step(stack, stack.init_cache(num_pages=4, page_size=4, num_layers=2), X)
         return jax.device_get((y, cache.to_pages(), jpa.nn.gather_state(stack)))
 

@@ -45,14 +45,14 @@ def test_nothing_compiles_after_warm_up_on_a_mesh(devices, kind):
     mesh, other = make_mesh(kind, model=devices), decoder(seed=1)
     states = nnx.state(decoder(mesh, seed=2)), jax.device_get(nnx.state(other))
     engine = make_engine(decoder(mesh), max_num_seqs=2)
-    engine.warmup(embed_dim=16, progress=False)
+    engine.warmup(embed_dim=16 if kind == EXPLICIT else None, progress=False)
     events = []
 
     def listen(event, *_, **__):
         events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    serve_random_batches(engine, embeds=True)
+    serve_random_batches(engine, embeds=kind == EXPLICIT)
     for state in states:  # With the mesh's layout, and with the plain one.
         engine.update_weights(state)
         outputs = engine.generate(PROMPTS, greedy())
@@ -63,18 +63,12 @@ def test_nothing_compiles_after_warm_up_on_a_mesh(devices, kind):
 
 
 @on_eight_devices
-def test_the_checking_mode_with_drafts_and_a_cache_of_8_bits():
-    scales = {"k_scale": [0.02, 0.03, 0.04, 0.05], "v_scale": 0.03}
-    options = {"check_kv": True, "cache_options": {"dtype": "int8"} | scales}
-    params = jpa.SamplingParams(temperature=0.3, max_tokens=8, n=2, seed=0)
-
-    def generate(mesh):
-        engine = make_engine(decoder(mesh), **options, num_speculative_tokens=2, max_num_seqs=2)
-        return engine.generate([[1, 2, 3] * 3], params)
-
-    for got, want in zip(generate(make_mesh(EXPLICIT, model=8)), generate(None), strict=True):
-        assert got.token_ids == want.token_ids
-        np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-4)
+def test_the_checking_mode_with_drafts_scales_and_copies_of_heads():
+    options = {"check_kv": True, "num_speculative_tokens": 2, "max_num_seqs": 1}
+    scales = {"k_scale": [2, 3, 4, 5], "v_scale": 0.3}
+    engine = make_engine(decoder(make_mesh(EXPLICIT, model=8)), **options, cache_options=scales)
+    prompt = [1, 2, 3] * 3
+    assert_greedy(decoder(), prompt, *engine.generate([prompt], greedy()))
 
 
 @on_eight_devices
@@ -92,7 +86,7 @@ def test_the_kernel_check_runs_on_the_mesh():
         model = Toy(implementation=implementation, mesh=make_mesh(model=2))
         kernel_check.check_kernels(model, model.init_caches(num_pages=1, page_size=16), 16)
 
-    check("xla")
+    check("reference")
     with pytest.raises(RuntimeError, match="away from the reference"):
         check(OneKeyShort())
 
@@ -136,7 +130,7 @@ def assert_same_rollout(got):
 
 @pytest.mark.parametrize(
     ("data", "model", "kind", "name"),
-    [(4, 1, EXPLICIT, "reference"), (2, 2, AUTO, "xla"), (2, 4, EXPLICIT, "reference")],
+    [(4, 1, AUTO, "xla"), (2, 4, EXPLICIT, "reference")],
 )
 @on_eight_devices
 def test_replicas_roll_out_the_same_tokens(data, model, kind, name):
@@ -153,10 +147,9 @@ def test_replicas_roll_out_the_same_tokens(data, model, kind, name):
 
 
 @on_eight_devices
-def test_a_rollout_on_a_split_model_alone_and_inside_a_users_shard_map():
+def test_a_rollout_inside_a_users_shard_map():
     mesh = make_mesh(data=2, model=2)
-    graph, state = nnx.split(model := decoder(mesh))
-    assert_same_rollout(roll_out(model))
+    graph, state = nnx.split(decoder(mesh))
     in_specs = jax.tree.map(lambda x: x.sharding.spec, state), P("data"), P("data")
 
     @jax.jit

@@ -1,0 +1,42 @@
+"""A model's state, between the form that it has without a mesh and the one on its mesh."""
+
+from typing import Any
+
+from flax import nnx
+
+from jax_paged_attn._split import put, to_host
+from jax_paged_attn.nn.parallel import placements
+
+
+def gather_state(model: nnx.Module) -> nnx.State:
+    """The state that the same model has without a mesh, with its parameters as NumPy arrays.
+
+    It is the form to save, since it suits any mesh or none. On several hosts, all must call it.
+    """
+    placed, state = placements(model), nnx.state(nnx.clone(model))
+    for path, variable in nnx.to_flat_state(state):
+        if isinstance(variable, nnx.Param):
+            whole, placement = to_host(variable[...]), placed.get(path)
+            is_plain = placement is None or whole.shape == placement.plain_shape
+            variable.set_value(placement.plain(whole) if placement and not is_plain else whole)
+    return state
+
+
+def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
+    """The inverse of `gather_state`: all or part of one, ready for `nnx.update(model, ...)`."""
+    placed, own = placements(model), dict(nnx.to_flat_state(nnx.state(model)))
+    result: list[Any] = []
+    for path, variable in nnx.to_flat_state(state):
+        name, value = ".".join(map(str, path)), variable[...]
+        if path not in own:
+            raise ValueError(f"state has {name}, which the model lacks")
+        now, placement = own[path][...], placed.get(path)
+        if placement and placement.parts and value.ndim == now.ndim - 1:
+            value = placement.arranged(to_host(value))
+        if value.shape != now.shape:
+            raise ValueError(
+                f"state has {name} as {list(variable[...].shape)}, which does not give the model's "
+                f"{list(now.shape)}"
+            )
+        result.append((path, variable.replace(put(value, now.sharding))))
+    return nnx.from_flat_state(result)
