@@ -26,7 +26,7 @@ SIZES = {"page_size": 4, "max_num_seqs": 3, "max_num_batched_tokens": 8}
 def script(folder, mesh=None):
     """What a user would run on every host, and here also on one device."""
     model = jpa.models.from_pretrained(folder, implementation="reference", mesh=mesh)
-    engine = jpa.Engine(model, **SIZES, num_pages=10, check_kv=True)
+    engine = jpa.Engine(model, **SIZES, num_pages=10)
     params = [
         jpa.SamplingParams(temperature=i % 2, seed=i, n=1 + i % 2, max_tokens=8) for i in range(4)
     ]
@@ -48,10 +48,11 @@ def host(rank, port, folder):
         engine.add_request([1 + rank])
 
     psutil.virtual_memory = lambda: types.SimpleNamespace(available=2 ** (32 + rank))
-    pages = jpa.Engine(engine._model, **SIZES | {"max_num_seqs": 2**10}).num_pages
+    checked = jpa.Engine(engine._model, **SIZES | {"max_num_seqs": 2**10}, check_kv=True)
+    checked.generate(PROMPTS[1:2], jpa.SamplingParams(max_tokens=1))
     listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
     assert {ip.removeprefix("::ffff:") for ip in listening} == {LOOPBACK}
-    print(json.dumps([results, unseeded[0].token_ids, pages]))
+    print(json.dumps([results, unseeded[0].token_ids, checked.num_pages]))
 
 
 def join(rank, port):

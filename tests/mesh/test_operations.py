@@ -101,12 +101,12 @@ class Recorder(jpa.backends.XLA):
 
     calls = {}  # noqa: RUF012
 
-    def mixed(self, call):
+    def _attend(self, call, mode):
         def keep(index, call):
             self.calls[int(index)] = jax.device_get(call)
 
         jax.debug.callback(keep, jax.lax.axis_index("model"), call)
-        return super().mixed(call)
+        return super()._attend(call, mode)
 
 
 @pytest.mark.slow
@@ -117,7 +117,7 @@ def test_the_gpu_kernels_are_right_on_what_each_shard_is_given(devices):
     backend, mesh = make_backend("mosaic_gpu"), make_mesh(model=devices)
     names = [name for name in BY_HEAD if name != "bias"]  # With it, decode would not run.
     scenario, q, cache, batch, chosen = prepared(
-        dataclasses.replace(SHAPES, dtype="bfloat16"), names
+        dataclasses.replace(PREFILL if devices == 4 else SHAPES, dtype="bfloat16"), names
     )
     cache = on_mesh(cache, mesh)
     with pytest.raises(NotImplementedError, match="interpreter runs on one device"):

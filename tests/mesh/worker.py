@@ -53,16 +53,10 @@ def _start():
 
 def _run(module, name, arguments):
     jax.config.update("jax_optimization_level", "O0")  # These tests mostly compile.
-    import time
-
-    t = time.process_time()  # TEMP
     try:
         inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
     except pytest.skip.Exception as skipped:
         return "skip", str(skipped)
     except (Exception, pytest.fail.Exception):
         return "fail", traceback.format_exc()
-    open("/tmp/sh-cpu.log", "a").write(
-        f"{time.process_time() - t:.1f} {name} {[*arguments.values()]}\n"
-    )  # TEMP
     return None, None
