@@ -174,6 +174,6 @@ def _logits(split: Split, precision: Any, hidden: jax.Array, table: jax.Array) -
     )
     last = hidden.ndim - 1
     logits = split.map(project, (P(), split.spec(0)), split.spec(last))(hidden, table)
-    if not split.is_local:
+    if split.in_view == split.size:
         return logits
     return lax.all_gather(logits, split.axis, axis=last, tiled=True, to="invarying")

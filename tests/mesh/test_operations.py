@@ -180,7 +180,7 @@ def test_inside_a_users_shard_map(name, sizes, manual):
     assert_same_pages(cache, full)
 
 
-@pytest.mark.parametrize("name", ["xla", slow("mosaic_tpu")])
+@pytest.mark.parametrize("name", [slow("xla"), slow("mosaic_tpu")])
 @on_eight_devices
 def test_replicas_with_plain_caches_inside_a_users_shard_map(name):
     mesh, backend = make_mesh(data=2), make_backend(name)
