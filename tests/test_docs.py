@@ -18,7 +18,9 @@ EXAMPLES = [
     pytest.param(
         code,
         id=f"{page.stem}-{i}",
-        marks=[pytest.mark.slow] if "jpa.LLM(" in code or page.stem == "serving" else [],
+        marks=[pytest.mark.slow]
+        if "jpa.LLM(" in code or page.stem in ("serving", "sharding")
+        else [],
     )
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))

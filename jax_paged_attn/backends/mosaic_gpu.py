@@ -50,6 +50,8 @@ class MosaicGPU(PallasBackend):
                 f"the kernels need compute capability {', '.join(ARCHS)}, and that of "
                 f"{target.device_kind} is {target.compute_capability or 'unknown'}"
             )
+        if self.interpret and target.devices > 1:
+            return f"its interpreter runs on one device, and the mesh has {target.devices}"
         if not compat.HAS_GPU_KERNELS:
             needed = ".".join(map(str, compat.GPU_MIN_JAX))
             return f"the kernels need jax {needed} (so Python 3.12), and this is {jax.__version__}"

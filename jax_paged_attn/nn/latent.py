@@ -10,11 +10,21 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
+from jax_paged_attn._operands import check_same_split
+from jax_paged_attn._split import Mesh, Split, cache_mesh, gathered
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.latent_cache import LatentCache
 from jax_paged_attn.nn.indexer import Indexer
-from jax_paged_attn.nn.linear import matmul_precision, projection
+from jax_paged_attn.nn.linear import (
+    matmul_precision,
+    project,
+    projection,
+    split_columns,
+    split_rows,
+)
+from jax_paged_attn.nn.parallel import SplitHeads, replicate_the_rest
+from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.nn.yarn import Rope
 from jax_paged_attn.ops.latent import mla_attention, write_latent
 from jax_paged_attn.ops.ragged import ragged_attention
@@ -23,7 +33,7 @@ Caches = LatentCache | tuple[LatentCache, LatentCache]  # With an indexer, its k
 _FOR_THE_INDEXER = "is_causal", "sliding_window", "local_window_size", "implementation"
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(SplitHeads):
     """DeepSeek's multi-head latent attention (MLA), dense or with a lightning indexer.
 
     With a cache it folds `k_up` into the queries, attends to the latents and applies `v_up` after.
@@ -53,6 +63,9 @@ class LatentAttention(nnx.Module):
         param_dtype: Of the parameters.
         implementation: As in `mla_attention`.
         rngs: For the initial parameters.
+        mesh: Splits the heads over its `head_axis`, as in `PagedAttention`. The down-projections,
+            the indexer and the cache are whole on each device.
+        head_axis: An axis of `mesh`.
     """
 
     def __init__(
@@ -79,9 +92,14 @@ class LatentAttention(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
+        mesh: Mesh | None = None,
+        head_axis: str = "model",
     ) -> None:
         self.features = _checks.integer("features", features)
         self.num_heads = _checks.integer("num_heads", num_heads)
+        self._split = split = Split.of(mesh, head_axis)
+        if split is not None:
+            split.check(num_heads=num_heads)
         self.latent_dim = _checks.integer("latent_dim", latent_dim)
         self.rope_dim = _checks.integer("rope_dim", rope_dim)
         self.nope_dim = _checks.integer("nope_dim", nope_dim)
@@ -106,11 +124,16 @@ class LatentAttention(nnx.Module):
         q_in = _checks.integer("q_latent_dim", q_latent_dim) if compresses else features
         self.q_down = projection(features, q_in, use_bias, **common) if compresses else None
         self.q_norm = nnx.RMSNorm(q_in, epsilon=norm_epsilon, **common) if compresses else None
-        self.q = projection(q_in, num_heads * (nope_dim + rope_dim), False, **common)
+        self._q_parts = (Part(num_heads, nope_dim + rope_dim),)
+        q = projection(q_in, num_heads * (nope_dim + rope_dim), False, **common)
+        self.q = split_columns(q, split, self._q_parts)
         self.kv_down = projection(features, latent_dim + rope_dim, use_bias, **common)
         self.kv_norm = nnx.RMSNorm(latent_dim, epsilon=norm_epsilon, **common)
-        self.k_up, self.v_up = up(nope_dim), up(v_head_dim)
-        self.out = projection(num_heads * v_head_dim, features, use_bias, **common)
+        self.k_up = self.by_head(split, "k_up", up(nope_dim))
+        self.v_up = self.by_head(split, "v_up", up(v_head_dim))
+        self.out = split_rows(
+            projection(num_heads * v_head_dim, features, use_bias, **common), split
+        )
         self.indexer = (
             None
             if top_k is None
@@ -125,6 +148,8 @@ class LatentAttention(nnx.Module):
                 **common,
             )
         )
+        if split is not None:
+            replicate_the_rest(self, split)
 
     def init_cache(
         self, *, num_pages: int, page_size: int, dtype: DTypeLike | None = None, **options: Any
@@ -133,6 +158,7 @@ class LatentAttention(nnx.Module):
 
         The indexer's keys stay in the layer's dtype, since rounding them changes what is chosen.
         """
+        options |= cache_mesh(self._split, options.get("mesh"), options.get("head_axis"))
         sizes = {"num_pages": num_pages, "page_size": page_size, **options}
         stored = self.dtype if dtype is None else dtype
         cache = LatentCache.create(
@@ -169,7 +195,9 @@ class LatentAttention(nnx.Module):
         options = own | options
 
         q_input = x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x))
-        q = self.q(q_input).reshape(len(x), self.num_heads, self.nope_dim + self.rope_dim)
+        (q,) = project(self.q, q_input, self._q_parts)
+        count = len(self.k_up[...])  # Inside a `shard_map`, this device's heads.
+        q = q.reshape(len(x), count, self.nope_dim + self.rope_dim)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
         latent, k_rope = jnp.split(self.kv_down(x), [self.latent_dim], axis=-1)
         latent = self.kv_norm(latent)
@@ -185,13 +213,16 @@ class LatentAttention(nnx.Module):
         if latents is None:
             heads = self._expanded((q_nope, q_rope), latent, k_rope, batch, indices, options)
         else:
+            check_same_split(self._split, latents._pages)
             latents = write_latent(latents, latent, k_rope[:, 0], batch, layer, self.implementation)
             q_latent = self._times("thd,hcd->thc", q_nope, self.k_up)
             mean = mla_attention(
                 q_latent, q_rope, latents, batch, indices=indices, layer=layer, **options
             )
+            if self._split is None and latents._pages._split:
+                mean = gathered(mean)
             heads = self._times("thc,hcd->thd", mean, self.v_up)
-        y = self.out(heads.reshape(len(x), self.num_heads * self.v_head_dim))
+        y = self.out(heads.reshape(len(x), count * self.v_head_dim))
         return y, latents if keys is None else (latents, keys)
 
     def _parts(self, cache: Any) -> tuple[Any, Any]:
@@ -216,7 +247,9 @@ class LatentAttention(nnx.Module):
         options: dict[str, Any],
     ) -> jax.Array:
         k_nope, v = (self._times("tc,hcd->thd", latent, up) for up in (self.k_up, self.v_up))
-        k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q[1].shape)], axis=-1)
+        # A sum, not a concatenation, so that the one rotated key follows heads that are split.
+        k = jnp.pad(k_nope, ((0, 0), (0, 0), (0, self.rope_dim)))
+        k += jnp.pad(k_rope, ((0, 0), (0, 0), (self.nope_dim, 0)))
         if indices is not None:
             rows = len(indices)
             chosen = jnp.zeros((rows, rows), bool).at[jnp.arange(rows)[:, None], indices]
@@ -224,6 +257,7 @@ class LatentAttention(nnx.Module):
             if (given := _options.check(batch, 1, mask=options.get("mask"))["mask"]) is not None:
                 mask = mask[:, : given.shape[1]] & given[:, :rows]
             options = options | {"mask": mask}
+        options = options | cache_mesh(self._split, None, None)
         return ragged_attention(jnp.concatenate(q, axis=-1), k, v, batch, **options)
 
     def _times(self, spec: str, x: jax.Array, up: nnx.Param) -> jax.Array:

@@ -1,5 +1,6 @@
 """The lightning indexer, which chooses the keys of sparse attention."""
 
+import dataclasses
 import functools
 
 import jax
@@ -12,6 +13,7 @@ from jax_paged_attn import _checks
 from jax_paged_attn._operands import check_reads
 from jax_paged_attn._rows import MAX_KV_LEN
 from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.shards import on_every_device
 from jax_paged_attn.backends.tiled import max_kv_len, pages_of, sequences_of, variant_of
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.latent_cache import LatentCache
@@ -55,9 +57,11 @@ def lightning_index(
         raise ValueError(f"top_k must be at most {MAX_KV_LEN}, got {top_k}")
     _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, latent_dim=cache.latent_dim)
     _checks.float_array("weights", weights, tokens=batch.max_tokens, heads=q.shape[1])
+    # A score sums over the heads, so on a mesh every device has them all and makes the same choice.
+    whole = dataclasses.replace(cache._pages, _split=None)
     call = describe_call(
         q,
-        cache._pages,
+        whole,
         batch,
         scale=1,
         is_causal=is_causal,
@@ -72,6 +76,10 @@ def lightning_index(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _choose(call: Call, weights: jax.Array, top_k: int) -> jax.Array:
+    return on_every_device(functools.partial(_top_keys, top_k), call, weights)
+
+
+def _top_keys(top_k: int, call: Call, weights: jax.Array) -> jax.Array:
     """A cache's scale is positive, so it changes no order and is left out."""
     width = min(top_k, max_kv_len(call))
     chosen = jnp.full((len(call.q), width), -1, jnp.int32)

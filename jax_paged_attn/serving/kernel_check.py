@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_paged_attn._split import cache_mesh, gathered
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
@@ -34,9 +35,12 @@ class _Heads(NamedTuple):
 def check_kernels(model: Any, caches: Any, page_size: int) -> None:
     """Raises `RuntimeError` if a backend that the model uses disagrees with the reference."""
     stored = {cache.dtype for cache in kv_caches(caches) if cache.dtype.itemsize == 1}
-    for heads, narrow in itertools.product(_configurations(model, caches), stored or [None]):
+    where = cache_mesh(next((c._split for c in kv_caches(caches)), None), None, None)
+    # Sorted, since every host must run them in the same order.
+    cases = itertools.product(_configurations(model, caches), stored or [None])
+    for heads, narrow in sorted(cases, key=repr):
         error, tolerance = (
-            _error(heads, page_size, narrow),
+            _error(heads, page_size, narrow, where),
             max(4 * jnp.finfo(heads.dtype).eps, 1e-4),
         )
         if not error <= tolerance:
@@ -60,8 +64,8 @@ def _computed_in(cache: KVCache) -> Any:
     return cache.dtype if cache.dtype.itemsize > 1 else jnp.dtype(jnp.bfloat16)
 
 
-def _error(heads: _Heads, page_size: int, narrow: Any) -> float:
-    """`narrow` is the cache's dtype, if that has 8 bits."""
+def _error(heads: _Heads, page_size: int, narrow: Any, where: dict[str, Any]) -> float:
+    """`narrow` is the cache's dtype, if that has 8 bits. `where` has its mesh."""
     rng = np.random.default_rng(0)
 
     def uniform(*shape: int) -> np.ndarray:
@@ -78,10 +82,10 @@ def _error(heads: _Heads, page_size: int, narrow: Any) -> float:
     q = 8 * uniform(_ROWS, heads.num_heads, heads.head_dim)
 
     def attend(implementation: Implementation) -> np.ndarray:
-        cache = KVCache.from_pages(k_pages, v_pages)
+        cache = KVCache.from_pages(k_pages, v_pages, **where)
         if narrow is not None:
             k_bits, v_bits = ((64 * x).astype(narrow) for x in (k_pages, v_pages))
-            cache = KVCache.from_pages(k_bits, v_bits, k_scale=1 / 64, v_scale=1 / 64)
+            cache = KVCache.from_pages(k_bits, v_bits, k_scale=1 / 64, v_scale=1 / 64, **where)
         cache = write_kv(cache, jnp.asarray(k), jnp.asarray(v), batch, None, implementation)
         out = paged_attention(
             jnp.asarray(q, heads.dtype),
@@ -91,6 +95,6 @@ def _error(heads: _Heads, page_size: int, narrow: Any) -> float:
             logits_soft_cap=heads.logits_soft_cap,
             implementation=implementation,
         )
-        return np.asarray(out, np.float32)
+        return np.asarray(gathered(out), np.float32)
 
     return float(abs(attend(heads.implementation) - attend("reference")).max())
