@@ -6,8 +6,9 @@ from jax_paged_attn.cache import KVCache
 from jax_paged_attn.latent_cache import LatentCache
 from jax_paged_attn.ops.alibi import alibi_slopes
 from jax_paged_attn.ops.attention import merge_attention, paged_attention, shared_prefix_attention
+from jax_paged_attn.ops.copies import copy_pages, copy_slots
 from jax_paged_attn.ops.indexer import lightning_index
-from jax_paged_attn.ops.kv import copy_pages, copy_slots, read_kv, write_kv
+from jax_paged_attn.ops.kv import read_kv, write_kv
 from jax_paged_attn.ops.latent import mla_attention, read_latent, write_latent
 from jax_paged_attn.ops.quantize import calibrate_scale
 from jax_paged_attn.ops.ragged import attention_weights, ragged_attention

@@ -1,5 +1,7 @@
 """Checks of the options that change what a query sees, or its scores."""
 
+import difflib
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -31,8 +33,13 @@ def check(
     bias: Any = None,
     score_mod: Any = None,
     mask_mod: Any = None,
+    **unknown: Any,
 ) -> dict[str, Any]:
     """The options as fields of a `Call`."""
+    for name in unknown:
+        close = difflib.get_close_matches(name, inspect.getfullargspec(check).kwonlyargs, 1, 0.5)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise TypeError(f"{name} is not an option of attention{hint}")
     if _checks.flag("sqrt_alibi", sqrt_alibi) and alibi_slopes is None:
         raise ValueError("sqrt_alibi needs alibi_slopes")
     fields = {

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from jax_paged_attn import _checks, _compat
 from jax_paged_attn._parts import by_head, on_each_part
 from jax_paged_attn._split import Mesh, Split
+from jax_paged_attn._units import in_units
 from pallas_kernels.formats import saturate
 from pallas_kernels.pages import LANES, PageFormat, Pair, pad_to_multiple
 
@@ -227,7 +228,7 @@ class KVCache:
             f"KVCache({layers}num_pages={self.num_pages}, page_size={self.page_size}, "
             f"num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}, "
             f"v_head_dim={self.v_head_dim}, dtype={self.dtype}, "
-            f"{self.nbytes / 2**20:.3g} MiB{split})"
+            f"{in_units(self.nbytes)}{split})"
         )
 
     # The rest is for this package's operations. It never touches memory outside the pool.

@@ -136,7 +136,7 @@ def _generate(args: argparse.Namespace) -> int:
         options["max_num_batched_tokens"] = args.max_num_batched_tokens
     llm = LLM(args.model, args.dtype, _implementation(args), _mesh(args.tensor_parallel), **options)
     started = time.perf_counter()
-    outputs = llm.generate(args.prompts, params, progress=True)
+    outputs = llm.generate(args.prompts, params, progress=sys.stderr.isatty())
     seconds = time.perf_counter() - started
     print(*(f"{p}{out.text}" for p, out in zip(args.prompts, outputs, strict=True)), sep="\n\n")
     tokens = sum(len(out.token_ids) for out in outputs)
@@ -179,7 +179,6 @@ def _compile(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0, with 1 for a fault that it found, or with 2 and one line for any error."""
     args = _parser().parse_args(argv)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It laments the lack of torch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

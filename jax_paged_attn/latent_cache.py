@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_paged_attn import _checks
 from jax_paged_attn._split import Mesh, Split
+from jax_paged_attn._units import in_units
 from jax_paged_attn.cache import KVCache
 from pallas_kernels.pages import PageFormat
 
@@ -158,5 +159,5 @@ class LatentCache:
         return (
             f"LatentCache({layers}num_pages={self.num_pages}, page_size={self.page_size}, "
             f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}, dtype={self.dtype}, "
-            f"{self.nbytes / 2**20:.3g} MiB)"
+            f"{in_units(self.nbytes)})"
         )

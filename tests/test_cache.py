@@ -152,3 +152,14 @@ def test_under_jit_copies_out_of_range_are_dropped():
 def test_copy_slots_reads_before_it_writes_in_every_layer(copy):
     cache = copy(numbered(2, layers=(2,)), np.array([1, 6, -1, 3]), np.array([6, 1, 0, -1]))
     assert slots_of(cache) == [0, 6, 2, 3, 4, 5, 1, 7, 8, 14, 10, 11, 12, 13, 9, 15]
+
+
+def test_pages_go_to_pinned_host_memory_and_back():
+    pages = np.arange(2 * 3 * 4 * 8, dtype=np.float32).reshape(2, 3, 1, 4, 8)
+    cache = jpa.KVCache.from_pages(pages, -pages)
+    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jax.device_put(jpa.KVCache.from_pages(0 * pages, 0 * pages), pinned)
+    host = jpa.copy_pages(host, [2], [1], source=cache)
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(host)} == {"pinned_host"}
+    back = jpa.copy_pages(cache, [1, -1], [0, 1], source=host)
+    np.testing.assert_array_equal(back.to_pages()[1], -pages[:, [2, 1, 2]])

@@ -1,5 +1,6 @@
 """`nn.LatentAttention`: against transformers, in training, and in the engine."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
+from jax_paged_attn.serving.kernel_check import check_kernels
 from tests import deepseek
 
 STORED = json.loads((Path(__file__).parent / "data/deepseek_attention.json").read_text())["outputs"]
@@ -177,3 +179,18 @@ def test_bad_input_names_the_argument():
             jax.eval_shape(functools.partial(layer, x, wrong, batch, **options))
     nothing = jax.eval_shape(lambda: layer(x[:0], None, jpa.Batch.unpaged([0])))
     assert nothing[0].shape == (0, 16)
+
+
+@pytest.mark.slow
+def test_warm_up_checks_the_latent_kernel():
+    @dataclasses.dataclass(frozen=True)
+    class NoRope(jpa.backends.Reference):
+        def extend(self, call):
+            return super().extend(dataclasses.replace(call, q=call.q.at[..., -1].set(0)))
+
+    model = Model()
+    caches = model.init_caches(num_pages=1, page_size=16, dtype="float8_e4m3fn")
+    check_kernels(model, caches, 16)
+    model.layers[0].implementation = NoRope()
+    with pytest.raises(RuntimeError, match="away from the reference"):
+        check_kernels(model, caches, 16)

@@ -134,3 +134,11 @@ def test_new_lengths_and_copies_do_not_compile(compilations):
             assert compilations
             compilations.clear()
     assert not compilations
+
+
+def test_attention_weights_take_per_head_options_outside_jit():
+    batch, x = jpa.Batch.unpaged([1]), jnp.zeros((1, 2, 4))
+    weights = jpa.attention_weights(x, x, batch, sinks=[0, np.log(3)], alibi_slopes=[1, 2])
+    np.testing.assert_allclose(weights.ravel(), [1 / 2, 1 / 4], rtol=1e-6)
+    with pytest.raises(TypeError, match=r"window is not an option.* mean sliding_window"):
+        jpa.ragged_attention(x, x, x, batch, window=3)

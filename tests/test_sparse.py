@@ -155,6 +155,12 @@ def test_the_kernels_refuse_indices(backend):
     operands = paged(latents.random(latents.shapes(), [(1, 1)]))
     with pytest.raises(NotImplementedError, match="lack indices"):
         attend(backend, operands, indices=np.zeros((32, 1), int))
+    joined = jnp.concatenate(operands[:2], axis=-1), *operands[2:]
+    dense, sparse = (
+        jpa.backends.explain(*joined, implementation=backend, indices=indices)
+        for indices in (None, np.zeros((32, 1), int))
+    )
+    assert dense[backend.name] is sparse["xla"] is None and "indices" in sparse[backend.name]
 
 
 def test_bad_input_names_the_argument():

@@ -1,5 +1,6 @@
 """Which backend serves a call."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax_paged_attn.backends.shards import shard_shapes
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.latent_cache import LatentCache
 
 Implementation = Backend | str | None
 
@@ -59,14 +61,22 @@ def select(implementation: Implementation, call: Call) -> Backend:
     return BY_NAME["xla"]
 
 
-def explain(q: jax.Array, cache: KVCache, batch: Batch, **options: Any) -> dict[str, str | None]:
+def explain(
+    q: jax.Array, cache: KVCache | LatentCache, batch: Batch, **options: Any
+) -> dict[str, str | None]:
     """Each backend's reason for refusing this `paged_attention` call, or None where it accepts.
 
     The fastest comes first, so `implementation=None` takes the first that accepts. Nothing runs,
     and the arrays may be `jax.ShapeDtypeStruct`s. An `implementation` among the options answers
-    for its name.
+    for its name. With a `LatentCache` the call is `mla_attention`'s, and `q` is its two queries
+    joined along their last axis.
     """
     asked = named_backend(options.pop("implementation", None))
-    call = shard_shapes(describe_call(q, cache, batch, **options))
+    indices = None
+    if isinstance(cache, LatentCache):
+        cache, indices = cache._pages, options.pop("indices", None)
+        options.setdefault("scale", 1)
+    call = dataclasses.replace(describe_call(q, cache, batch, **options), indices=indices)
+    call = shard_shapes(call)
     backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}
     return {name: _refusal(backend, call) for name, backend in backends.items()}

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -67,12 +66,7 @@ def _weights(batch: Batch, longest: int, head: int, options: dict[str, Any]) -> 
     cache = KVCache.create(num_pages=1, page_size=size, num_kv_heads=1, head_dim=1)
     in_one_page = batch.with_page_table(np.zeros((batch.max_seqs, 1), np.int32), size)
     q = jnp.zeros((batch.max_tokens, heads, 1), cache.dtype)
-    # The reference indexes these by a traced head, so they must be traced too.
-    per_head = {
-        name: _checks.per_head(name, options.get(name), heads, -np.inf) for name in _PER_HEAD
-    }
-    weigh = jax.jit(lambda arrays: attention_weights(q, cache, in_one_page, **options | arrays))
-    return np.asarray(weigh(per_head))[:, head]
+    return np.asarray(attention_weights(q, cache, in_one_page, **options))[:, head]
 
 
 def _num_heads(options: dict[str, Any]) -> int | None:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_paged_attn import _checks
+from jax_paged_attn._units import in_units
 from jax_paged_attn.backends.selection import named_backend
 from jax_paged_attn.diagnostics import chips
 
@@ -46,21 +47,17 @@ class CompileReport:
         rows = [("target", self.target), ("backend", self.backend + why)]
         rows.append(("compiles", "yes" if self.compiles else f"no: {self.error}"))
         for kernel in self.kernels:
-            use = f"{_size(kernel.on_chip_bytes)} of VMEM"
+            use = f"{in_units(kernel.on_chip_bytes)} of VMEM"
             if kernel.registers is not None:
                 use = (
-                    f"{_size(kernel.on_chip_bytes)} of shared memory, {kernel.registers} "
+                    f"{in_units(kernel.on_chip_bytes)} of shared memory, {kernel.registers} "
                     f"registers, {kernel.spilled_bytes} bytes spilled"
                 )
             rows.append((f"{kernel.name} kernel", use))
         if self.temporary_bytes is not None:
-            rows.append(("temporary memory", _size(self.temporary_bytes)))
+            rows.append(("temporary memory", in_units(self.temporary_bytes)))
             rows.append(("cache", "COPIED" if self.copies_cache else "updated in place"))
         return "\n".join(f"{name:17} {value}" for name, value in rows)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
 
 
 def compile_report(

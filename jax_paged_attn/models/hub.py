@@ -5,13 +5,16 @@ import json
 import os
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 ModelName = str | os.PathLike[str]
 
 
 def require(module: str) -> Any:
     try:
-        return importlib.import_module(module)
+        # Else transformers says that it has no models without torch. Only its tokenizers are used.
+        with mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ImportError(
             f"loading a model needs {error.name}: install jax-paged-attn with its `models` extra"

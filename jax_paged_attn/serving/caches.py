@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jax_paged_attn.cache import KVCache
-from jax_paged_attn.ops.kv import copy_pages
+from jax_paged_attn.ops.copies import copy_pages
 
 
 def _is_cache(node: Any) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from tqdm.auto import tqdm
 
 from jax_paged_attn import _checks
 from jax_paged_attn.backends.target import find_target
@@ -23,6 +22,7 @@ from jax_paged_attn.serving.hosts import Hosts
 from jax_paged_attn.serving.intake import Intake
 from jax_paged_attn.serving.kernel_check import check_kernels
 from jax_paged_attn.serving.loop import Loop
+from jax_paged_attn.serving.progress import bar
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.runner import Runner
 from jax_paged_attn.serving.stats import EngineStats
@@ -209,11 +209,11 @@ class Engine:
         generations = [generation for request in requests for generation in request]
         most = sum(generation.max_len - generation.prompt_len for generation in generations)
         stats, before = self._loop.stats, self._loop.stats.generated_tokens
-        bar = tqdm(total=most, unit="token", leave=False, disable=None if progress else True)
-        with bar, self._serving(requests):
+        tokens = bar("Generating", progress, total=most, unit="token", leave=False)
+        with tokens, self._serving(requests):
             while self.num_unfinished:
                 self._loop.step_quietly()
-                bar.update(stats.generated_tokens - before - bar.n)
+                tokens.update(stats.generated_tokens - before - tokens.n)
         return [generation.output() for generation in generations]
 
     def stream(

@@ -12,7 +12,8 @@ from jax_paged_attn._split import cache_mesh, gathered
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
-from jax_paged_attn.nn.attention import PagedAttention
+from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.nn import LatentAttention, PagedAttention
 from jax_paged_attn.ops.attention import paged_attention
 from jax_paged_attn.ops.kv import write_kv
 from jax_paged_attn.serving.caches import kv_caches
@@ -30,6 +31,7 @@ class _Heads(NamedTuple):
     implementation: Implementation
     local_window_size: Any = None
     logits_soft_cap: float | None = None
+    latent: bool = False  # Then `head_dim` is the rotated key's, and `v_head_dim` the latent's.
 
 
 def check_kernels(model: Any, caches: Any, page_size: int) -> None:
@@ -52,12 +54,21 @@ def check_kernels(model: Any, caches: Any, page_size: int) -> None:
 
 
 def _configurations(model: Any, caches: Any) -> set[_Heads]:
-    """Of the model's `PagedAttention` layers or, if it has none, of its caches."""
-    layers = (node for _, node in nnx.iter_graph(model) if isinstance(node, PagedAttention))
-    return {_Heads(*(getattr(layer, name) for name in _Heads._fields)) for layer in layers} or {
+    """Of the model's attention layers or, if it has none of ours, of its caches."""
+    return {heads for _, node in nnx.iter_graph(model) if (heads := _of_layer(node))} or {
         _Heads(c.num_kv_heads, c.num_kv_heads, c.head_dim, c.v_head_dim, _computed_in(c), None)
         for c in kv_caches(caches)
+        if not c._format.latent  # It does not say how it is used.
     }
+
+
+def _of_layer(x: Any) -> _Heads | None:
+    if isinstance(x, PagedAttention):
+        return _Heads(*(getattr(x, name) for name in _Heads._fields[:-1]))
+    if isinstance(x, LatentAttention) and x.indexer is None:  # Sparse attention has no kernel.
+        sizes = x.num_heads, 1, x.rope_dim, x.latent_dim
+        return _Heads(*sizes, x.dtype, x.implementation, latent=True)
+    return None
 
 
 def _computed_in(cache: KVCache) -> Any:
@@ -79,18 +90,22 @@ def _error(heads: _Heads, page_size: int, narrow: Any, where: dict[str, Any]) ->
     k_pages, v_pages = (uniform(len(table), heads.num_kv_heads, page_size, dim) for dim in dims)
     k, v = (uniform(_ROWS, heads.num_kv_heads, dim) for dim in dims)
     # Large queries make each row attend to a few keys, so that one wrong key shows.
-    q = 8 * uniform(_ROWS, heads.num_heads, heads.head_dim)
+    q = 8 * uniform(_ROWS, heads.num_heads, sum(dims) if heads.latent else heads.head_dim)
+    if narrow is not None:
+        k_pages, v_pages = ((64 * x).astype(narrow) for x in (k_pages, v_pages))
+        where = where | {"k_scale": 1 / 64, "v_scale": 1 / 64}
 
     def attend(implementation: Implementation) -> np.ndarray:
-        cache = KVCache.from_pages(k_pages, v_pages, **where)
-        if narrow is not None:
-            k_bits, v_bits = ((64 * x).astype(narrow) for x in (k_pages, v_pages))
-            cache = KVCache.from_pages(k_bits, v_bits, k_scale=1 / 64, v_scale=1 / 64, **where)
+        if heads.latent:
+            cache = LatentCache.from_pages(v_pages[:, 0], k_pages[:, 0], **where)._pages
+        else:
+            cache = KVCache.from_pages(k_pages, v_pages, **where)
         cache = write_kv(cache, jnp.asarray(k), jnp.asarray(v), batch, None, implementation)
         out = paged_attention(
             jnp.asarray(q, heads.dtype),
             cache,
             batch,
+            scale=q.shape[-1] ** -0.5,
             local_window_size=heads.local_window_size,
             logits_soft_cap=heads.logits_soft_cap,
             implementation=implementation,

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from tqdm.auto import tqdm
 
 from jax_paged_attn._split import gathered
 from jax_paged_attn.batch import Batch
@@ -16,6 +15,7 @@ from jax_paged_attn.ops.kv import watching_writes
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere
 from jax_paged_attn.serving.limits import Limits
 from jax_paged_attn.serving.plan import Plan
+from jax_paged_attn.serving.progress import bar
 from jax_paged_attn.serving.sampling import Knobs, sample
 from jax_paged_attn.serving.shapes import (
     SEAT_WORDS,
@@ -128,7 +128,7 @@ class Runner:
         if embed_dim:
             runs += [(shape, embed_dim) for shape in self._shapes if not shape.decode_only]
         draws = self._draws  # A step that is under way may have left some for the next.
-        for shape, dim in tqdm(runs, "Warm-up", unit="shape", disable=not progress):
+        for shape, dim in bar("Warm-up", progress, iterable=runs, unit="shape"):
             self._run(Plan(), shape, [], dim)
             self._draws.block_until_ready()
         self._draws = draws

@@ -70,3 +70,20 @@ def test_a_step_compiles_for_eight_hopper_gpus():
     compiled, _ = compile_step("sm_90a", AUTO, 1024)
     assert kernels_in(compiled) == sorted(["decode", "prefill"] * LAYERS)
     assert collectives(compiled) == ["all-reduce"] * (1 + 2 * LAYERS)
+
+
+def test_latent_attention_compiles_for_a_slice_with_no_collective():
+    require("v6e")
+    devices = chips.eight_devices("v6e")
+    mesh = make_mesh(EXPLICIT, devices, model=8)
+    sizes = {"num_pages": 1024, "page_size": 128, "latent_dim": 512, "rope_dim": 64}
+    cache = jax.eval_shape(lambda: jpa.LatentCache.create(**sizes, mesh=mesh))
+    batch = jpa.Batch.create([], [], [], page_size=128, max_tokens=32, max_seqs=8, max_pages=8)
+    whole, by_head = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P(None, "model")))
+    rest = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), (cache, batch)
+    )
+    q = (jax.ShapeDtypeStruct((32, 128, dim), "bfloat16", sharding=by_head) for dim in (512, 64))
+    with jax.default_device(devices[0]):
+        compiled = jax.jit(lambda *x: jpa.mla_attention(*x, scale=1)).lower(*q, *rest).compile()
+    assert kernels_in(compiled) == ["decode", "prefill"] and collectives(compiled) == []
