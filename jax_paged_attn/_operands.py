@@ -38,7 +38,8 @@ def check_heads_whole(name: str, x: Any, cache: KVCache) -> None:
     """Over an Explicit axis JAX moves nothing by itself, and would fail deep inside a kernel."""
     sharding = jax.typeof(x).sharding
     axis = (*sharding.spec, None, None)[1]
-    if cache._split is None and isinstance(axis, str) and sharding.mesh.shape[axis] > 1:
+    is_whole = cache._split is None and not any(jax.typeof(cache._v).sharding.spec)
+    if is_whole and isinstance(axis, str) and sharding.mesh.shape[axis] > 1:
         raise ValueError(
             f"{name} has its heads split over mesh axis {axis!r}, but K and V are not split; "
             f"give the cache mesh= and head_axis={axis!r}"

@@ -18,8 +18,7 @@ def as_on_one_device(function: Callable[..., Any], *args: Any) -> Any:
 
     Each result varies over every axis that any argument does. There must be no collective on those.
     """
-    axes = frozenset().union(*map(_axes, jax.tree.leaves(args)))
-    if not axes:
+    if not (axes := varying_axes(args)):
         return function(*args)
 
     def forget(x: Any) -> jax.Array:
@@ -29,6 +28,10 @@ def as_on_one_device(function: Callable[..., Any], *args: Any) -> Any:
 
     results = function(*jax.tree.map(forget, args))
     return jax.tree.map(lambda x: _retype.bind(x, axes=axes), results)
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    return frozenset().union(*map(_axes, jax.tree.leaves(tree)))
 
 
 def _axes(x: Any) -> frozenset[str]:

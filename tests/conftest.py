@@ -8,7 +8,7 @@ from jax_paged_attn.backends.target import find_target
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import ARCHS
 
-pytest.register_assert_rewrite("tests.oracle")
+pytest.register_assert_rewrite("tests.oracle", "tests.serving.toy")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -157,7 +157,7 @@ def test_copy_slots_reads_before_it_writes_in_every_layer(copy):
 def test_pages_go_to_pinned_host_memory_and_back():
     pages = np.arange(2 * 3 * 4 * 8, dtype=np.float32).reshape(2, 3, 1, 4, 8)
     cache = jpa.KVCache.from_pages(pages, -pages)
-    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    pinned = jnp.zeros(()).sharding.with_memory_kind("pinned_host")
     host = jax.device_put(jpa.KVCache.from_pages(0 * pages, 0 * pages), pinned)
     host = jpa.copy_pages(host, [2], [1], source=cache)
     assert {x.sharding.memory_kind for x in jax.tree.leaves(host)} == {"pinned_host"}

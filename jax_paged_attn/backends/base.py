@@ -43,6 +43,12 @@ class Backend(abc.ABC):
         """Attention for any batch, with each sequence on the kernel that suits it."""
         return self.extend(call)
 
+    @property
+    def _is_ours(self) -> bool:
+        """Whether its attention is all this package's, and so knows about meshes."""
+        methods = self.extend, self.decode, self.mixed
+        return all(getattr(x, "__module__", "").startswith("jax_paged_attn.") for x in methods)
+
     def _write(
         self, pools: Pair, rows: Pair, slots: jax.Array, form: PageFormat, target: Target
     ) -> Pair:

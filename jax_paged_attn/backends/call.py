@@ -12,7 +12,7 @@ from jax.tree import static
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks, _options
-from jax_paged_attn._operands import check_heads_whole, check_operands
+from jax_paged_attn._operands import check_operands
 from jax_paged_attn._split import Split
 from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.batch import Batch
@@ -120,7 +120,6 @@ def describe_call(
             f"q has {heads} heads, which is not a multiple of the cache's "
             f"{cache.num_kv_heads} KV heads"
         )
-    check_heads_whole("q", q, cache)
     if (split := cache._split) is not None:
         split.check(num_heads=heads * split.size // split.in_view, kv_heads=cache._all_kv_heads)
     if split is not None and split.is_local:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jax_paged_attn import _checks
+from jax_paged_attn._operands import check_heads_whole
 from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.mosaic_gpu import MosaicGPU
@@ -45,8 +46,10 @@ def _refusal(backend: Backend, call: Call) -> str | None:
 
 def select(implementation: Implementation, call: Call) -> Backend:
     """The backend asked for, which never falls back, or else the fastest that supports the call."""
+    if (asked := named_backend(implementation)) is None or asked._is_ours:
+        check_heads_whole("q", call.q, call.cache)
     call = shard_shapes(call)
-    if (asked := named_backend(implementation)) is not None:
+    if asked is not None:
         if reason := _refusal(asked, call):
             raise NotImplementedError(f"{asked.name} cannot serve this call: {reason}")
         return asked

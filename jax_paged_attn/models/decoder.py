@@ -19,7 +19,6 @@ from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.nn.attention import PagedAttention
 from jax_paged_attn.nn.linear import (
     matmul_precision,
-    project,
     projection,
     split_columns,
     split_rows,
@@ -77,9 +76,8 @@ class _Block(nnx.Module):
             **cache_mesh(split, None, None),
         )
         self.mlp_norm = _norm(config, dtype, rngs)
-        self.mlp_parts = (Part(inner, 1),) * 2
         gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, dtype, rngs)
-        self.gate_up = split_columns(gate_up, split, self.mlp_parts)
+        self.gate_up = split_columns(gate_up, split, [Part(inner, 1)] * 2)
         self.down = split_rows(
             projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs), split
         )
@@ -93,7 +91,8 @@ class _Block(nnx.Module):
 
         attended, cache = self.attention(self.attention_norm(x), cache, batch, **options)
         x = add(x, attended, self.attention_out_norm)
-        gate, up = project(self.gate_up, self.mlp_norm(x), self.mlp_parts)
+        both = self.gate_up(self.mlp_norm(x))
+        gate, up = both if isinstance(both, list) else jnp.split(both, 2, axis=-1)
         return add(x, self.down(self.activation(gate) * up), self.mlp_out_norm), cache
 
 

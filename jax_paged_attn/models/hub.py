@@ -2,23 +2,27 @@
 
 import importlib
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 ModelName = str | os.PathLike[str]
 
 
 def require(module: str) -> Any:
+    logging.getLogger("transformers").addFilter(_not_about_torch)
     try:
-        # Else transformers says that it has no models without torch. Only its tokenizers are used.
-        with mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):
-            return importlib.import_module(module)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ImportError(
             f"loading a model needs {error.name}: install jax-paged-attn with its `models` extra"
         ) from error
+
+
+def _not_about_torch(record: logging.LogRecord) -> bool:
+    """transformers says that it has no models without torch, but only its tokenizers are used."""
+    return not str(record.msg).startswith("PyTorch was not found")
 
 
 def fetch(name_or_folder: ModelName, *patterns: str) -> Path:

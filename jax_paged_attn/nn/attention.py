@@ -64,6 +64,8 @@ class PagedAttention(nnx.Module):
         head_axis: An axis of `mesh`.
     """
 
+    _split: Split | None = None  # A layer may have been pickled without one.
+
     def __init__(
         self,
         features: int,

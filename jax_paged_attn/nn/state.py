@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import jax
 from flax import nnx
 
+from jax_paged_attn import _checks
 from jax_paged_attn._split import put, to_host
 from jax_paged_attn.nn.parallel import placements
 
@@ -23,14 +25,18 @@ def gather_state(model: nnx.Module) -> nnx.State:
 
 
 def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
-    """The inverse of `gather_state`: all or part of one, ready for `nnx.update(model, ...)`."""
+    """The inverse of `gather_state`: all or part of one, ready for `nnx.update(model, ...)`.
+
+    The model may be an abstract one, from `nnx.eval_shape`.
+    """
+    _checks.instance("state", state, nnx.State)
     placed, own = placements(model), dict(nnx.to_flat_state(nnx.state(model)))
     result: list[Any] = []
     for path, variable in nnx.to_flat_state(state):
         name, value = ".".join(map(str, path)), variable[...]
         if path not in own:
             raise ValueError(f"state has {name}, which the model lacks")
-        now, placement = own[path][...], placed.get(path)
+        now, placement = own[path].get_value(), placed.get(path)
         if placement and placement.parts and value.ndim == now.ndim - 1:
             value = placement.arranged(to_host(value))
         if value.shape != now.shape:
@@ -38,5 +44,11 @@ def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
                 f"state has {name} as {list(variable[...].shape)}, which does not give the model's "
                 f"{list(now.shape)}"
             )
-        result.append((path, variable.replace(put(value, now.sharding))))
+        sharding = now.sharding
+        if placed and not isinstance(now, jax.Array):
+            mesh, spec = next(iter(placed.values())).split.mesh, []
+            if placement:
+                spec = [None] * (now.ndim - len(placement.shape)) + list(placement.spec)
+            sharding = jax.NamedSharding(mesh, jax.P(*spec))
+        result.append((path, variable.replace(put(value, sharding) if sharding else value)))
     return nnx.from_flat_state(result)

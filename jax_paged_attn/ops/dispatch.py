@@ -1,7 +1,9 @@
 """From a checked call to its result: what every attention operation ends with."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +11,11 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jax_paged_attn import _compat
+from jax_paged_attn._split import Split
+from jax_paged_attn._varying import varying_axes
 from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
-from jax_paged_attn.backends.reference import Reference
+from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.shards import on_each_shard
 from jax_paged_attn.backends.tiled import TiledBackend
 from pallas_kernels.formats import saturate
@@ -23,15 +27,24 @@ def run(backend: Backend, call: Call) -> Attended:
     if not len(call.q):
         out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), call.q.dtype)
         return Attended(out, jnp.zeros(call.q.shape[:2], jnp.float32) if call.return_lse else None)
-    if not isinstance(backend, TiledBackend | Reference):
+    if not backend._is_ours and not isinstance(backend, PallasBackend):
         call = _head_ids_in_mods(call)
-    with _compat.without_vma_checks():
+    with contextlib.nullcontext() if varying_axes(call) else _compat.without_vma_checks():
         out, lse = getattr(backend, call.batch.mode)(call)
     if call.return_lse and lse is None:
         raise TypeError(f"{type(backend).__name__} returned no lse, though return_lse is set")
     result = Attended(out, lse if call.return_lse else None)
     # The tiled kernels empty the padding rows themselves, which saves a pass over the output.
     return result if isinstance(backend, TiledBackend) else result.keep(call.batch.token_mask)
+
+
+def on_devices(
+    function: Callable[..., Any], backend: Backend, split: Split | None, call: Call, *kv: jax.Array
+) -> Any:
+    """`function(backend, call, *kv)` for each device's heads."""
+    if split is None and not backend._is_ours:  # In a user's `shard_map` it may have collectives.
+        return function(backend, call, *kv)
+    return on_each_shard(functools.partial(function, backend), split, call, *kv)
 
 
 def _head_ids_in_mods(call: Call) -> Call:
@@ -64,7 +77,7 @@ def _refuse_gradients(backend: Backend, *_: object) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def infer(backend: Backend, call: Call) -> Any:
     """The output, or `(output, lse)`."""
-    return on_each_shard(functools.partial(_infer, backend), call.cache._split, call)
+    return on_devices(_infer, backend, call.cache._split, call)
 
 
 def _infer(backend: Backend, call: Call) -> Any:

@@ -22,7 +22,7 @@ from jax_paged_attn.backends.tiled import TiledBackend, pages_of, sequences_of, 
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
-from jax_paged_attn.ops.dispatch import run
+from jax_paged_attn.ops.dispatch import on_devices, run
 from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import segment_of
@@ -57,8 +57,8 @@ def ragged_attention(
         dropout_rate: The share of attention weights that are zeroed; the rest are scaled up.
         dropout_rng: A PRNG key, needed if `dropout_rate` is above 0.
         implementation: Of the forward pass. The backward pass is tiled XLA.
-        mesh: Splits the heads over `head_axis`, as a cache's does. It is not needed where `q` shows
-            that its heads are split, which under `jit` only an Explicit axis does.
+        mesh: Splits the heads over `head_axis`, as a cache's does. It is not needed where the
+            heads of `q` are split over an Explicit axis.
         head_axis: An axis of `mesh`.
         **options: Those of `paged_attention`, but for its scales, `out_dtype` and `layer`.
 
@@ -108,14 +108,11 @@ def _dropout_seeds(key: jax.Array, heads: int, split: Split | None) -> jax.Array
 
 
 def _split_shown(q: Any, kv_heads: int) -> Split | None:
-    """The axis that the heads of `q` lie along, if it says so and KV heads can follow."""
-    sharding = jax.typeof(q).sharding if isinstance(q, jax.core.Tracer) else None
-    sharding = sharding or getattr(q, "sharding", None)
-    if not isinstance(sharding, jax.NamedSharding):
-        return None
+    """The Explicit axis that the heads of `q` lie along, if KV heads can follow."""
+    sharding = jax.typeof(q).sharding
     axis = (*sharding.spec, None, None)[1]
     if isinstance(axis, str) and divides(sharding.mesh.shape[axis], kv_heads, ()):
-        return Split(sharding.mesh, axis)
+        return Split((q.sharding if _checks.is_concrete(q) else sharding).mesh, axis)
     return None
 
 
@@ -191,7 +188,7 @@ def _paged(k: jax.Array, v: jax.Array, batch: Batch) -> tuple[KVCache, Batch]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attend(backend: Backend, split: Split | None, call: Call, k: jax.Array, v: jax.Array) -> Any:
-    return on_each_shard(functools.partial(_attend_shard, backend), split, call, k, v)
+    return on_devices(_attend_shard, backend, split, call, k, v)
 
 
 def _attend_shard(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:

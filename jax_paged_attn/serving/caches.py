@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jax_paged_attn._split import gathered
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.ops.copies import copy_pages
 
@@ -18,6 +19,11 @@ def kv_caches(caches: Any) -> list[KVCache]:
 
 def mesh_of(caches: Any) -> Any:
     return next((cache._split.mesh for cache in kv_caches(caches) if cache._split), None)
+
+
+def whole_logits(logits: jax.Array, caches: Any) -> jax.Array:
+    """A split model leaves its vocabulary split. Any other's sharding is its own affair."""
+    return logits if mesh_of(caches) is None else gathered(logits)
 
 
 def bytes_on_each_device(caches: Any) -> int:

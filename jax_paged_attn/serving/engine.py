@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import secrets
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -110,7 +110,8 @@ class Engine:
             num_speculative_tokens=num_speculative_tokens,
             least=hosts.least,
         )
-        hosts.check_same("the engine's options", lambda: (limits, prefix_caching, check_kv))
+        stored = [(cache_options or {}).get(name) for name in ("dtype", "k_scale", "v_scale")]
+        hosts.check_same("the engine's options", lambda: (limits, prefix_caching, check_kv, stored))
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
         self.max_model_len = limits.max_len
         seed = hosts.first(secrets.randbits(64))
@@ -174,8 +175,7 @@ class Engine:
 
     def add_request(self, token_ids: Tokens, params: SamplingParams | None = None) -> int:
         """Queues a prompt and returns the request's id."""
-        request = self._intake.request("token_ids", token_ids, params)
-        self._check_same([request])
+        (request,) = self._agreed(lambda: [self._intake.request("token_ids", token_ids, params)])
         with self._loop.transaction():
             self._loop.add(request)
         return request[0].request_id
@@ -273,14 +273,25 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"params has {len(each)} entries for {len(prompts)} prompts")
-        requests = [
-            self._intake.request(f"prompts[{i}]", p, each[i], i) for i, p in enumerate(prompts)
-        ]
-        self._check_same(requests)
-        return requests
+        make = self._intake.request
+        return self._agreed(
+            lambda: [make(f"prompts[{i}]", p, each[i], i) for i, p in enumerate(prompts)]
+        )
 
-    def _check_same(self, requests: list[list[Generation]]) -> None:
-        self._hosts.check_same("the requests", lambda: [first.identity() for first, *_ in requests])
+    def _agreed(self, make: Callable[[], list[list[Generation]]]) -> list[list[Generation]]:
+        """Every host takes the requests, or every host raises and is as it was before."""
+        first_id, requests = self._intake.next_id, None
+        try:
+            try:
+                requests = make()
+            finally:
+                self._hosts.check_same(
+                    "the requests", lambda: requests and [x[0].identity() for x in requests]
+                )
+        except Exception:
+            self._intake.next_id = first_id
+            raise
+        return requests
 
     @contextlib.contextmanager
     def _serving(self, requests: list[list[Generation]]) -> Iterator[None]:

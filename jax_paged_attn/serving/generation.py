@@ -64,7 +64,9 @@ class Generation:
     def identity(self) -> tuple[Any, ...]:
         """What it was asked to do, in a form whose `repr` is the same in any process."""
         embeds = [(position, row.tobytes()) for position, row in self.embeds.items()]
-        return self.tokens[: self.prompt_len], embeds, self.params, self.seed, sorted(self.stop_ids)
+        # Stops may have come from a set, whose order follows the process's hashes.
+        params = dataclasses.replace(self.params, stop=sorted(self.params.stop), stop_token_ids=())
+        return self.tokens[: self.prompt_len], embeds, params, self.seed, sorted(self.stop_ids)
 
     def append(self, token: int, logprob: float, sampling_logprob: float) -> None:
         self.logprobs.append(logprob)

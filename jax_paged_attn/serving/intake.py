@@ -1,7 +1,6 @@
 """From a caller's prompt to checked generations."""
 
 import hashlib
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,7 +33,7 @@ class Intake:
         hidden, logits = trace_step(weights.graph, weights.model_state, limits.page_size)
         self.embed_dtype, self._vocab_size = hidden.dtype, logits.shape[-1]
         self._embed_dim: int | None = None
-        self._ids = itertools.count()
+        self.next_id = 0
 
     def request(
         self, name: str, prompt: Any, params: SamplingParams | None, prompt_index: int | None = None
@@ -47,7 +46,7 @@ class Intake:
         tokens = self._tokens(name, prompt.token_ids if embedded else prompt)
         embeds = self._embeds(name, prompt, len(tokens)) if embedded else {}
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos)
-        request_id = next(self._ids)
+        request_id, self.next_id = self.next_id, self.next_id + 1
         seed = _mixed(self._seed, request_id) if params.seed is None else int(params.seed)
         siblings: list[Generation] = []
         for index in range(params.n):

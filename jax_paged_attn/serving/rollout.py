@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks
-from jax_paged_attn._split import Mesh, Split, gathered, indivisible
+from jax_paged_attn._split import Mesh, Split, indivisible
 from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.serving import sizing
-from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches
+from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches, whole_logits
 from jax_paged_attn.serving.request import SamplingParams
 from jax_paged_attn.serving.sampling import Knobs, sample
 from jax_paged_attn.serving.step import check_model, trace_step
@@ -58,6 +58,7 @@ def rollout(
         page_size: As for `Engine`.
         mesh: Splits the prompts, and so the result's rows, over `data_axis`. Each replica has its
             own pool, and the tokens are those without a mesh. A split model must have this mesh.
+            Leave it out for a model that is only split.
         data_axis: An axis of `mesh`, other than the model's `head_axis`.
     """
     check_model(model)
@@ -175,7 +176,7 @@ def _rollout(
 
     def draw(logits: jax.Array, progress: _Progress) -> _Progress:
         count, active, result, caches = progress
-        draws = as_on_one_device(sample, gathered(logits), knobs, jnp.full(rows, count))
+        draws = as_on_one_device(sample, whole_logits(logits, caches), knobs, jnp.full(rows, count))
         old = result.tokens, result.logprobs, result.sampling_logprobs
         new = [x.at[:, count].set(jnp.where(active, y, 0)) for x, y in zip(old, draws, strict=True)]
         going = active & (count + 1 < room) & ~jnp.isin(draws.tokens, np.array(stop_ids, np.int32))

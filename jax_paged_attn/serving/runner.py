@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_paged_attn._split import gathered
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import watching_writes
-from jax_paged_attn.serving.caches import can_copy, copy_everywhere
+from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits
 from jax_paged_attn.serving.limits import Limits
 from jax_paged_attn.serving.plan import Plan
 from jax_paged_attn.serving.progress import bar
@@ -181,7 +180,8 @@ def _step(
         hidden, caches = model(tokens, caches, batch, **embeds)
 
     counts = batch.positions[rows] + 1 - words[:, 0]
-    drawn = sample(gathered(model.logits(hidden[rows])), Knobs.unpack(words[:, 1:]), counts)
+    logits = whole_logits(model.logits(hidden[rows]), caches)
+    drawn = sample(logits, Knobs.unpack(words[:, 1:]), counts)
     bits = jnp.stack([lax.bitcast_convert_type(field, jnp.int32) for field in drawn])
     padded = jnp.pad(bits, ((0, 0), (0, previous.shape[1] - len(rows))))
     return padded, jax.tree.leaves((caches, table))

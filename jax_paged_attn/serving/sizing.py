@@ -57,9 +57,10 @@ def choose_limits(
             max_seqs=seqs,
             max_len=asked,
         )
-        pages = least(pages)
     else:
         pages = _checks.integer("num_pages", num_pages)
+    agreed = least(pages)  # On every host, even one that was given a number.
+    pages = agreed if num_pages is None else pages
     limits = Limits(
         num_pages=pages,
         page_size=size,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jax_paged_attn._split import put
+from jax_paged_attn._split import put, to_host
 from jax_paged_attn.nn.parallel import placements
 from jax_paged_attn.serving.projections import kernels_to_transpose, put_kernels_first
 
@@ -29,7 +29,8 @@ class Weights:
         self._placements = {".".join(map(str, path)): x for path, x in placements(model).items()}
         self.home = _home(arrays) if mesh is None else NamedSharding(mesh, PartitionSpec())
         self._transposed = kernels_to_transpose(model, arrays, self.home.device_set)
-        self.arrays = [self._flip(i, self.settle(x)) for i, x in enumerate(arrays)]
+        placed = map(self._placed, self._places, arrays)
+        self.arrays = [self._flip(i, self.settle(x)) for i, x in enumerate(placed)]
         nodes = jax.tree.leaves(
             self.model_state, is_leaf=lambda node: isinstance(node, nnx.Variable)
         )
@@ -47,6 +48,11 @@ class Weights:
     def _flip(self, place: int, x: jax.Array) -> jax.Array:
         """Between the model's layout of an array and the engine's, either way."""
         return x.T if place in self._transposed else x
+
+    def _placed(self, name: str, x: Any) -> Any:
+        """Splits a parameter that has the shape that it has without a mesh."""
+        placement = self._placements.get(name)
+        return placement.place(x) if placement and jnp.shape(x) == placement.plain_shape else x
 
     def settle(self, x: Any) -> jax.Array:
         """Leaves an array as it is if it is on the weights' devices, and else copies it to each."""
@@ -83,14 +89,14 @@ class Weights:
                 raise ValueError(f"state has {name}, which the model lacks")
             old = self.arrays[place]
             shape = old.shape[::-1] if place in self._transposed else old.shape
-            placement = self._placements.get(name)
-            is_plain = placement is not None and jnp.shape(new) == placement.plain_shape
-            if (jnp.shape(new) != shape and not is_plain) or jnp.result_type(new) != old.dtype:
+            placement, given, new = self._placements.get(name), new, self._placed(name, new)
+            if placement and placement.parts and jnp.ndim(new) == old.ndim - 1:  # Stacked layers.
+                new = placement.arranged(to_host(new))
+            if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
                 raise ValueError(
-                    f"state has {name} as {jnp.result_type(new)}{list(jnp.shape(new))}, "
+                    f"state has {name} as {jnp.result_type(given)}{list(jnp.shape(given))}, "
                     f"but the model has {old.dtype}{list(shape)}"
                 )
-            new = placement.place(new) if placement and is_plain else new
             arrays[place] = self._flip(place, put(new, old.sharding))
         return arrays
 

@@ -46,6 +46,10 @@ def host(rank, port, folder):
     unseeded = engine.generate([[3]], jpa.SamplingParams(temperature=5, max_tokens=8))
     with pytest.raises(ValueError, match="the requests differ between processes"):
         engine.add_request([1 + rank])
+    for prompts in [[1]] * (1 + rank), [[1] * rank]:  # In number; and one host's is refused.
+        with pytest.raises(ValueError, match="the requests differ between processes"):
+            engine.generate(prompts)
+    engine.abort(engine.add_request([1]))  # Their ids and seeds still agree.
 
     psutil.virtual_memory = lambda: types.SimpleNamespace(available=2 ** (32 + rank))
     checked = jpa.Engine(engine._model, **SIZES | {"max_num_seqs": 2**10}, check_kv=True)

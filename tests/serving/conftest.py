@@ -1,7 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.serving.toy")
-from tests.serving.toy import WIDTH, Toy, make_engine  # noqa: E402
+from tests.serving.toy import WIDTH, Toy, make_engine
 
 
 @pytest.fixture(scope="session")
