@@ -19,7 +19,7 @@ EXAMPLES = [
         code,
         id=f"{page.stem}-{i}",
         marks=[pytest.mark.slow]
-        if "jpa.LLM(" in code or page.stem in ("serving", "sharding")
+        if "jpa.LLM(" in code or page.stem in ("serving", "sharding", "mla", "migrating")
         else [],
     )
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

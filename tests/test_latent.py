@@ -157,12 +157,14 @@ def test_batch_invariance(backend):
     assert conforms(backend, together)[0][7].tobytes() == conforms(backend, alone)[0][0].tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rope_dim", [0, 3])
 def test_xla_takes_any_widths(rope_dim):
     shapes = latents.shapes(3, 10, rope_dim, page_size=5, dtype=jnp.float32)
     conforms("xla", latents.random(shapes, [(13, 33), (1, 90)]))
 
 
+@pytest.mark.slow
 def test_unequal_scales_do_not_overflow_float16():
     scenario = latents.random(latents.shapes(dtype=jnp.float16), [(2, 9)])
     *q, cache, batch = paged(scenario)

@@ -169,7 +169,7 @@ EMPTY = jpa.Batch.create([0], [0], [[]], page_size=4, max_tokens=1)
         (lambda: plot_mask(EMPTY), ValueError, "no queries"),
         (lambda: plot_mask(BATCH, head=2, sinks=[0, 0]), ValueError, "heads 0 to 1"),
         (lambda: plot_mask(BATCH, sliding_window=0), ValueError, "sliding_window"),
-        (lambda: plot_mask(BATCH, window=2), TypeError, "'window'"),
+        (lambda: plot_mask(BATCH, window=2), TypeError, "window is not an option"),
         (lambda: plot_timeline([]), ValueError, "steps is empty"),
         (lambda: plot_timeline([jpa.EngineStats()]), TypeError, "must be a StepRecord"),
     ],

@@ -51,7 +51,9 @@ def tiling(request, monkeypatch):
         monkeypatch.setattr(jpa.backends.call, "find_target", lambda *_: target)
 
 
-@pytest.mark.parametrize(("top_k", "is_causal"), [(24, True), (100, False)])
+@pytest.mark.parametrize(
+    ("top_k", "is_causal"), [(24, True), pytest.param(100, False, marks=pytest.mark.slow)]
+)
 def test_the_indexer_picks_what_float64_picks(tiling, top_k, is_causal):
     scenario = latents.random(KEYS, LENGTHS)
     weights = weights_for(scenario, np.random.default_rng(0).standard_normal)
@@ -74,6 +76,7 @@ def test_ties_go_to_the_lower_position():
     )
 
 
+@pytest.mark.slow
 def test_the_indexer_reads_nothing_behind_a_window():
     scenario = latents.random(KEYS, [(1, 600)])
     weights = weights_for(scenario, np.random.default_rng(0).standard_normal)
@@ -133,6 +136,7 @@ def test_attention_over_indices(backend, names):
     oracle.assert_matches(scenario, *result, scale=SCALE, mask=as_mask(indices, 1200), **chosen)
 
 
+@pytest.mark.slow
 def test_keys_that_were_not_chosen_are_not_read():
     scenario, indices = latents.random(LATENTS, [(2, 900)]), np.tile([5, 700, -1], (48, 1))
     unread = np.where(np.isin(np.arange(900), [5, 700])[:, None, None], scenario.k[0], np.nan)
