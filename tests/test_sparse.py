@@ -48,7 +48,7 @@ def tiling(request, monkeypatch):
     """The tiles that the indexer has on a GPU or TPU, on any device."""
     if request.param == "accelerator":
         target = jpa.backends.target.Target("gpu", "any")
-        monkeypatch.setattr(jpa.backends.call, "find_target", lambda *_: target)
+        monkeypatch.setattr(jpa.backends.call, "target_of", lambda *_: target)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def only_one(ref: Any, step: jax.Array) -> Any:
     """`ref.at[0]`, at an address that seems to depend on a loop's `step`, which is not negative.
 
     A latent takes 36 wgmma descriptors. The compiler would compute them all before the loop, and
-    spill them.
+    spill them. And a literal index does not lower through `run_state`.
     """
     return ref.at[jnp.minimum(step, 0)]
 

@@ -86,7 +86,7 @@ class Ring(abc.ABC):
         self._for_each_strip(functools.partial(self._widen_v, slot, start))
         if self.config.arch.wgmma:
             plgpu.commit_smem()  # Rule 3, for the wgmma and for the slot's next copy.
-        return self.memory.wide_k.at[0], self.memory.wide_v.at[0]
+        return only_one(self.memory.wide_k, slot), only_one(self.memory.wide_v, slot)
 
     def _widen_k(self, slot: jax.Array) -> None:
         for offset in range(0, self.config.block_kv, ROWS):
