@@ -79,12 +79,12 @@ def mla_attention(
     Returns:
         The output, or `(output, lse)`.
     """
-    call = describe_latent_call(q_latent, q_rope, cache, batch, scale, indices, options)
+    call = _describe(q_latent, q_rope, cache, batch, scale, indices, options)
     check_reads(call.cache, batch, window=call.local_window_size)
     return infer(select(implementation, call), call)
 
 
-def describe_latent_call(
+def _describe(
     q_latent: Any,
     q_rope: Any,
     cache: LatentCache,

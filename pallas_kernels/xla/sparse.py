@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import LOWEST, Attended, Softmax
-from pallas_kernels.tiles import Sequences, Tile, Tiles, plan_tiles
+from pallas_kernels.tiles import Sequences, Tile, plan_tiles
 from pallas_kernels.variant import At, Variant
 from pallas_kernels.xla.block import Config
 
@@ -22,7 +22,7 @@ def attend_chosen(
 ) -> Attended:
     """Takes `block_q` rows in a trip, whichever sequences they are from. Padding rows are empty."""
     (tokens, heads, _), width = q.shape, min(config.block_q, len(q))
-    tiles: Tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=1)  # One for each real row.
+    tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=1)  # One for each real row.
     every = tiles.all()
 
     def attend(tile: Tile) -> Attended:
