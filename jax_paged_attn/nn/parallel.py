@@ -30,6 +30,17 @@ class _Placed(nnx.Module):
         self.placements = (*self.placements, (name, placement))
         return nnx.Param(placement.place(plain[...]))
 
+    def _weight(self, name: str) -> jax.Array:
+        """A split parameter. Inside a `shard_map`, a whole one would count once for each device."""
+        placement, value = dict(self.placements)[name], getattr(self, name)[...]
+        split = placement.split
+        if split.in_view < split.size and value.shape == placement.shape:
+            raise ValueError(
+                f"this shard_map has all of a layer's {name} on each device of {split.axis!r}; "
+                "pass its state as an argument, with in_specs from the arrays' shardings"
+            )
+        return value
+
 
 class SplitColumns(_Placed):
     """An `nnx.Linear` whose outputs are `parts`, each split over the devices. No collective."""
@@ -43,7 +54,7 @@ class SplitColumns(_Placed):
         """Each part's `[tokens, columns]`. A unit that several devices hold comes once for each."""
         weights = []
         for name, placement in self.placements:
-            value = getattr(self, name)[...]
+            value = self._weight(name)
             # `nnx.update` may have brought the state of a model without a mesh.
             weights.append(
                 placement.place(value) if value.shape == placement.plain_shape else value
@@ -61,7 +72,7 @@ class SplitRows(_Placed):
         self.bias = self._place(split, "bias", linear.bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _rows(self.split, self.precision, x.astype(self.dtype), self.kernel[...])
+        y = _rows(self.split, self.precision, x.astype(self.dtype), self._weight("kernel"))
         return y if self.bias is None else y + self.bias[...].astype(self.dtype)
 
 
@@ -81,11 +92,11 @@ class SplitEmbed(_Placed):
         self.embedding = self._place(split, "embedding", embed.embedding, dim=0)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return _look_up(self.split, ids, self.embedding[...])
+        return _look_up(self.split, ids, self._weight("embedding"))
 
     def logits(self, hidden: jax.Array, precision: str | None) -> jax.Array:
         """In float32. They stay split, but inside a `shard_map` each device gets them all."""
-        return _logits(self.split, precision, hidden, self.embedding[...])
+        return _logits(self.split, precision, hidden, self._weight("embedding"))
 
 
 def replicate_the_rest(module: nnx.Module, split: Split) -> None:
@@ -114,11 +125,6 @@ def _columns(
     start, stop = edges[parts.start], edges[parts.stop]
 
     def project(x: jax.Array, weights: Any) -> list[jax.Array]:
-        if len(weights[0]) != 1:
-            raise ValueError(
-                f"this shard_map has all of a layer's weights on each device of {split.axis!r}; "
-                "pass its state as an argument, with in_specs from the arrays' shardings"
-            )
         kernel, *bias = (_tied(placement, w[0])[..., start:stop].astype(dtype) for w in weights)
         y = sum(bias, jnp.dot(x.astype(dtype), kernel, precision=precision))
         return jnp.split(y, edges[parts.start + 1 : parts.stop] - start, axis=-1)

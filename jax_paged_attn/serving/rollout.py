@@ -68,27 +68,35 @@ def rollout(
         raise ValueError("rollout cannot see stop strings on the device; use stop_token_ids")
     if params.seed is not None:
         raise ValueError("rollout draws from key, so params.seed must be None")
-    size, replicas = sizing.page_size_of(page_size), Split.of(mesh, data_axis, "data_axis")
+    size = sizing.page_size_of(page_size)
     tokens, lengths = _checked_prompts(model, tokens, lengths, size)
     eos = () if params.ignore_eos else _checks.id_set("eos_token_ids", eos_token_ids)
-    if replicas is not None:
-        _check_replicas(model, replicas, len(tokens), size)
+    replicas = None if mesh is None else _replicas(model, mesh, data_axis, len(tokens), size)
     graph, state = nnx.split(model)
     stop_ids = (*params.stop_token_ids, *eos)
     return _on_replicas(graph, params, stop_ids, size, replicas, state, tokens, lengths, key)
 
 
-def _check_replicas(model: Any, replicas: Split, prompts: int, page_size: int) -> None:
-    if prompts % replicas.in_view:
-        raise indivisible(f"mesh axis {replicas.axis!r}", replicas.size, None, {"prompts": prompts})
+def _replicas(model: Any, mesh: Mesh, axis: str, prompts: int, page_size: int) -> Split:
     caches = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
-    for split in {cache._split for cache in kv_caches(caches)} - {None}:
-        if split and (split.mesh != replicas.mesh or split.axis == replicas.axis):
+    splits = {cache._split for cache in kv_caches(caches) if cache._split}
+    for split in splits:
+        if split.mesh == mesh and (axis == split.axis or len(mesh.axis_names) == 1):
             raise ValueError(
-                f"the model is split over {split.axis!r} of {dict(split.mesh.shape)}, so data_axis "
-                f"must be another axis of that mesh; got {replicas.axis!r} of "
-                f"{dict(replicas.mesh.shape)}"
+                f"data_axis is {axis!r}, but must be an axis of {dict(mesh.shape)} other than the "
+                f"model's {split.axis!r}; leave out mesh for a model that is only split"
             )
+    replicas = Split.of(mesh, axis, "data_axis")
+    assert replicas is not None
+    for split in splits:
+        if split.mesh != mesh:
+            raise ValueError(
+                f"mesh is {mesh}, but the model is split over {split.mesh}; give both one mesh, "
+                "with the same devices and axis types"
+            )
+    if prompts % replicas.in_view:
+        raise indivisible(f"mesh axis {axis!r}", replicas.size, None, {"prompts": prompts})
+    return replicas
 
 
 def _checked_prompts(model: Any, tokens: Any, lengths: Any, page_size: int) -> tuple[Any, Any]:

@@ -55,7 +55,7 @@ def roll_out(prompts, model_mesh=None, **options):
     return jax.eval_shape(run, np.ones((prompts, 2), np.int32), np.ones(prompts, np.int32))
 
 
-def with_the_whole_cache(function):
+def with_everything_whole(function):
     return jax.shard_map(function, mesh=mesh(model=2), in_specs=jax.P(), out_specs=jax.P())
 
 
@@ -101,8 +101,14 @@ MISTAKES = {
     r"data_axis is 'data', but the mesh has axes \{'model': 2\}": (
         lambda: roll_out(2, mesh=mesh(model=2))
     ),
-    r"data_axis must be another axis": (
-        lambda: roll_out(2, mesh(model=2), mesh=mesh(model=2), data_axis="model")
+    r"data_axis is 'model', but must be an axis .* other than the model's 'model'": (
+        lambda: roll_out(2, both := mesh(data=2, model=2), mesh=both, data_axis="model")
+    ),
+    r"data_axis is 'data'.* leave out mesh for a model that is only split": (
+        lambda: roll_out(2, mesh(model=2), mesh=mesh(model=2))
+    ),
+    r"'data': 2.* but the model is split over .* give both one mesh": (
+        lambda: roll_out(2, mesh(model=2), mesh=mesh(data=2, model=2))
     ),
     r"so its cache must be too": (
         lambda: layer(num_heads=4, mesh=mesh(model=2)).init_cache(**SIZES, mesh=mesh(model=4))
@@ -110,7 +116,7 @@ MISTAKES = {
     r"q has its heads split over mesh axis 'model'.* give the cache mesh=": with_only_q_split,
     r"its cache is not split likewise": call_with_a_plain_cache,
     r"with cache.specs in in_specs": (
-        lambda: attend(8, cache(mesh=mesh(model=2)), with_the_whole_cache)
+        lambda: attend(8, cache(mesh=mesh(model=2)), with_everything_whole)
     ),
     r"the mesh in context is \{'model': 4\}, but mesh= was \{'model': 2\}": in_another_mesh,
 }
@@ -120,6 +126,23 @@ MISTAKES = {
 def test_a_mistake_is_named_with_its_numbers(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: model.embed(jnp.zeros(3, jnp.int32)),
+        lambda model: model.logits(jnp.zeros((3, 8))),
+        lambda model: model.layers[0].gate_up(jnp.zeros((3, 8))),
+        lambda model: model.layers[0].down(jnp.zeros((3, 6))),
+    ],
+    ids=["embed", "logits", "columns", "rows"],
+)
+def test_whole_weights_in_a_shard_map_are_refused(use):
+    """They would give a vocabulary twice as wide, or twice a projection's sum."""
+    model = nnx.eval_shape(lambda: decoder(2, num_heads=2, num_kv_heads=2, intermediate_size=6))
+    with pytest.raises(ValueError, match=r"all of a layer's \w+ on each device of 'model'"):
+        jax.eval_shape(with_everything_whole(use), model)
 
 
 def test_a_mesh_must_be_a_mesh():

@@ -49,7 +49,9 @@ def host(rank, port, folder):
     for prompts in [[1]] * (1 + rank), [[1] * rank]:  # In number; and one host's is refused.
         with pytest.raises(ValueError, match="the requests differ between processes"):
             engine.generate(prompts)
-    engine.abort(engine.add_request([1]))  # Their ids and seeds still agree.
+    # Their ids and seeds still agree, and the order of stops does not matter.
+    stops = jpa.SamplingParams(stop_token_ids=[1 + rank, 2 - rank])
+    engine.abort(engine.add_request([1], stops))
 
     psutil.virtual_memory = lambda: types.SimpleNamespace(available=2 ** (32 + rank))
     checked = jpa.Engine(engine._model, **SIZES | {"max_num_seqs": 2**10}, check_kv=True)

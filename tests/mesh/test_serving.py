@@ -130,7 +130,7 @@ def assert_same_rollout(got):
 
 @pytest.mark.parametrize(
     ("data", "model", "kind", "name"),
-    [(4, 1, AUTO, "xla"), (2, 4, EXPLICIT, "reference")],
+    [(4, 1, AUTO, "xla"), (2, 2, AUTO, "reference"), (2, 4, EXPLICIT, "reference")],
 )
 @on_eight_devices
 def test_replicas_roll_out_the_same_tokens(data, model, kind, name):
