@@ -109,6 +109,25 @@ def test_a_layer_in_a_users_shard_map_and_with_a_plain_state_or_only_a_split_cac
 
 
 @on_eight_devices
+def test_gradients_taken_inside_a_users_shard_map():
+    mesh = make_mesh(model=4)
+    plain, split = layers(mesh)
+
+    def descend(graph, state):
+        def loss(state):
+            y, _ = nnx.merge(graph, state)(X, None, jpa.Batch.unpaged([7, 4], max_tokens=12))
+            return jnp.sin(y).sum()
+
+        return jax.tree.map(lambda w, g: w - 0.1 * g, state, jax.grad(loss)(state))
+
+    graph, state = nnx.split(split)
+    specs = jax.tree.map(lambda x: x.sharding.spec, state)
+    step = jax.shard_map(descend, mesh=mesh, in_specs=(P(), specs), out_specs=specs)
+    nnx.update(split, jax.jit(step)(graph, state))
+    close(jpa.nn.gather_state(split), jax.jit(descend)(*nnx.split(plain)), atol=5e-5)
+
+
+@on_eight_devices
 def test_layers_scanned_over_a_stacked_cache_under_set_mesh():
     def run(mesh):
         @nnx.vmap
