@@ -39,8 +39,8 @@ def attend(backend, operands, **options):
     return tuple(map(np.asarray, jpa.mla_attention(*operands, **options)))
 
 
-def compile_latent(chip, batch, heads, latent_dim, rope_dim, dtype, **options):
-    """A write and then attention, with the cache donated."""
+def latent_step(batch, heads, latent_dim, rope_dim, dtype, **options):
+    """A jitted write and attention, with the cache donated, and then its arguments."""
     sizes = {"latent_dim": latent_dim, "rope_dim": rope_dim, "page_size": batch.page_size}
     cache = jax.eval_shape(lambda: jpa.LatentCache.create(num_pages=8192, dtype=dtype, **sizes))
     wide = dtype if cache.dtype.itemsize > 1 else "bfloat16"
@@ -50,4 +50,8 @@ def compile_latent(chip, batch, heads, latent_dim, rope_dim, dtype, **options):
         cache = jpa.write_latent(cache, *(x[:, 0] for x in q), batch)
         return cache, jpa.mla_attention(*q, cache, batch, scale=SCALE, **options)
 
-    return compile_for(chip, jax.jit(step, donate_argnums=0), cache, batch, *q)
+    return jax.jit(step, donate_argnums=0), cache, batch, *q
+
+
+def compile_latent(chip, *args, **options):
+    return compile_for(chip, *latent_step(*args, **options))

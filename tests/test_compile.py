@@ -48,13 +48,18 @@ def abstract_model(config, dtype=jnp.bfloat16):
     return nnx.eval_shape(lambda: jpa.models.Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
 
 
-def compile_step(chip, config, batch, num_pages=512, dtype=jnp.bfloat16):
+def model_step(config, batch, num_pages=512, dtype=jnp.bfloat16):
+    """The jitted step, and then its arguments."""
     model = abstract_model(config, dtype)
     caches = jax.eval_shape(
         lambda: model.init_caches(num_pages=num_pages, page_size=batch.page_size)
     )
     ids = np.zeros(batch.max_tokens, np.int32)
-    return compile_for(chip, jpa.make_step(model), nnx.state(model), ids, caches, batch)
+    return jpa.make_step(model), nnx.state(model), ids, caches, batch
+
+
+def compile_step(chip, *args, **options):
+    return compile_for(chip, *model_step(*args, **options))
 
 
 @pytest.fixture
