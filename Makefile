@@ -2,12 +2,14 @@
 #   EXTRAS=cuda or EXTRAS=tpu  installs jax for that accelerator
 #   PYTHON, VENV, PINS         choose the interpreter, the environment's folder and versions
 #   TESTS                      replaces the selection that pytest gets
+#   COMPILERS=gpu or =tpu      has test-all install and require only that compiler
 
 PYTHON ?= python3
 EXTRAS ?=
 PINS ?=
 VENV ?= .venv$(EXTRAS:%=-%)
 TESTS ?= -m "not slow"
+COMPILERS ?= tpu gpu
 # One process at a time can hold a TPU.
 JOBS ?= $(if $(filter tpu,$(EXTRAS)),0,2)
 
@@ -15,7 +17,8 @@ comma := ,
 INSTALL = --editable ".[models,test$(EXTRAS:%=$(comma)%)]" $(PINS)
 # The TPU and GPU compilers, which need no chip. Keep them out of an environment that runs models:
 # on a machine without a TPU, libtpu looks for a cloud metadata server unless told not to.
-COMPILERS = "jax[tpu]==0.11.2" jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 \
+PINS_tpu = "jax[tpu]==0.11.2"
+PINS_gpu = jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 \
 	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
 
 .PHONY: demo test test-all lint notebooks env
@@ -32,7 +35,9 @@ test: env
 
 # The slow tests and both compilers too. Needs x86-64 Linux, Python 3.12 and 24 GB of memory.
 test-all:
-	REQUIRE_COMPILERS=1 $(MAKE) test VENV=.venv-compilers PINS='$(COMPILERS) $(PINS)' \
+	$(if $(EXTRAS),,JAX_PLATFORMS=cpu) REQUIRE_COMPILERS='$(COMPILERS)' \
+		$(MAKE) test VENV=.venv-compilers \
+		PINS='$(foreach kind,$(COMPILERS),$(or $(PINS_$(kind)),$(error no compiler $(kind)))) $(PINS)' \
 		TESTS='$(if $(filter file,$(origin TESTS)),,$(TESTS))'
 
 # Runs the notebooks, or those in NOTEBOOKS, and stores their outputs.

@@ -10,11 +10,15 @@ from jax_paged_attn.diagnostics import chips
 
 
 def require(chip):
-    """Without the chip's compiler a test skips, but in CI it fails."""
-    if chip != "cpu" and jax.default_backend() != "cpu":
-        pytest.skip("compiling for absent chips needs JAX_PLATFORMS=cpu")
-    if reason := chips.missing_compiler(chip):
-        (pytest.fail if os.environ.get("REQUIRE_COMPILERS") else pytest.skip)(reason)
+    """Without the chip's compiler a test skips, unless REQUIRE_COMPILERS names its kind."""
+    reason = chips.missing_compiler(chip)
+    if not reason and chip != "cpu" and jax.config.jax_platforms != "cpu":
+        reason = "compiling for absent chips needs JAX_PLATFORMS=cpu"
+        if jax.default_backend() != "cpu":
+            pytest.skip(reason)
+    if reason:
+        kind = "tpu" if chip in chips.TPUS else "gpu"
+        (pytest.fail if kind in os.environ.get("REQUIRE_COMPILERS", "") else pytest.skip)(reason)
 
 
 def targeting(chip):
