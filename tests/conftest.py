@@ -11,6 +11,11 @@ from pallas_kernels.gpu.config import ARCHS
 pytest.register_assert_rewrite("tests.oracle", "tests.serving.toy")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.stem not in ("test_smollm2", "test_notebooks"))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class XLAForAccelerators(jpa.backends.XLA):
     """The tiling that `xla` has on a GPU or TPU, on any device."""

@@ -1,5 +1,6 @@
 """A real model, against transformers' greedy continuations in float32. It downloads 270 MB."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -50,21 +51,19 @@ def test_golden_tokens_in_chunks_of_16_with_drafts():
     assert llm.engine.stats.accepted_draft_tokens > 0
 
 
+@functools.cache
+def generate_in_bfloat16(implementation):
+    prompts = [CASES[1]["prompt_ids"], CASES[5]["prompt_ids"][:5]]
+    model = jpa.models.from_pretrained(GOLDEN["model"], jnp.bfloat16, implementation)
+    engine = jpa.Engine(model, num_pages=4, page_size=32, max_num_seqs=2, max_num_batched_tokens=16)
+    return engine.generate(prompts, jpa.SamplingParams(temperature=0, max_tokens=3))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True)
 def test_the_kernels_generate_what_xla_does_in_bfloat16(backend):
     """All 30 layers, through a prefill step, a mixed step and decode steps."""
-    prompts = [CASES[1]["prompt_ids"], CASES[5]["prompt_ids"][:5]]
-    params = jpa.SamplingParams(temperature=0, max_tokens=3)
-
-    def generate(implementation):
-        model = jpa.models.from_pretrained(GOLDEN["model"], jnp.bfloat16, implementation)
-        engine = jpa.Engine(
-            model, num_pages=4, page_size=32, max_num_seqs=2, max_num_batched_tokens=16
-        )
-        return engine.generate(prompts, params)
-
-    got, want = generate(backend), generate("xla")
+    got, want = generate_in_bfloat16(backend), generate_in_bfloat16("xla")
     assert got[0].token_ids == CASES[1]["new_ids"][:3]
     for a, b in zip(got, want, strict=True):
         assert a.token_ids == b.token_ids
