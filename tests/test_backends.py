@@ -174,6 +174,23 @@ def test_few_cpu_threads_do_not_deadlock_the_gpu_interpreter(backend, monkeypatc
     oracle.assert_matches(scenario, out, None)
 
 
+@pytest.mark.parametrize("backend", ["mosaic_tpu"], indirect=True)
+@pytest.mark.parametrize("call", ["write_kv", "paged_attention", "ragged_attention"])
+@on_cpu
+def test_an_eager_call_waits_for_the_interpreter(backend, call):
+    """Or else the operations that follow fill jax's queue, and the interpreter's cannot start."""
+    shapes = Shapes(1, 1, 128, 128, max_tokens=16, max_seqs=1, mode="decode")
+    scenario = Scenario.random(shapes, [(1, 1)])
+    (q, cache, batch), (k, v) = scenario.paged(), scenario.new_kv()
+    x, square = q if call == "paged_attention" else k, jnp.eye(2048)
+    pending = jax.jit(lambda x, square: x * (square @ square).max().astype(x.dtype))
+    for _ in range(4):  # Once it has compiled, the call starts before its input is ready.
+        x = pending(x, square)
+        before = {"write_kv": (cache, x, v), "paged_attention": (x, cache)}.get(call, (q, x, v))
+        result = getattr(jpa, call)(*before, batch, implementation=backend)
+        assert all(leaf.is_ready() for leaf in jax.tree.leaves(result))
+
+
 PLANTED = {
     # The prefetch runs one block too far ahead, into the slot that is being read.
     "MosaicTPU": """

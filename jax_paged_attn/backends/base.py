@@ -1,7 +1,7 @@
 """The interface that every backend implements."""
 
 import abc
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 from jaxtyping import Array, Float
@@ -48,6 +48,10 @@ class Backend(abc.ABC):
         """Whether its attention is all this package's, and so knows about meshes."""
         methods = self.extend, self.decode, self.mixed
         return all(getattr(x, "__module__", "").startswith("jax_paged_attn.") for x in methods)
+
+    def _settled(self, result: Any) -> Any:
+        """A jitted operation's result, once it is safe to hand to the caller."""
+        return result
 
     def _write(
         self, pools: Pair, rows: Pair, slots: jax.Array, form: PageFormat, target: Target

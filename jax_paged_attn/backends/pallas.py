@@ -1,7 +1,9 @@
 """What the two Pallas backends share."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import jax
 
 from jax_paged_attn import _checks
 from jax_paged_attn.backends.call import OPTIONS, Call
@@ -44,6 +46,10 @@ class PallasBackend(TiledBackend):
             if mod and (reason := mods.why_not_in_a_kernel(mod, takes_scores=name == "score_mod")):
                 return f"{name} {reason}"
         return None
+
+    def _settled(self, result: Any) -> Any:
+        """An interpreter runs jax operations, and hangs if the caller's fill the queue first."""
+        return jax.block_until_ready(result) if self.interpret else result
 
     def _can_decode(self, call: Call) -> bool:
         """A mask or a bias is read in blocks of rows, which only prefill has."""

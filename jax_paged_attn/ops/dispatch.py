@@ -73,10 +73,14 @@ def _refuse_gradients(backend: Backend, *_: object) -> Any:
     )
 
 
-# Under an outer jit this also lets a model's layers share one trace and one lowering.
-@functools.partial(jax.jit, static_argnums=0)
 def infer(backend: Backend, call: Call) -> Any:
     """The output, or `(output, lse)`."""
+    return backend._settled(_infer_everywhere(backend, call))
+
+
+# Under an outer jit this also lets a model's layers share one trace and one lowering.
+@functools.partial(jax.jit, static_argnums=0)
+def _infer_everywhere(backend: Backend, call: Call) -> Any:
     return on_devices(_infer, backend, call.cache._split, call)
 
 

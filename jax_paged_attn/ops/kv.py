@@ -79,7 +79,7 @@ def write_heads(
             # Or else XLA may compute them once for each use, and round them in two ways.
             k, v = lax.optimization_barrier((gathered(k), gathered(v)))
         _report(watcher, cache, k, v, layer)
-    return _write(backend, target, cache, k, v, batch.slots, layer)
+    return backend._settled(_write(backend, target, cache, k, v, batch.slots, layer))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

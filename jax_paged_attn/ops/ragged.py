@@ -72,7 +72,8 @@ def ragged_attention(
             raise ValueError(f"dropout_rate is {rate}, so dropout_rng is needed")
         seeds = _dropout_seeds(dropout_rng, q.shape[1], split)
         call = dataclasses.replace(call, dropout_rate=rate, dropout_seeds=seeds)
-    return _attend(select(implementation, call), split, _unpaged(call, batch), k, v)
+    backend = select(implementation, call)
+    return backend._settled(_attend(backend, split, _unpaged(call, batch), k, v))
 
 
 def attention_weights(
