@@ -7,6 +7,7 @@ import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import ARCHS
+from tests import codegen
 
 pytest.register_assert_rewrite("tests.oracle", "tests.serving.toy")
 
@@ -58,16 +59,19 @@ MAIN_BACKENDS = [
 
 @pytest.fixture(params=BACKENDS)
 def backend(request, capfd):
-    backend = make_backend(request.param)
-    # An interpreted kernel spends its time compiling the host code around its callbacks.
-    level = jax.config.jax_optimization_level
-    if getattr(backend, "interpret", False):
-        jax.config.update("jax_optimization_level", "O0")
-    yield backend
+    yield make_backend(request.param)
     jax.effects_barrier()
-    jax.config.update("jax_optimization_level", level)
     # Before jax 0.12 the interpreters only print a race.
     assert "RACE DETECTED" not in "".join(capfd.readouterr())
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """The `xla` backend and tests marked `optimized` get the code that users get."""
+    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    optimized = params.get("backend") == "xla" or request.node.get_closest_marker("optimized")
+    with codegen.compiling(quickly=not optimized):
+        yield
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ def test_compile_reports_a_refusal(capsys):
     assert re.search("compiles +no: mosaic_tpu cannot serve", capsys.readouterr().out)
 
 
+@pytest.mark.optimized
 def test_compile_notices_a_copied_cache(monkeypatch):
     honest = compiler.write_kv
 

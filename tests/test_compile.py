@@ -145,6 +145,7 @@ def assert_pool_is_not_copied(build):
         *(pytest.param(c, "bfloat16", marks=pytest.mark.slow) for c in ("v6e", "sm_90a")),
     ],
 )
+@pytest.mark.optimized
 def test_the_steps_temporary_memory_does_not_grow_with_the_pool(chip, dtype):
     batch, model = padded_batch(256, 16, 1024), config(192, 256, 3, 3, 256)
     assert_pool_is_not_copied(lambda pages: compile_step(chip, model, batch, pages, dtype))
@@ -172,6 +173,7 @@ def copy_then_attend(layer, x, cache, batch):
 @pytest.mark.parametrize(
     "chip", ["cpu", *(pytest.param(c, marks=pytest.mark.slow) for c in ("v5e", "sm_90a"))]
 )
+@pytest.mark.optimized
 def test_loops_and_copies_update_the_pool_in_place(chip, program):
     layer = jpa.nn.PagedAttention(128, num_heads=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     graph, state = nnx.split(layer)
@@ -188,6 +190,7 @@ def test_loops_and_copies_update_the_pool_in_place(chip, program):
     assert_pool_is_not_copied(build)
 
 
+@pytest.mark.optimized
 def test_nnx_jit_updates_the_pool_in_place():
     layer = jpa.nn.PagedAttention(128, num_heads=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     run = nnx.jit(lambda layer, *rest: layer(*rest), donate_argnums=2)

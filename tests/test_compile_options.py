@@ -104,6 +104,7 @@ def test_that_covers_every_primitive_that_a_mod_may_use():
 
 
 @pytest.mark.parametrize("dtype", options.EIGHT_BIT)
+@pytest.mark.optimized
 def test_an_8_bit_pool_is_not_copied_on_a_cpu(dtype):
     assert compile_layer("cpu", [], dtype) == []
 

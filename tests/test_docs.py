@@ -14,14 +14,16 @@ from jax_paged_attn.diagnostics.scenario import Shapes
 from tests.options import EIGHT_BIT, draw_all
 
 ROOT = Path(__file__).parent.parent
+
+
+def marks(page, code):
+    if "jpa.LLM(" in code:
+        return [pytest.mark.slow, pytest.mark.optimized]
+    return [pytest.mark.slow] if page.stem in ("serving", "sharding", "mla", "migrating") else []
+
+
 EXAMPLES = [
-    pytest.param(
-        code,
-        id=f"{page.stem}-{i}",
-        marks=[pytest.mark.slow]
-        if "jpa.LLM(" in code or page.stem in ("serving", "sharding", "mla", "migrating")
-        else [],
-    )
+    pytest.param(code, id=f"{page.stem}-{i}", marks=marks(page, code))
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 ]

@@ -253,6 +253,7 @@ def test_copies_move_both_parts_in_every_layer():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_step_does_not_copy_the_pool():
     *q, _, batch = paged(latents.random(SMALL, [(3, 20), (1, 9)]))
 

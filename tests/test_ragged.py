@@ -192,6 +192,7 @@ def test_no_queries_or_no_keys(tokens, keys):
     assert out.shape == q.shape and not out.any()
 
 
+@pytest.mark.optimized
 def test_memory_is_linear_in_length_both_ways():
     def loss(q, k, v, lengths):
         batch = jpa.Batch.unpaged(lengths, max_tokens=len(q))

@@ -4,9 +4,11 @@ import functools
 import json
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jax_paged_attn as jpa
 
@@ -27,6 +29,7 @@ def load(**options):
     return jpa.LLM(GOLDEN["model"], jnp.float32, "xla", num_pages=128, page_size=16, **options)
 
 
+@pytest.mark.optimized
 def test_golden_tokens_together():
     outputs = load(max_num_batched_tokens=576).generate([case["prompt"] for case in CASES], GREEDY)
     assert_golden(outputs)
@@ -34,6 +37,7 @@ def test_golden_tokens_together():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_golden_tokens_alone_then_chat_and_characters_of_several_tokens():
     llm = load(max_num_batched_tokens=16, max_num_seqs=1)
     assert_golden([llm.generate([case["prompt_ids"]], GREEDY)[0] for case in CASES])
@@ -45,26 +49,56 @@ def test_golden_tokens_alone_then_chat_and_characters_of_several_tokens():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_golden_tokens_in_chunks_of_16_with_drafts():
     llm = load(max_num_batched_tokens=16, num_speculative_tokens=3)
     assert_golden(llm.generate([case["prompt_ids"] for case in CASES], GREEDY))
     assert llm.engine.stats.accepted_draft_tokens > 0
 
 
+PROMPTS = [CASES[1]["prompt_ids"], CASES[5]["prompt_ids"][:5]]
+each_kernel = pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True)
+
+
 @functools.cache
-def generate_in_bfloat16(implementation):
-    prompts = [CASES[1]["prompt_ids"], CASES[5]["prompt_ids"][:5]]
+def through_all_layers(implementation):
+    """A prefill step, a mixed step and a decode step. Under `jit`, each would hold 30 kernels."""
     model = jpa.models.from_pretrained(GOLDEN["model"], jnp.bfloat16, implementation)
-    engine = jpa.Engine(model, num_pages=4, page_size=32, max_num_seqs=2, max_num_batched_tokens=16)
-    return engine.generate(prompts, jpa.SamplingParams(temperature=0, max_tokens=3))
+    caches = model.init_caches(num_pages=2, page_size=32)
+    tokens, logprobs = [list(prompt) for prompt in PROMPTS], []
+    for q_lens, mode in ([16], "extend"), ([1, 5], "mixed"), ([1, 1], "decode"):
+        live = tokens[: len(q_lens)]
+        sizes = {"page_size": 32, "max_tokens": 16, "max_seqs": 2, "mode": mode}
+        batch = jpa.Batch.create(q_lens, [len(x) for x in live], [[1], [0]][: len(live)], **sizes)
+        ids = [token for x, n in zip(live, q_lens, strict=True) for token in x[-n:]]
+        hidden, caches = model(np.pad(ids, (0, 16 - len(ids))), caches, batch)
+        rows = np.asarray(jax.nn.log_softmax(model.logits(hidden)))[np.cumsum(q_lens) - 1]
+        for sequence, row in zip(live, rows, strict=True):
+            sequence.append(int(row.argmax()))
+            logprobs.append(row.max())
+    return tokens, logprobs
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True)
+@pytest.mark.optimized
+@each_kernel
 def test_the_kernels_generate_what_xla_does_in_bfloat16(backend):
-    """All 30 layers, through a prefill step, a mixed step and decode steps."""
-    got, want = generate_in_bfloat16(backend), generate_in_bfloat16("xla")
-    assert got[0].token_ids == CASES[1]["new_ids"][:3]
-    for a, b in zip(got, want, strict=True):
-        assert a.token_ids == b.token_ids
-        np.testing.assert_allclose(a.logprobs, b.logprobs, atol=0.05)
+    (tokens, logprobs), want = through_all_layers(backend), through_all_layers("xla")
+    assert tokens == want[0] and tokens[0][16:] == CASES[1]["new_ids"][:3]
+    np.testing.assert_allclose(logprobs, want[1], atol=0.05)
+
+
+@functools.cache
+def served_with_two_layers(implementation):
+    model = jpa.models.from_pretrained(GOLDEN["model"], jnp.bfloat16, implementation)
+    model.layers = nnx.List(model.layers[:2])
+    engine = jpa.Engine(model, num_pages=4, page_size=32, max_num_seqs=2, max_num_batched_tokens=16)
+    return engine.generate(PROMPTS, jpa.SamplingParams(temperature=0, max_tokens=3))
+
+
+@pytest.mark.slow
+@each_kernel
+def test_the_engine_serves_with_the_kernels(backend):
+    for got, want in zip(*map(served_with_two_layers, (backend, "xla")), strict=True):
+        assert got.token_ids == want.token_ids
+        np.testing.assert_allclose(got.logprobs, want.logprobs, atol=0.05)

@@ -101,6 +101,7 @@ def test_the_indexer_reads_a_layer_of_an_8_bit_cache_in_decode():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_indexers_memory_does_not_follow_the_context():
     def temporary(tokens, context):
         sizes = {"page_size": 64, "latent_dim": 128, "rope_dim": 0}

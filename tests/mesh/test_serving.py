@@ -160,12 +160,12 @@ def test_a_rollout_inside_a_users_shard_map():
     assert_same_rollout(run(state, TOKENS, LENGTHS))
 
 
+@pytest.mark.optimized
 @on_eight_devices
 def test_smollm2_on_three_devices_gives_its_golden_tokens():
     from tests import test_smollm2 as golden
 
     llm = golden.load(mesh=make_mesh(model=3), max_num_batched_tokens=576)
-    jax.config.update("jax_optimization_level", "UNKNOWN")  # XLA's default, for a real model.
     golden.assert_golden(llm.generate([case["prompt"] for case in golden.CASES], golden.GREEDY))
     assert llm.model.embed.embedding[...].addressable_shards[0].data.shape == (49152 // 3, 576)
 

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+from tests import codegen
+
 AUTO, EXPLICIT = "Auto", "Explicit"
 
 
@@ -52,9 +54,11 @@ def _start():
 
 
 def _run(module, name, arguments):
-    jax.config.update("jax_optimization_level", "O0")  # These tests mostly compile.
+    test = getattr(importlib.import_module(module), name)
+    marks = [mark.name for mark in getattr(test, "pytestmark", [])]
     try:
-        inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
+        with codegen.compiling(quickly="optimized" not in marks):
+            inspect.unwrap(test)(**arguments)
     except pytest.skip.Exception as skipped:
         return "skip", str(skipped)
     except (Exception, pytest.fail.Exception):

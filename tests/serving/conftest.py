@@ -10,14 +10,13 @@ def model():
 
 @pytest.fixture(scope="session")
 def shared_engine(model):
-    engine = make_engine(model)
-    engine.warmup(embed_dim=WIDTH, progress=False)
-    return engine
+    return make_engine(model)
 
 
 @pytest.fixture
 def engine(shared_engine):
     """Warm, with an empty prefix cache. A test must leave no request and no page behind."""
+    shared_engine.warmup(embed_dim=WIDTH, progress=False)  # jax's caches may have been cleared.
     shared_engine.release_pool()
     yield shared_engine
     assert (shared_engine.num_unfinished, shared_engine.num_free_pages) == (0, 16)
