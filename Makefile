@@ -8,7 +8,7 @@ PYTHON ?= python3
 EXTRAS ?=
 PINS ?=
 VENV ?= .venv$(EXTRAS:%=-%)
-TESTS ?= -m "not slow"
+TESTS ?= -m "not slow and not exhaustive"
 COMPILERS ?= tpu gpu
 # One process at a time can hold a TPU.
 JOBS ?= $(if $(filter tpu,$(EXTRAS)),0,2)
