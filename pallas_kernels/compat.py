@@ -1,12 +1,26 @@
 """Differences between jax versions, and the private jax names that the kernels need."""
 
 import os
+from typing import Any
 
 import jax
 
 GPU_MIN_JAX = (0, 11, 2)
 HAS_GPU_KERNELS = jax.__version_info__ >= GPU_MIN_JAX
 INTERPRETS_WGMMA_FROM_REGISTERS = jax.__version_info__ >= (0, 12)
+
+
+def store_unoptimized(ref: Any, value: jax.Array) -> None:
+    """A GPU store to global memory that need not be fully coalesced.
+
+    From jax 0.12 on, a plain assignment refuses to lower such a store.
+    """
+    if jax.__version_info__ < (0, 12):
+        ref[...] = value
+    else:
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        plgpu.store(ref, value, optimized=False)
 
 
 def describe_tpu(device_kind: str) -> tuple[int, int, int, bool] | None:
