@@ -10,7 +10,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,6 +19,7 @@ import jax
 import jax_paged_attn as jpa
 from benchmarks.bundles import Loop, dump_settings, schedule
 from benchmarks.worker import Worker
+from benchmarks.workloads import Workload
 from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.diagnostics import chips
 from pallas_kernels.tpu.config import ROW_TILE, Config, units_per_trip, write_rows
@@ -28,6 +29,13 @@ LATENT_HEADS, LATENT_DIM, ROPE_DIM = 128, 512, 64
 TOKENS, SEQS, CONTEXT = 512, 64, 8192
 _KERNELS = "paged_", "plan_tiles"
 _TILE = 128, 512  # The queries and keys that prefill figures are scaled to.
+_EDGE_KEYS = 256  # Our kernel takes a masked tile in parts of this many keys.
+# Whole prompts: their tokens, and how many of those go in a call.
+PROMPTS = {
+    "a prompt of 512": (512, 512),
+    "a prompt of 8192, in chunks of 512": (8192, 512),
+    "a prompt of 8192, in one call": (8192, 8192),
+}
 
 
 class Peaks(NamedTuple):
@@ -241,6 +249,53 @@ def peer_prefill(chip: str, page_size: int) -> Figures:
     }
 
 
+def our_tiles(last_query: int, kv_len: int) -> tuple[int, float]:
+    """The unmasked and masked tiles of the 128 queries up to a position, under a causal mask.
+
+    It stops at the diagonal, and runs only those parts of that tile which hold a visible key.
+    """
+    unmasked, last_key = divmod(last_query, _TILE[1])
+    return unmasked, (last_key // _EDGE_KEYS + 1) * _EDGE_KEYS / _TILE[1]
+
+
+def peer_tiles(last_query: int, kv_len: int) -> tuple[int, float]:
+    """JAX's kernel masks every tile, and goes on to the last key even past the diagonal."""
+    return 0, math.ceil(kv_len / _TILE[1])
+
+
+def _chunks(tokens: int, chunk: int) -> list[tuple[int, int]]:
+    """The `q_len` and `kv_len` of each call."""
+    return [
+        (min(chunk, tokens - done), min(done + chunk, tokens)) for done in range(0, tokens, chunk)
+    ]
+
+
+def prompt_bundles(
+    figures: Figures, tiles: Callable[[int, int], tuple[int, float]], tokens: int, chunk: int
+) -> float:
+    """A whole causal prompt's count, derived from a kernel's prefill figures and its tiling."""
+    total = 0.0
+    for q_len, kv_len in _chunks(tokens, chunk):
+        total += figures["per call, glue included"]
+        for first_query in range(kv_len - q_len, kv_len, _TILE[0]):
+            unmasked, masked = tiles(min(first_query + _TILE[0], kv_len) - 1, kv_len)
+            total += figures["per 128 queries"]
+            total += unmasked * figures["per unmasked tile"] + masked * figures["per masked tile"]
+    return total
+
+
+def prompt_floor(chip: str, tokens: int, chunk: int) -> float:
+    """For each call, the MXU's cycles for its visible keys or HBM's, whichever are more."""
+    calls, peaks = (Workload("", (lengths,)) for lengths in _chunks(tokens, chunk)), PEAKS[chip]
+    return sum(max(call.flops / peaks.mxu_flops, call.bytes / peaks.hbm_bytes) for call in calls)
+
+
+def _with_prompts(figures: Figures, tiles: Callable[[int, int], tuple[int, float]]) -> Figures:
+    return figures | {
+        f"derived: {name}": prompt_bundles(figures, tiles, *sizes) for name, sizes in PROMPTS.items()
+    }
+
+
 def _seconds_to_compile(chip: str, jitted: Any, *args: Any) -> Figures:
     """Tracing and lowering included; loading the compiler and importing Pallas not."""
     import jax.experimental.pallas.tpu
@@ -257,7 +312,7 @@ def ours_compile(chip: str, page_size: int) -> Figures:
 
 
 def peer_compile(chip: str, page_size: int) -> Figures:
-    """With the blocks of its tuned table, which it looks up for the first device."""
+    """With the blocks that it picks itself, for the first device."""
     with mock.patch.object(jax, "devices", return_value=[chips.device(chip)]):
         return _seconds_to_compile(chip, *_peer(page_size, vmem_mib=120))
 
@@ -284,6 +339,7 @@ class Case(NamedTuple):
             ),
             "per unmasked tile": 4 * math.prod(_TILE) * HEADS * DIM / peaks.mxu_flops,
             "per token of K and V, in prefill": 2 * token_bytes / peaks.hbm_bytes,
+            **{f"derived: {name}": prompt_floor(self.chip, *x) for name, x in PROMPTS.items()},
         }
 
 
@@ -304,6 +360,15 @@ def _measure(count: Callable[[str, int], Figures], chip: str, page_size: int) ->
 
 def _cell(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def rows(case: Case, ours: Figures, peer: Figures) -> Iterator[str]:
+    """The case's lines of the table, from what was counted. `peer` may be empty."""
+    if case.what == "prefill":
+        ours, peer = _with_prompts(ours, our_tiles), peer and _with_prompts(peer, peer_tiles)
+    for nth, (name, value) in enumerate(ours.items()):
+        cells = map(_cell, (value, peer.get(name), case.floors.get(name)))
+        yield f"| {' | '.join(['' if nth else case.label, name, *cells])} |"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -328,9 +393,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for failure in (result for result in results if result["status"] != "ok"):
             raise SystemExit(f"{case.label}: {failure['note']}")
         ours, peer, *_ = *(result["figures"] for result in results), {}
-        for nth, (name, value) in enumerate(ours.items()):
-            cells = map(_cell, (value, peer.get(name), case.floors.get(name)))
-            print("|", " | ".join(["" if nth else case.label, name, *cells]), "|", flush=True)
+        print(*rows(case, ours, peer), sep="\n", flush=True)
     return 0
 
 
