@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,9 @@ import numpy as np
 from flax import nnx
 
 import jax_paged_attn as jpa
+from benchmarks import tuning, writes
 from benchmarks.data import Data, attend, reference
+from benchmarks.device import is_before_ampere, matmul_dtype
 from benchmarks.timing import Runnable, Unsupported, measure, timed_and_checked
 from benchmarks.workloads import Workload
 from jax_paged_attn.backends.selection import BY_NAME
@@ -28,28 +31,39 @@ class Peer(NamedTuple):
     platforms: tuple[str, ...]
     paged: bool  # Else the page size makes no difference to it.
     latent: bool = False  # Whether it takes a latent, as one wide KV head.
+    needs_ampere_for: str | None = None  # What it is built on that older GPUs lack.
+    blocks: Callable[[Workload], list[tuning.Blocks]] | None = None  # It gets the best of these.
 
 
 PEERS = {
     "jax dot_product_attention": Peer("jax_peers", "dense", ("cpu", "gpu", "tpu"), False, True),
-    "cuDNN paged": Peer("jax_peers", "cudnn_paged", ("gpu",), True),
-    "Pallas Triton paged": Peer("jax_peers", "pallas_triton", ("gpu",), True),
-    "jax ragged_paged_attention": Peer("jax_peers", "ragged_paged", ("tpu",), True),
+    "cuDNN paged": Peer(
+        "jax_peers", "cudnn_paged", ("gpu",), True, needs_ampere_for="cuDNN's attention"
+    ),
+    "Pallas Triton paged": Peer(
+        "jax_peers", "pallas_triton", ("gpu",), True, needs_ampere_for="Triton"
+    ),
+    "jax ragged_paged_attention": Peer(
+        "jax_peers", "ragged_paged", ("tpu",), True, blocks=tuning.ragged_paged_blocks
+    ),
     "torch SDPA": Peer("torch_peers", "sdpa", ("cpu", "gpu"), False, True),
-    "torch flex_attention": Peer("torch_peers", "flex", ("cpu", "gpu"), False),
+    "torch flex_attention": Peer(
+        "torch_peers", "flex", ("cpu", "gpu"), False, needs_ampere_for="Triton"
+    ),
 }
 
 
 def describe_device() -> dict[str, Any]:
-    device = jax.devices()[0]
-    cache = jpa.KVCache.create(num_pages=1, page_size=64, num_kv_heads=8, head_dim=128)
+    device, dtype = jax.devices()[0], matmul_dtype()
+    cache = jpa.KVCache.create(num_pages=1, page_size=64, num_kv_heads=8, head_dim=128, dtype=dtype)
     batch = jpa.Batch.create([2], [2], [[0]], page_size=64)
-    answers = jpa.backends.explain(jnp.zeros((2, 32, 128), jnp.bfloat16), cache, batch)
+    answers = jpa.backends.explain(jnp.zeros((2, 32, 128), dtype), cache, batch)
     has_torch = importlib.util.find_spec("torch") is not None
     return {
         "status": "ok",
         "kind": device.device_kind,
         "jax": jax.__version__,
+        "dtype": dtype.name,
         "backend": next(name for name, reason in answers.items() if reason is None),
         "fallback": answers.get(f"mosaic_{device.platform}"),
         "peers": [
@@ -61,10 +75,10 @@ def describe_device() -> dict[str, Any]:
 
 
 def ceilings(toy: bool) -> dict[str, Any]:
-    """A large copy, counting bytes read and written, and a large bfloat16 matmul."""
+    """A large copy, counting bytes read and written, and a large matmul."""
     side, values = (128, 2**16) if toy else (8192, 2**29)
-    x = jax.random.normal(jax.random.key(0), (values // 1024, 1024), jnp.bfloat16)
-    a = jax.random.normal(jax.random.key(1), (side, side), jnp.bfloat16)
+    x = jax.random.normal(jax.random.key(0), (values // 1024, 1024), matmul_dtype())
+    a = jax.random.normal(jax.random.key(1), (side, side), matmul_dtype())
     negate, multiply = jax.jit(jnp.negative), jax.jit(jnp.matmul)
     copy, _ = measure(Runnable(lambda: negate(x), np.asarray))
     matmul, _ = measure(Runnable(lambda: multiply(a, a), np.asarray))
@@ -76,20 +90,30 @@ def ceilings(toy: bool) -> dict[str, Any]:
 
 
 def attention(workload: Workload, contender: str, knobs: dict[str, int]) -> dict[str, Any]:
-    """`contender` is a peer, or one of our backends with the given block sizes."""
-    want, data = reference(workload), Data.random(workload)
-    extra: dict[str, int] = {}
+    """`contender` is a peer or one of our backends, and `knobs` are its block sizes."""
     try:
         if peer := PEERS.get(contender):
-            runnable = getattr(importlib.import_module(f"benchmarks.{peer.module}"), peer.function)(
-                data
-            )
-        else:
-            backend = dataclasses.replace(BY_NAME[contender], **knobs)  # type: ignore[type-var]
-            runnable, extra = _ours(data, backend)
+            return _time_peer(peer, workload, knobs)
+        backend = dataclasses.replace(BY_NAME[contender], **knobs)  # type: ignore[type-var]
+        want = reference(workload)
+        runnable, extra = _ours(Data.random(workload), backend)
+        return timed_and_checked(runnable, want, _ATTENTION_TOLERANCE) | extra
     except Unsupported as reason:
         return {"status": "unsupported", "note": str(reason)}
-    return timed_and_checked(runnable, want, _ATTENTION_TOLERANCE) | extra
+
+
+def _time_peer(peer: Peer, workload: Workload, knobs: dict[str, int]) -> dict[str, Any]:
+    if peer.needs_ampere_for and is_before_ampere():
+        raise Unsupported(f"{peer.needs_ampere_for} supports only Ampere GPUs and later")
+    prepare = getattr(importlib.import_module(f"benchmarks.{peer.module}"), peer.function)
+    want, data = reference(workload), Data.random(workload)
+    try:
+        return timed_and_checked(prepare(data, **knobs), want, _ATTENTION_TOLERANCE)
+    except (RuntimeError, ValueError) as error:
+        # Without a fused kernel a peer holds every score: 32 GiB for a prompt of 16384.
+        if "out of memory" in str(error).lower():  # Both XLA and torch say so.
+            raise Unsupported("it needs more memory than the device has free") from None
+        raise
 
 
 def _ours(data: Data, backend: jpa.backends.Backend) -> tuple[Runnable, dict[str, int]]:
@@ -133,24 +157,38 @@ def decode_step(backend: str, toy: bool) -> dict[str, Any]:
     )
 
     def model(implementation: str) -> jpa.models.Decoder:
-        return jpa.models.Decoder(config, implementation=implementation, rngs=nnx.Rngs(0))
+        return jpa.models.Decoder(
+            config, dtype=matmul_dtype(), implementation=implementation, rngs=nnx.Rngs(0)
+        )
 
     state = nnx.state(model(backend))
-    data = Data.random(Workload("step", ((1, context),) * seqs))
-    caches = [data.cache() for _ in range(config.num_layers)]
+    data = writes.before_the_step(Data.random(Workload("step", ((1, context),) * seqs)))
     batch = jpa.Batch.create([1] * seqs, [context] * seqs, data.table, page_size=64, mode="decode")
     token_ids = jnp.arange(seqs)
 
-    def stepper(implementation: str) -> Runnable:
+    def stepper(implementation: str) -> tuple[Runnable, list[jpa.KVCache]]:
+        """Each has caches of its own, so that it cannot read what another wrote."""
         step = jpa.make_step(nnx.eval_shape(lambda: model(implementation)))
+        caches = [data.cache() for _ in range(config.num_layers)]
 
         def run() -> jax.Array:
-            nonlocal caches  # Each step writes the same slots again.
-            logits, caches = step(state, token_ids, caches, batch)
+            logits, caches[:] = step(state, token_ids, list(caches), batch)  # The same slots again.
             return logits
 
-        return Runnable(run, np.asarray)
+        return Runnable(run, np.asarray), caches
 
-    want = np.asarray(stepper("reference").run())
-    label = f"decode step, {config.num_layers} layers, {seqs} x {context}"
-    return timed_and_checked(stepper(backend), want, _STEP_TOLERANCE) | {"label": label}
+    def expected() -> tuple[np.ndarray, list[np.ndarray]]:
+        """On the host, so that the device never holds two sets of caches."""
+        runnable, caches = stepper("reference")
+        return np.asarray(runnable.run()), [writes.written_rows(cache, data) for cache in caches]
+
+    label = {"label": f"decode step, {config.num_layers} layers, {seqs} x {context}"}
+    want_logits, want_rows = expected()
+    runnable, caches = stepper(backend)
+    # The first step is checked too: each later one finds its slots already filled.
+    first_logits = np.asarray(runnable.run())
+    if fault := writes.wrong_write(caches, data, want_rows, _STEP_TOLERANCE):
+        return {"status": "wrong", "note": fault} | label
+    if np.isnan(first_logits).any():
+        return {"status": "wrong", "note": "the first step's logits hold NaN"} | label
+    return timed_and_checked(runnable, want_logits, _STEP_TOLERANCE) | label

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_paged_attn as jpa
+from benchmarks.device import matmul_dtype
 from benchmarks.workloads import Workload
 
 _REFERENCE_ROWS = 256
@@ -57,7 +58,7 @@ class Data:
         pool = int(needed.sum()), w.page_size, w.kv_heads, w.head_dim
         shapes = (w.tokens, w.q_heads, w.head_dim), pool, pool
         q, k, v = (
-            jax.random.normal(jax.random.key(i), s, jnp.bfloat16) for i, s in enumerate(shapes)
+            jax.random.normal(jax.random.key(i), s, matmul_dtype()) for i, s in enumerate(shapes)
         )
         return cls(w, q, k, k[..., : w.latent_dim] if w.latent_dim else v, table)
 

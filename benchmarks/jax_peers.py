@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.data import Data, Group
+from benchmarks.device import is_before_ampere
 from benchmarks.timing import Runnable, Unsupported
 from pallas_kernels import compat
 from pallas_kernels.tpu.config import Chip
@@ -38,8 +39,9 @@ def _is_causal(group: Group) -> bool:
 
 @by_group
 def dense(group: Group) -> Prepared:
-    """By cuDNN on a GPU. V must be as wide as K, so a latent is its own V, by XLA."""
-    causal, on_gpu = _is_causal(group), jax.default_backend() == "gpu"
+    """By cuDNN on a GPU that has it. V must be as wide as K, so a latent is its own V, by XLA."""
+    causal = _is_causal(group)
+    has_cudnn = jax.default_backend() == "gpu" and not is_before_ampere()
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, kv_lens: jax.Array) -> jax.Array:
         is_latent = v.shape != k.shape
@@ -49,7 +51,7 @@ def dense(group: Group) -> Prepared:
             k if is_latent else v,
             is_causal=causal,
             key_value_seq_lengths=kv_lens if np.ptp(group.kv_lens) else None,
-            implementation="cudnn" if on_gpu and not is_latent else "xla",
+            implementation="cudnn" if has_cudnn and not is_latent else "xla",
         )[..., : v.shape[-1]]
 
     return attend, (group.q, *group.contiguous(), group.kv_lens)
@@ -99,8 +101,8 @@ def pallas_triton(group: Group) -> Prepared:
     return attend, (group.q, k, v, group.table, group.kv_lens)
 
 
-def ragged_paged(data: Data) -> Runnable:
-    """JAX's TPU kernel, with the block sizes of its own tuned table."""
+def ragged_paged(data: Data, **blocks: int) -> Runnable:
+    """JAX's TPU kernel, with the given block sizes or else its own."""
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     w = data.workload
@@ -119,10 +121,13 @@ def ragged_paged(data: Data) -> Runnable:
             np.array([len(q_lens)], np.int32),
         )
     )
-    # The table's blocks can need far more VMEM than the compiler allows by default.
+    # Its blocks can need far more VMEM than the compiler allows by default.
     facts = compat.describe_tpu(jax.devices()[0].device_kind)
     limit = None if facts is None else Chip(*facts).vmem_budget
-    attend = jax.jit(
-        lambda *x: ragged_paged_attention(*x, sm_scale=w.head_dim**-0.5, vmem_limit_bytes=limit)
-    )
+    options: Any = {"sm_scale": w.head_dim**-0.5, "vmem_limit_bytes": limit, **blocks}
+    lowered = jax.jit(lambda *x: ragged_paged_attention(*x, **options)).lower(*operands)
+    try:
+        attend = lowered.compile()
+    except Exception as error:  # XLA and Mosaic each have their own type.
+        raise Unsupported(f"it does not compile: {' '.join(str(error).split())[:200]}") from None
     return Runnable(lambda: attend(*operands), lambda out: np.asarray(out, np.float32))

@@ -13,12 +13,12 @@ def table(results: Results) -> str:
     """In Markdown."""
     device, ceilings = results["device"], results["ceilings"]
     lines = [
-        f"{device['kind']}, jax {device['jax']}, backend `{device['backend']}`"
+        f"{device['kind']}, jax {device['jax']}, backend `{device['backend']}`, {device['dtype']}"
         + (", at toy sizes." if results["toy"] else "."),
         *([f"The kernels are not in use: {device['fallback']}."] if device["fallback"] else []),
         f"Conformance {results['conformance']['status']}: {results['conformance']['note']}.",
         f"Ceilings: {_rate(ceilings, 'bytes_per_second', 1e9)} GB/s copied, "
-        f"{_rate(ceilings, 'flops_per_second', 1e12)} TFLOP/s in a bfloat16 matmul.",
+        f"{_rate(ceilings, 'flops_per_second', 1e12)} TFLOP/s in a {device['dtype']} matmul.",
         "",
         "| Workload | Contender | ms | Spread | GB/s | TFLOP/s | Of ceiling | MiB | Speed-up |",
         "|---|---|--:|--:|--:|--:|--:|--:|---|",
@@ -37,7 +37,7 @@ def table(results: Results) -> str:
                     _rate(row, "temporary_bytes", 2**20),
                     "" if row["peer"] else _speed_up(seconds, [r for r in rows if r["peer"]]),
                 ]
-            lines.append(f"| {label} | {row['contender']} | {' | '.join(cells)} |")
+            lines.append(f"| {label} | {_contender(row)} | {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
 
@@ -75,6 +75,15 @@ def _by_label(results: Results) -> dict[str, list[Row]]:
         ]
         for label, name in {r["label"]: r["workload"] for r in rows}.items()
     }
+
+
+def _contender(row: Row) -> str:
+    """With the block sizes that won its sweep, and how many of the sweep's gave a time."""
+    if "trials" not in row or row["status"] != "ok":
+        return row["contender"]
+    blocks = ", ".join(f"{name}={size}" for name, size in row["blocks"].items()) or "its own blocks"
+    timed = sum(trial["status"] == "ok" for trial in row["trials"])
+    return f"{row['contender']} ({blocks}; {timed} of {len(row['trials'])} candidates timed)"
 
 
 def _speed_up(seconds: float, peers: list[Row]) -> str:

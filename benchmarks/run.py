@@ -2,15 +2,16 @@
 
 import argparse
 import collections
+import functools
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 from typing import Any
 
-from benchmarks import cases, report
+from benchmarks import cases, report, tuning
 from benchmarks.report import Row
 from benchmarks.worker import Worker
 from benchmarks.workloads import Workload, workloads
@@ -38,9 +39,14 @@ def find_device(worker: Worker, limit: float) -> dict[str, Any]:
     return device
 
 
+def conformance_tests(backend: str) -> list[str]:
+    """As pytest's arguments."""
+    return [str(_ROOT / "tests/test_conformance.py"), "-m", "core and not slow", "-k", backend]
+
+
 def _conformance(backend: str, limit: float) -> dict[str, str]:
     command = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
-    command += ["tests/test_conformance.py", "-m", "core and not slow", "-k", backend]
+    command += conformance_tests(backend)
     try:
         run = subprocess.run(command, cwd=_ROOT, stdout=PIPE, stderr=STDOUT, timeout=limit)
         status, log = "wrong" if run.returncode else "ok", run.stdout
@@ -70,26 +76,39 @@ def _is_paged(contender: str) -> bool:
     return contender not in cases.PEERS or cases.PEERS[contender].paged
 
 
+def _time_attention(worker: Worker, limit: float, w: Workload, contender: str) -> Row:
+    """Each of a peer's block sizes is run by itself, so one that fails or hangs loses no other."""
+
+    def with_blocks(limit: float, blocks: tuning.Blocks) -> Row:
+        return worker.run(limit, cases.attention, w, contender, blocks)
+
+    if (peer := cases.PEERS.get(contender)) and peer.blocks:
+        return tuning.best_of(peer.blocks(w), with_blocks, limit)
+    return with_blocks(limit, {})
+
+
 def _rows(worker: Worker, device: dict[str, Any], args: argparse.Namespace) -> Iterator[Row]:
     timeouts: collections.Counter[str] = collections.Counter()
 
-    def run(contender: str, limit: float, *case: Any) -> Row:
+    def run(contender: str, case: Callable[[], Row]) -> Row:
         result = {"status": "not run", "note": "it has timed out twice"}
         if timeouts[contender] < 2:
-            result = worker.run(limit, *case)
+            result = case()
         timeouts[contender] += result["status"] == "timeout"
         kind = {"peer": contender in cases.PEERS, "paged": _is_paged(contender)}
         return {"contender": contender, **kind, **result}
 
     def step(backend: str) -> Iterator[Row]:
         if args.only in "decode step":
-            result = run(backend, 2 * args.case_seconds, cases.decode_step, backend, args.toy)
-            yield {"workload": "step", "label": "decode step"} | result
+            limit = 2 * args.case_seconds
+            case = functools.partial(worker.run, limit, cases.decode_step, backend, args.toy)
+            yield {"workload": "step", "label": "decode step"} | run(backend, case)
 
     def attention(pairs: list[tuple[str, Workload]]) -> Iterator[Row]:
         for contender, w in pairs:
             work = {"workload": w.name, "label": w.label, "bytes": w.bytes, "flops": w.flops}
-            yield work | run(contender, args.case_seconds, cases.attention, w, contender, {})
+            case = functools.partial(_time_attention, worker, args.case_seconds, w, contender)
+            yield work | run(contender, case)
 
     pairs, ours = _attention_cases(device, args), device["backend"]
     early = [(contender, w) for contender, w in pairs if w.headline or contender == ours]

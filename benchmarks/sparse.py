@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_paged_attn as jpa
@@ -30,14 +29,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--heads", type=int, nargs="+", default=[16, 128], help="default: 16 128")
     args = parser.parse_args(argv)
 
-    print("| Heads | Dense, ms | Sparse, ms | Speed-up | Indexer, ms |\n|---|---|---|---|---|")
+    print("| Heads | Dense, ms | Sparse, ms | Indexer, ms | Speed-up | Without the indexer |")
+    print("|---|---|---|---|---|---|")
     for heads in args.heads:
         data = Data.random(latent("decode", ((1, args.context),) * _SEQS, heads))
         batch = jpa.Batch.create(
             [1] * _SEQS, [args.context] * _SEQS, data.table, page_size=64, mode="decode"
         )
         keys = data.k_pages[:, :, 0, :_INDEX_DIM]
-        q = jax.random.normal(jax.random.key(3), (_SEQS, _INDEX_HEADS, _INDEX_DIM), jnp.bfloat16)
+        q = jax.random.normal(jax.random.key(3), (_SEQS, _INDEX_HEADS, _INDEX_DIM), keys.dtype)
         choosing, indices = _time(
             functools.partial(jpa.lightning_index, top_k=args.top_k),
             q,
@@ -47,7 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         operands = functools.partial(attend, implementation="xla"), data.q, data.cache(), batch
         (dense, _), (sparse, _) = _time(*operands), _time(*operands, indices=indices)
-        print(f"| {heads} | {dense:.2f} | {sparse:.2f} | {dense / sparse:.1f} | {choosing:.2f} |")
+        print(
+            f"| {heads} | {dense:.2f} | {sparse:.2f} | {choosing:.2f} "
+            f"| {dense / (sparse + choosing):.2g} | {dense / sparse:.1f} |"
+        )
     return 0
 
 

@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--only {args.only!r} matches no workload")
     worker = Worker(args.seconds)
     device = find_device(worker, args.case_seconds)
+    print(f"{device['kind']}, jax {device['jax']}, {device['dtype']}")
     winners = []
     for workload in chosen:
         times = {}

@@ -45,12 +45,17 @@ def measure(runnable: Runnable) -> tuple[dict[str, float], Any]:
     return {"seconds": median, "spread": (max(times) - min(times)) / median}, result
 
 
-def timed_and_checked(runnable: Runnable, want: np.ndarray, tolerance: float) -> dict[str, Any]:
-    """The error is the worst row's, relative to that row's norm. A wrong result gets no time."""
-    timing, result = measure(runnable)
-    got = runnable.to_rows(result).reshape(len(want), -1)
+def worst_error(got: np.ndarray, want: np.ndarray) -> float:
+    """The worst row's, relative to that row's norm. NaN if either holds one."""
+    got = got.reshape(len(want), -1)
     want = want.reshape(got.shape)
-    error = float((np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)).max())
+    return float((np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)).max())
+
+
+def timed_and_checked(runnable: Runnable, want: np.ndarray, tolerance: float) -> dict[str, Any]:
+    """A wrong result gets no time."""
+    timing, result = measure(runnable)
+    error = worst_error(runnable.to_rows(result), want)
     if not error <= tolerance:
         return {"status": "wrong", "note": f"relative error {error:.3g}, above {tolerance}"}
     return {"status": "ok", "error": error, **timing}

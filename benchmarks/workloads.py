@@ -1,4 +1,4 @@
-"""The batches that are timed, in bfloat16, at Llama-3-8B's heads or DeepSeek-V3's latents."""
+"""The batches that are timed, in 16 bits, at Llama-3-8B's heads or DeepSeek-V3's latents."""
 
 import dataclasses
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import bundles, jax_peers, report, run, sparse, sweep, tpu_schedule, window
+from benchmarks import bundles, jax_peers, report, run, sparse, sweep, tpu_schedule, tuning, window
 from benchmarks.data import Data, reference
 from benchmarks.timing import Runnable, timed_and_checked
 from benchmarks.worker import Worker
@@ -33,6 +33,7 @@ def test_run(tmp_path, capsys):
     assert status["jax dot_product_attention", "latent decode, 2 heads, page 64"] == "ok"
     assert status["jax dot_product_attention", "chunk, page 64"] == "unsupported"
     table = (tmp_path / "results.md").read_text()
+    assert "backend `xla`, bfloat16" in table
     assert "| decode, page 16 | jax dot_product_attention |" in table
     assert table in capsys.readouterr().out
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
@@ -90,14 +91,18 @@ def test_the_tpu_peer_is_called_correctly(monkeypatch):
     """No interpreter runs that kernel, so its own reference function takes the operands."""
     from jax.experimental.pallas.ops.tpu import ragged_paged_attention as peer
 
-    def stand_in(*operands, sm_scale, vmem_limit_bytes):
-        return peer.ref_ragged_paged_attention(*operands, sm_scale=sm_scale)
+    w = Workload("w", ((1, 70), (7, 20)), q_heads=4, kv_heads=2)
+    blocks, scales = tuning.ragged_paged_blocks(w)[0], []
+
+    def stand_in(*operands, **options):
+        peer.kernel.static_validate_inputs(*operands, **options)
+        assert blocks.items() <= options.items()
+        scales.append(options["sm_scale"])
+        return operands
 
     monkeypatch.setattr(peer, "ragged_paged_attention", stand_in)
-    w = Workload("w", ((1, 70), (7, 20)), q_heads=4, kv_heads=2)
-    runnable = jax_peers.ragged_paged(Data.random(w))
-    with jax.disable_jit():
-        got = runnable.to_rows(runnable.run())
+    runnable = jax_peers.ragged_paged(Data.random(w), **blocks)
+    got = runnable.to_rows(peer.ref_ragged_paged_attention(*runnable.run(), sm_scale=scales[0]))
     np.testing.assert_allclose(got, reference(w), atol=0.02)
 
 
