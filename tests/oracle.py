@@ -1,16 +1,18 @@
-"""Attention in float64 NumPy, from the definition. It shares no code with the package."""
+"""Attention in float64 NumPy, from the definition. It shares no arithmetic with the package."""
 
 import collections
 import functools
 
 import numpy as np
 
+from jax_paged_attn.comparison import tolerances
+
 At = collections.namedtuple("At", "seq head q_pos kv_pos")
 
-# Rounding the weights and the output to the dtype costs at most its epsilon, relative to the
-# weighted mean of |V|. The LSE is float32 whatever the dtype: one key in 1,000 moves it by 1e-3.
-OUT_TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5}
-LSE_TOLERANCE = 5e-5
+# For the chip that the tests run on. An output's is relative to the weighted mean of |V|.
+OUT_TOLERANCE = {x: tolerances.from_exact(x).out for x in ("bfloat16", "float16", "float32")}
+LSE_TOLERANCE = tolerances.from_exact("float32").lse
+SLACK = tolerances.slack()  # For a test with a bound of its own to add. It is 0 on a CPU.
 
 
 def attend(q, k, v, scale=None, is_causal=True, *, seq=0, rows=None, kept=None, **options):
@@ -73,15 +75,28 @@ def attend_all(scenario, **options):
     ]
 
 
-def assert_matches(scenario, out, lse, out_dtype=None, **options):
+def _largest_capped_score(scenario, scale=None, logits_soft_cap=None, q_scale=None, **_):
+    """What the relative error of a chip's `tanh` is multiplied by."""
+    if logits_soft_cap is None:
+        return 0
+    largest = 0
+    for q, k in zip(scenario.q, scenario.k, strict=True):
+        dots = np.einsum("qhd,khd->qhk", q, np.repeat(k, q.shape[1] // k.shape[1], axis=1))
+        largest = max(largest, abs(dots[np.isfinite(dots)]).max(initial=0))
+    factor = (scale or scenario.q[0].shape[-1] ** -0.5) * np.max(1 if q_scale is None else q_scale)
+    return min(logits_soft_cap, largest * factor)
+
+
+def assert_matches(scenario, out, lse, out_dtype=None, *, chip=None, **options):
+    """`chip` is a key of `tolerances.ACCURACY`, for a result from another than the one in use."""
     want, want_lse, size = attend_all(scenario, **options)
     assert out.shape == want.shape and out.dtype == (out_dtype or scenario.shapes.dtype)
-    excess = (
-        abs(np.asarray(out, np.float64) - want)
-        - OUT_TOLERANCE[np.dtype(scenario.shapes.dtype).name] * size
-    )
+    # The tests' `score_mod` adds a `tanh` of its own.
+    capped = _largest_capped_score(scenario, **options) + (options.get("score_mod") is not None)
+    tolerance = tolerances.from_exact(scenario.shapes.dtype, chip, capped)
+    excess = abs(np.asarray(out, np.float64) - want) - tolerance.out * size
     wrong = np.argwhere(~(excess <= 0))
     assert not len(wrong), f"{len(wrong)} outputs are wrong, first at {wrong[0]}"
     if lse is not None:
         assert lse.dtype == np.float32
-        np.testing.assert_allclose(lse, want_lse, atol=LSE_TOLERANCE, rtol=2e-6, equal_nan=False)
+        np.testing.assert_allclose(lse, want_lse, atol=tolerance.lse, rtol=2e-6, equal_nan=False)
