@@ -3,6 +3,7 @@
 #   PYTHON, VENV, PINS         choose the interpreter, the environment's folder and versions
 #   TESTS                      replaces the selection that pytest gets
 #   COMPILERS=gpu or =tpu      has test-all install and require only that compiler
+#   JAX                        is the version that test-all installs
 
 PYTHON ?= python3
 EXTRAS ?=
@@ -10,6 +11,7 @@ PINS ?=
 VENV ?= .venv$(EXTRAS:%=-%)
 TESTS ?= -m "not slow and not exhaustive"
 COMPILERS ?= tpu gpu
+JAX ?= 0.11.2
 # One process at a time can hold a TPU.
 JOBS ?= $(if $(filter tpu,$(EXTRAS)),0,2)
 
@@ -17,8 +19,8 @@ comma := ,
 INSTALL = --editable ".[models,test$(EXTRAS:%=$(comma)%)]" $(PINS)
 # The TPU and GPU compilers, which need no chip. Keep them out of an environment that runs models:
 # on a machine without a TPU, libtpu looks for a cloud metadata server unless told not to.
-PINS_tpu = "jax[tpu]==0.11.2"
-PINS_gpu = jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 \
+PINS_tpu = "jax[tpu]==$(JAX)"
+PINS_gpu = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) \
 	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
 
 .PHONY: demo test test-all lint notebooks env
@@ -33,10 +35,11 @@ demo: env
 test: env
 	$(VENV)/bin/python -m pytest -n $(JOBS) --dist worksteal $(TESTS)
 
-# The slow tests and both compilers too. Needs x86-64 Linux, Python 3.12 and 24 GB of memory.
+# The slow and exhaustive tests too, with both compilers.
+# Needs x86-64 Linux, Python 3.12 and 24 GB of memory.
 test-all:
 	$(if $(EXTRAS),,JAX_PLATFORMS=cpu) REQUIRE_COMPILERS='$(COMPILERS)' \
-		$(MAKE) test VENV=.venv-compilers \
+		$(MAKE) test VENV=$(if $(filter file,$(origin VENV)),.venv-compilers,$(VENV)) \
 		PINS='$(foreach kind,$(COMPILERS),$(or $(PINS_$(kind)),$(error no compiler $(kind)))) $(PINS)' \
 		TESTS='$(if $(filter file,$(origin TESTS)),,$(TESTS))'
 

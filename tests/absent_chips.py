@@ -1,12 +1,16 @@
 """The compilers for absent chips, as tests use them."""
 
+import contextlib
 import os
 import re
+import signal
 
 import jax
 import pytest
 
 from jax_paged_attn.diagnostics import chips
+
+MOST_COMPILE_SECONDS = 60  # Of CPU time, which a busy machine does not stretch.
 
 
 def require(chip):
@@ -26,9 +30,38 @@ def targeting(chip):
     return chips.targeting(chip)
 
 
+def cpu_seconds():
+    """Of this process and of the children that have ended, such as ptxas."""
+    return sum(os.times()[:4])
+
+
+@contextlib.contextmanager
+def time_limit(seconds=MOST_COMPILE_SECONDS):
+    """Stops and fails a slow compilation. Yields a function that counts other processes' time.
+
+    Mosaic's layout inference is a search, which can run for hours where it has no solution.
+    """
+
+    def fail(*_):
+        pytest.fail(f"the compilation took more than {seconds} s of CPU time")
+
+    began, elsewhere = cpu_seconds(), []
+    handler = signal.signal(signal.SIGPROF, fail)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield elsewhere.append
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, handler)
+    if cpu_seconds() - began + sum(elsewhere) > seconds:
+        fail()
+
+
 def compile_for(chip, jitted, *args):
+    """In this process, which can take only one GPU architecture: `gpu_compiler` takes any."""
     require(chip)
-    return chips.compile_for(chip, jitted, *args)
+    with time_limit():
+        return chips.compile_for(chip, jitted, *args)
 
 
 def kernels_in(compiled):

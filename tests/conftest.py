@@ -7,14 +7,23 @@ import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import ARCHS
-from tests import codegen
+from tests import absent_chips, codegen
+from tests.emulator.backend import EmulatedGPU
 
 pytest.register_assert_rewrite("tests.oracle", "tests.serving.toy")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that the workers finish together."""
+    for item in items:
+        if _backend_name(item) in CORE_ONLY_IN_CI and not item.get_closest_marker("core"):
+            item.add_marker("exhaustive")
+    # The longest tests go first, so that the workers finish together.
     items.sort(key=lambda item: item.path.stem not in ("test_smollm2", "test_notebooks"))
+
+
+def _backend_name(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,9 +42,12 @@ def make_backend(name):
         if not chip and jax.default_backend() == "tpu":
             return jpa.backends.MosaicTPU()
         return jpa.backends.MosaicTPU(interpret=True, interpret_as=chip or "v6e")
+    if name in ("mosaic_gpu", "emulated") and not compat.HAS_GPU_KERNELS:
+        pytest.skip("the GPU kernels need jax 0.11.2, and so Python 3.12")
+    if name == "emulated":
+        absent_chips.require(chip)
+        return EmulatedGPU(chip=chip)
     if name == "mosaic_gpu":
-        if not compat.HAS_GPU_KERNELS:
-            pytest.skip("the GPU kernels need jax 0.11.2, and so Python 3.12")
         if not chip and find_target().compute_capability in ARCHS:
             return jpa.backends.MosaicGPU()
         return jpa.backends.MosaicGPU(interpret=True, interpret_as=chip or "9.0")
@@ -44,16 +56,26 @@ def make_backend(name):
     return jpa.backends.Reference()
 
 
+def emulated(*chips):
+    """The GPU kernels' compiled code, as values of the `backend` fixture."""
+    marks = pytest.mark.slow, pytest.mark.gpu_compiler
+    return [pytest.param(f"emulated-{chip}", marks=marks) for chip in chips]
+
+
+# Each new shape takes these several seconds to compile.
+CORE_ONLY_IN_CI = "emulated-sm_80", "emulated-sm_89", "emulated-sm_90a", "mosaic_gpu-8.9"
 OTHER_TILINGS = ["xla-accelerator", "mosaic_gpu-8.9", "mosaic_gpu-10.0"]
 BACKENDS = [
     *("reference", "xla", "mosaic_tpu", "mosaic_gpu"),
     # 10.0 has the copies of 9.0 and the matmuls of 8.9, so it takes only some of the tests.
     *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILINGS[:2]),
+    *emulated("sm_80", "sm_89", "sm_90a"),
 ]
 # For tests that need not take the other tilings, and whose interpreted runs are slow tests.
 MAIN_BACKENDS = [
     *("reference", "xla"),
     *(pytest.param(name, marks=pytest.mark.slow) for name in ("mosaic_tpu", "mosaic_gpu")),
+    *emulated("sm_90a"),
 ]
 
 
@@ -68,8 +90,7 @@ def backend(request, capfd):
 @pytest.fixture(autouse=True)
 def quick_compilation(request):
     """The `xla` backend and tests marked `optimized` get the code that users get."""
-    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    optimized = params.get("backend") == "xla" or request.node.get_closest_marker("optimized")
+    optimized = _backend_name(request.node) == "xla" or request.node.get_closest_marker("optimized")
     with codegen.compiling(quickly=not optimized):
         yield
 

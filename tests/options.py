@@ -11,13 +11,13 @@ from jax_paged_attn.diagnostics.scenario import Scenario
 EIGHT_BIT = ["float8_e4m3fn", "float8_e5m2", "int8"]
 
 
-def _numpy_for(x):
+def numpy_for(x):
     """The oracle runs a mod in float64."""
     return np if isinstance(x, np.ndarray) else jnp
 
 
 def score_mod(scores, at):
-    xp = _numpy_for(scores)
+    xp = numpy_for(scores)
     return scores * (1 + at.head / 8) + xp.tanh((at.q_pos - at.kv_pos) / 16) - at.seq / 2
 
 

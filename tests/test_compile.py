@@ -84,6 +84,7 @@ def test_the_step_compiles_for_tpu(chip, model):
     assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill", "write", "write"]
 
 
+@pytest.mark.gpu_compiler
 @pytest.mark.parametrize("model", MODELS)
 def test_the_step_compiles_for_hopper_without_spills(model, ptxas):
     compiled = compile_step("sm_90a", MODELS[model], padded_batch(512, 64, 8192))

@@ -1,10 +1,4 @@
-"""Every option through the real compilers.
-
-Mosaic binds a process to one GPU architecture, so each GPU's test runs this file as a program.
-"""
-
-import subprocess
-import sys
+"""Every option through the real compilers."""
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +6,12 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.chips import TPUS
+from jax_paged_attn.diagnostics.chips import GPUS, TPUS
 from jax_paged_attn.diagnostics.scenario import Shapes
 from pallas_kernels import mods
 from tests import options
-from tests.absent_chips import compile_for, kernels_in, require
+from tests.absent_chips import compile_for, kernels_in
+from tests.gpu_compiler import compile_for_gpu
 
 SHAPES = Shapes(4, 2, 128, 128, page_size=16, max_tokens=96, max_seqs=4, max_kv_len=256)
 
@@ -29,6 +24,10 @@ def every_primitive(scores, at):
     return jnp.where(odd, jax.nn.relu(-x), jnp.sign(x) * abs(x)) + jnp.ones_like(x) * jnp.maximum(
         i, 1
     )
+
+
+def compiled_for(chip, *call):
+    return (compile_for_gpu if chip in GPUS else compile_for)(chip, *call)
 
 
 def compile_layer(
@@ -54,7 +53,7 @@ def compile_layer(
         return cache, jpa.paged_attention(q, cache, batch, **chosen)
 
     q, kv = (jax.ShapeDtypeStruct((s.max_tokens, n, 128), "bfloat16") for n in (4, 2))
-    compiled = compile_for(chip, jax.jit(layer, donate_argnums=0), cache, batch, q, kv)
+    compiled = compiled_for(chip, jax.jit(layer, donate_argnums=0), cache, batch, q, kv)
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes >= cache.nbytes > 16 * memory.temp_size_in_bytes
     return [name for name in kernels_in(compiled) if name != "write"]
@@ -69,11 +68,24 @@ def compile_training(chip):
 
     x, key = jax.ShapeDtypeStruct((256, 2, 64), "bfloat16"), jax.random.PRNGKey(0)
     return kernels_in(
-        compile_for(chip, jax.jit(jax.grad(loss, range(4))), x, x, x, np.zeros(2, "f4"), key)
+        compiled_for(chip, jax.jit(jax.grad(loss, range(4))), x, x, x, np.zeros(2, "f4"), key)
     )
 
 
-def compile_everything(chip):
+def gpus(*names, marks=()):
+    return [pytest.param(name, marks=[pytest.mark.gpu_compiler, *marks]) for name in names]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "chip",
+    [
+        *("v4", "v5e", "v6e", "tpu7x"),
+        *gpus("sm_80", "sm_90a"),
+        *gpus("sm_86", "sm_89", "sm_100a", "sm_103a", "sm_120a", marks=[pytest.mark.exhaustive]),
+    ],
+)
+def test_every_option_compiles(chip):
     both, scaled = ["decode", "prefill"], ["sliding", "cap", "alibi", "sinks", "q_scale"]
     assert compile_layer(chip, scaled, "float8_e4m3fn") == both
     modded = {"local_window_size": (9, 9), "score_mod": every_primitive, "return_lse": True}
@@ -82,17 +94,6 @@ def compile_everything(chip):
     rounded = {"invariant": True, "output_scale": 0.1, "out_dtype": "int8"}
     assert compile_layer(chip, ["mask", "bias"], "int8", **rounded) == ["prefill"]
     assert compile_training(chip) == ["prefill"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("chip", ["v4", "v5e", "v6e", "tpu7x", "sm_80", "sm_90a"])
-def test_every_option_compiles(chip):
-    require(chip)
-    if chip in TPUS:
-        return compile_everything(chip)
-    command = [sys.executable, "-m", "tests.test_compile_options", chip]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=550)
-    assert run.returncode == 0, run.stderr[-3000:]
 
 
 def test_that_covers_every_primitive_that_a_mod_may_use():
@@ -107,7 +108,3 @@ def test_that_covers_every_primitive_that_a_mod_may_use():
 @pytest.mark.optimized
 def test_an_8_bit_pool_is_not_copied_on_a_cpu(dtype):
     assert compile_layer("cpu", [], dtype) == []
-
-
-if __name__ == "__main__":
-    compile_everything(sys.argv[1])

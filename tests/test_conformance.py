@@ -15,6 +15,7 @@ from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from pallas_kernels.gpu.config import ARCHS
 from tests import oracle
 from tests.conftest import OTHER_TILINGS
+from tests.emulator.backend import EmulatedGPU
 
 # Interpreting is slow and so is each new configuration: cases are small and share their shapes.
 SMALL = Shapes(q_heads=2, kv_heads=1)
@@ -49,6 +50,18 @@ def small_blocks(backend):
 
 def interpreted(backend):
     return getattr(backend, "interpret", False)
+
+
+def simulated(backend):
+    """Whether a call takes about a second, even once it has compiled."""
+    return interpreted(backend) or isinstance(backend, EmulatedGPU)
+
+
+def gpu_of(backend):
+    if backend.interpret:
+        return ARCHS[backend.interpret_as]
+    target = backend.target if isinstance(backend, EmulatedGPU) else find_target()
+    return ARCHS[target.compute_capability]
 
 
 def widest(backend):
@@ -119,10 +132,10 @@ def test_a_one_token_prompt_sees_only_itself(backend):
 
 @pytest.mark.core
 def test_order_of_sequences(backend):
-    """All 120 orders; in an interpreter, five that put each sequence in each place."""
+    """All 120 orders; where that is slow, five that put each sequence in each place."""
     whole = Scenario.random(SMALL, [(1, 20), (3, 3), (0, 7), (1, 1), (5, 18)])
     orders = itertools.permutations(range(5))
-    if interpreted(backend):
+    if simulated(backend):
         orders = (np.roll(range(5), shift) for shift in range(5))
     for order in orders:
         scenario = Scenario(SMALL, *([x[i] for i in order] for x in (whole.q, whole.k, whole.v)))
@@ -132,7 +145,7 @@ def test_order_of_sequences(backend):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_batches(backend, seed):
     rng = np.random.default_rng(seed)
-    for _ in range(1 if interpreted(backend) else 25):
+    for _ in range(1 if simulated(backend) else 25):
         q_lens = rng.choice([0, 1, 1, 2, 3, 7, 8], size=rng.integers(1, 5))
         kv_lens = rng.choice([0, 1, 15, 16, 17, 63, 64, 65, 127, 128], size=len(q_lens))
         conforms(backend, SMALL, list(zip(q_lens, kv_lens, strict=True)), rng.integers(1000))
@@ -231,12 +244,10 @@ def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(
         2, 2, head_dim, v_head_dim, page_size, max_seqs=2, max_kv_len=300, pool_tokens=1024
     )
-    if backend.name == "mosaic_gpu" and head_dim == 256:
-        chip = backend.interpret_as if backend.interpret else find_target().compute_capability
-        if ARCHS[chip].smem == 100 << 10:
-            with pytest.raises(NotImplementedError, match="100 KiB of shared memory"):
-                conforms(backend, shapes, [(13, 33)])
-            backend = like(backend, interpret=True, interpret_as="8.0")
+    if backend.name == "mosaic_gpu" and head_dim == 256 and gpu_of(backend).smem == 100 << 10:
+        with pytest.raises(NotImplementedError, match="100 KiB of shared memory"):
+            conforms(backend, shapes, [(13, 33)])
+        backend = jpa.backends.MosaicGPU(interpret=True, interpret_as="8.0")
     conforms(backend, shapes, [(13, 33), (1, 290)])
 
 

@@ -1,22 +1,18 @@
-"""Registers, shared memory and working memory of the GPU kernels, on each architecture.
-
-Mosaic binds a process to one architecture, so each test runs this file as a program.
-"""
-
-import json
-import os
-import subprocess
-import sys
+"""Registers, shared memory and working memory of the GPU kernels, on each architecture."""
 
 import jax
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn import _compat
 from jax_paged_attn.diagnostics.chips import GPUS
-from tests.absent_chips import compile_for, kernels_in, ptxas_complaints, require
-from tests.latents import compile_latent
+from tests import absent_chips
+from tests.absent_chips import kernels_in, ptxas_complaints
+from tests.gpu_compiler import compile_for_gpu
+from tests.latents import latent_step
 
+pytestmark = pytest.mark.gpu_compiler
+
+CHIPS = [chip for chip, card in GPUS.items() if card.major >= 8]
 # Heads, KV heads, head_dim, v_head_dim, page_size and dtype.
 TUNED = [
     (32, 8, 128, 128, 16, "bfloat16"),
@@ -42,65 +38,59 @@ LATENTS = [
 slow = pytest.mark.slow
 
 
-def compile_attention(chip, shape, tokens=512, seqs=16, context=4096, mode="mixed", **options):
+def attention(shape, tokens=512, seqs=16, context=4096, mode="mixed", **options):
+    """A jitted call, and then its arguments."""
     heads, kv_heads, dim, v_dim, page_size, dtype = shape
     padding = {"max_tokens": tokens, "max_seqs": seqs, "max_pages": context // page_size}
     batch = jpa.Batch.create([], [], [], page_size=page_size, mode=mode, **padding)
     if kv_heads is None:
-        return compile_latent(chip, batch, heads, v_dim, dim, dtype, **options)
+        return latent_step(batch, heads, v_dim, dim, dtype, **options)
     sizes = {"num_kv_heads": kv_heads, "head_dim": dim, "v_head_dim": v_dim, "dtype": dtype}
     cache = jax.eval_shape(
         lambda: jpa.KVCache.create(num_pages=40000, page_size=page_size, **sizes)
     )
     q = jax.ShapeDtypeStruct((tokens, heads, dim), dtype)
-    return compile_for(
-        chip, jax.jit(lambda *x: jpa.paged_attention(*x, **options)), q, cache, batch
-    )
+    return jax.jit(lambda *x: jpa.paged_attention(*x, **options)), q, cache, batch
 
 
-def report(chip, shapes):
-    """ptxas prints its report, and this the dynamic shared memory, which ptxas never sees."""
-    with _compat.gpu_launches() as launches:
-        for shape in shapes:
-            compiled = compile_attention(chip, shape, return_lse=shape[0] < 32)
-            assert kernels_in(compiled) == ["decode", "prefill"]
-    print(*(f"\nsmem {size}" for _, size in launches), flush=True)
+def ptxas_log(chip, shape):
+    compiled = compile_for_gpu(chip, *attention(shape, return_lse=shape[0] < 32))
+    assert kernels_in(compiled) == ["decode", "prefill"]
+    assert compiled.printed.count(f"for '{chip}'") == 2
+    return compiled.printed
 
 
-def compile_in_a_process(chip, shapes):
-    require(chip)
-    command = [sys.executable, "-m", "tests.test_gpu_resources", chip, json.dumps(shapes)]
-    env = os.environ | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
-    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=500)
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.count(f"for '{chip}'") == 2 * len(shapes)
-    smem = [int(line.split()[1]) for line in run.stdout.splitlines() if line.startswith("smem")]
-    # Static shared memory, which Mosaic pads to 1 KiB, comes on top.
-    assert len(smem) == 2 * len(shapes) and max(smem) <= (GPUS[chip].smem_kib - 1) << 10
-    return run.stdout
-
-
-@slow
-@pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_90a", "sm_100a"])
-def test_heads_of_64_and_128_fit_without_spills(chip):
-    assert ptxas_complaints(compile_in_a_process(chip, TUNED)) == []
+def each(chips, shapes, in_ci):
+    """`in_ci` has the indices of the shapes that CI takes, for some chips."""
+    cases = [
+        pytest.param(
+            chip,
+            shape,
+            marks=[] if index in in_ci.get(chip, ()) else pytest.mark.exhaustive,
+            id="-".join(map(str, (chip, *shape))),
+        )
+        for chip in chips
+        for index, shape in enumerate(shapes)
+    ]
+    return pytest.mark.parametrize(("chip", "shape"), cases)
 
 
 @slow
-def test_latents_fit_without_spills():
-    assert ptxas_complaints(compile_in_a_process("sm_90a", LATENTS)) == []
+@each(CHIPS, TUNED, dict.fromkeys(CHIPS, (0,)) | {"sm_89": [0, 1], "sm_90a": [0, 1, 2]})
+def test_heads_of_64_and_128_fit_without_spills(chip, shape):
+    assert ptxas_complaints(ptxas_log(chip, shape)) == []
 
 
 @slow
-@pytest.mark.parametrize("chip", ["sm_86", "sm_103a", "sm_120a"])
-def test_related_architectures_compile(chip):
-    compile_in_a_process(chip, TUNED[:1])
+@each(["sm_90a"], LATENTS, {"sm_90a": [0, 2]})
+def test_latents_fit_without_spills(chip, shape):
+    assert ptxas_complaints(ptxas_log(chip, shape)) == []
 
 
 @slow
-@pytest.mark.parametrize("chip", ["sm_80", "sm_90a"])
-def test_other_shapes_compile(chip):
-    compile_in_a_process(chip, OTHERS)
+@each(["sm_80", "sm_90a", "sm_100a"], OTHERS, {"sm_80": [0], "sm_90a": [3]})
+def test_other_shapes_compile(chip, shape):
+    print("SPILL", chip, shape, ptxas_complaints(ptxas_log(chip, shape)))
 
 
 @slow
@@ -114,26 +104,19 @@ def test_other_shapes_compile(chip):
     ],
 )
 def test_working_memory(tokens, seqs, context, mode, pieces):
-    compiled = compile_attention(
-        "sm_90a", (32, 8, 128, 128, 64, "bfloat16"), tokens, seqs, context, mode
-    )
+    call = attention((32, 8, 128, 128, 64, "bfloat16"), tokens, seqs, context, mode)
     q_bytes = tokens * 32 * 128 * 2
     partials = pieces * 8 * (8 * 128 + 64) * 4  # For each KV head, a row tile and its LSE.
-    temporary = compiled.memory_analysis().temp_size_in_bytes
+    temporary = compile_for_gpu("sm_90a", *call).memory_analysis().temp_size_in_bytes
     assert temporary <= (q_bytes // 100 if mode == "extend" else 3 * q_bytes + partials)
 
 
 def test_a_t4_gets_xla_in_large_tiles():
     with pytest.warns(UserWarning, match="Tesla T4 is 7.5"):
-        compiled = compile_attention(
-            "sm_75", (32, 8, 128, 128, 64, "float16"), tokens=2048, seqs=64
-        )
+        call = attention((32, 8, 128, 128, 64, "float16"), tokens=2048, seqs=64)
+        compiled = absent_chips.compile_for("sm_75", *call)
     assert kernels_in(compiled) == []
     hlo = compiled.as_text()
     assert "f32[8,2048,1024]" in hlo  # Prefill scores: 512 rows of 4 heads by 1024 keys.
     assert "f32[32,8,4,256]" in hlo  # Decode scores: 32 sequences at once.
     assert compiled.memory_analysis().temp_size_in_bytes < 256 << 20
-
-
-if __name__ == "__main__":
-    report(sys.argv[1], json.loads(sys.argv[2]))

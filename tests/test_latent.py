@@ -12,13 +12,13 @@ import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import latents, options, oracle
 from tests.absent_chips import kernels_in
-from tests.conftest import MAIN_BACKENDS
+from tests.conftest import MAIN_BACKENDS, emulated
 from tests.latents import SCALE, attend, paged
 
 like = dataclasses.replace
 SMALL = latents.shapes(max_tokens=16, max_seqs=4)
 every_backend = pytest.mark.parametrize(
-    "backend", ["reference", "xla", "mosaic_tpu", "mosaic_gpu"], indirect=True
+    "backend", ["reference", "xla", "mosaic_tpu", "mosaic_gpu", *emulated("sm_90a")], indirect=True
 )
 kernels_are_slow = pytest.mark.parametrize("backend", MAIN_BACKENDS, indirect=True)
 
@@ -97,7 +97,9 @@ def test_absorbed_attention_equals_the_expanded_form(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "backend", ["xla", "xla-accelerator", "mosaic_tpu", "mosaic_gpu"], indirect=True
+    "backend",
+    ["xla", "xla-accelerator", "mosaic_tpu", "mosaic_gpu", *emulated("sm_90a")],
+    indirect=True,
 )
 def test_many_tiles_and_blocks(backend):
     shapes = latents.shapes(

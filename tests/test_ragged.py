@@ -8,12 +8,13 @@ import pytest
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import options, oracle
+from tests.conftest import emulated
 from tests.test_conformance import like, small_blocks, widest
 
 SHAPES = Shapes(4, 2, max_tokens=96, max_kv_len=200)
 LENGTHS = [(3, 3), (0, 5), (70, 150), (1, 17), (6, 0), (9, 4)]
-FOUR = ["reference", "xla", "mosaic_tpu", "mosaic_gpu"]
-on_four = pytest.mark.parametrize("backend", FOUR, indirect=True)
+BACKENDS = ["reference", "xla", "mosaic_tpu", "mosaic_gpu", *emulated("sm_89", "sm_90a")]
+every_backend = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 
 
 def packed(scenario):
@@ -61,7 +62,7 @@ def assert_gradients_match(function, in_float64, inputs, tolerance):
     return results
 
 
-@on_four
+@every_backend
 @pytest.mark.parametrize(
     "names",
     [
@@ -136,7 +137,7 @@ def dropped(implementation, key, dtype=jnp.float32):
     return 60 * np.float64(out[..., :60])
 
 
-@on_four
+@every_backend
 def test_dropout_drops_the_same_weights_on_every_backend(backend):
     factors = dropped(small_blocks(backend), 0, widest(backend))
     np.testing.assert_allclose(factors, (dropped("reference", 0) > 0) / 0.75, rtol=2e-3)

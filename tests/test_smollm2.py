@@ -11,6 +11,8 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
+from tests.conftest import make_backend
+from tests.emulator.backend import recording_launches
 
 pytest.importorskip("transformers", reason="loading checkpoints needs the `models` extra")
 
@@ -102,3 +104,36 @@ def test_the_engine_serves_with_the_kernels(backend):
     for got, want in zip(*map(served_with_two_layers, (backend, "xla")), strict=True):
         assert got.token_ids == want.token_ids
         np.testing.assert_allclose(got.logprobs, want.logprobs, atol=0.05)
+
+
+@functools.cache
+def served_in_mixed_batches(implementation, layers):
+    """One prompt decodes beside the second chunk of another, and then both decode."""
+    model = jpa.models.from_pretrained(GOLDEN["model"], jnp.bfloat16, implementation)
+    model.layers = nnx.List(model.layers[:layers])
+    sizes = {"num_pages": 6, "page_size": 64, "max_num_seqs": 2, "max_num_batched_tokens": 128}
+    engine = jpa.Engine(model, **sizes)
+    prompts = [CASES[1]["prompt_ids"], CASES[3]["prompt_ids"]]
+    with jpa.diagnostics.record_steps(engine) as steps:
+        outputs = engine.generate(prompts, jpa.SamplingParams(temperature=0, max_tokens=3))
+    assert [request.q_len for request in steps[1].requests] == [1, 103]
+    return outputs
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(
+    "layers", [2, pytest.param(30, marks=[pytest.mark.exhaustive, pytest.mark.optimized])]
+)
+@pytest.mark.parametrize(("chip", "warpgroups"), [("sm_90a", {1, 3}), ("sm_89", {1})])
+def test_the_compiled_gpu_kernels_generate_what_xla_does(chip, warpgroups, layers):
+    with recording_launches() as launches:
+        outputs = served_in_mixed_batches(make_backend(f"emulated-{chip}"), layers)
+    assert {kernel.launch.threads // 128 for kernel, *_ in launches} == warpgroups
+    assert len(launches) >= 6 * layers  # Two steps of both kernels, and two of decode.
+    for got, want in zip(outputs, served_in_mixed_batches("xla", layers), strict=True):
+        print(got.token_ids, got.logprobs, want.logprobs)
+        assert got.token_ids == want.token_ids
+        np.testing.assert_allclose(got.logprobs, want.logprobs, atol=0.05)
+    if layers == 30:
+        assert [x.token_ids for x in outputs] == [CASES[i]["new_ids"][:3] for i in (1, 3)]

@@ -10,12 +10,12 @@ import pytest
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import options, oracle
-from tests.conftest import MAIN_BACKENDS, OTHER_TILINGS
-from tests.test_conformance import SMALL, attend, interpreted, like, probe, small_blocks, widest
+from tests.conftest import MAIN_BACKENDS, OTHER_TILINGS, emulated
+from tests.test_conformance import SMALL, attend, like, probe, simulated, small_blocks, widest
 
 WIDE = Shapes(4, 2, page_size=32, max_tokens=80, max_seqs=4, max_kv_len=500, pool_tokens=2048)
 FOUR = ["reference", "xla", "mosaic_tpu", "mosaic_gpu"]
-on_four = pytest.mark.parametrize("backend", MAIN_BACKENDS, indirect=True)
+main_backends = pytest.mark.parametrize("backend", MAIN_BACKENDS, indirect=True)
 slow = pytest.mark.slow
 
 
@@ -40,9 +40,9 @@ def conforms(backend, names, lengths, rng, shapes=WIDE, cache_dtype=None, prefix
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=slow) for i in (1, 2))])
-@on_four
+@main_backends
 def test_random_options_on_random_batches(backend, seed):
-    for nth in range(1 if interpreted(backend) else 3):
+    for nth in range(1 if simulated(backend) else 3):
         rng = np.random.default_rng([seed, nth, FOUR.index(backend.name)])
         prefix = rng.choice([0, 0, 64, 160])
         q_lens = [rng.choice([1, 2]), *rng.choice([0, 1, 1, 2, 7, 26], size=rng.integers(1, 4))]
@@ -68,7 +68,9 @@ def test_options_together(backend, name):
     conforms(backend, names, LENGTHS, np.random.default_rng(3), WIDE, dtype, prefix)
 
 
-@pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["mosaic_tpu", "mosaic_gpu", *emulated("sm_90a")], indirect=True
+)
 @slow
 def test_the_widest_tiles_take_options(backend):
     """Hopper's two consumers, and a TPU's unmasked blocks."""
@@ -79,19 +81,19 @@ def test_the_widest_tiles_take_options(backend):
     oracle.assert_matches(scenario, *attend(paired, scenario.paged(), **chosen), **chosen)
 
 
-@on_four
+@main_backends
 def test_a_window_is_not_one_key_too_wide(backend):
     for window, mean in (4, 7.5), (1, 9):
         out, lse = probe(backend, [(1, 10)], mode="decode", sliding_window=window)
         np.testing.assert_allclose([out[0], lse[0]], [mean, np.log(window)], atol=1e-5)
 
 
-@on_four
+@main_backends
 def test_the_cap_comes_before_the_mask(backend):
     assert probe(backend, [(2, 2)], mode="extend", logits_soft_cap=1)[0].tolist() == [0, 0.5]
 
 
-@on_four
+@main_backends
 @pytest.mark.parametrize(
     ("sqrt", "want"), [(False, [1.320157, 2.084576]), (True, [1.241442, 1.867349])]
 )
@@ -129,7 +131,7 @@ def test_a_sink_counts_once_however_the_keys_are_split(backend):
     assert lse[1:3].tolist() == [[8, -np.inf], [-np.inf, -np.inf]]
 
 
-@on_four
+@main_backends
 def test_pages_behind_the_window_may_be_freed(backend):
     scenario = Scenario.random(SMALL, [(1, 100), (5, 120)])
     q, cache, batch = options.behind_window(scenario, {"sliding_window": 20}).paged()
@@ -141,7 +143,7 @@ def test_pages_behind_the_window_may_be_freed(backend):
         attend(backend, freed, sliding_window=21)
 
 
-@on_four
+@main_backends
 def test_a_scale_applies_on_the_way_in_and_out(backend):
     dtype = widest(backend)
     cache = jpa.KVCache.create(
@@ -154,7 +156,7 @@ def test_a_scale_applies_on_the_way_in_and_out(backend):
     assert (jpa.paged_attention(x, cache, batch, implementation=backend) == 8).all()
 
 
-@on_four
+@main_backends
 def test_8_bit_queries_and_outputs(backend):
     scenario = Scenario.random(like(SMALL, mode="extend"), [(5, 30), (1, 9)])
     scenario = like(scenario, q=[np.round(20 * q) for q in scenario.q])
@@ -212,6 +214,7 @@ def test_sequences_may_have_freed_different_pages_of_their_prefix(backend):
     [
         "xla",
         *(pytest.param(x, marks=slow) for x in ["xla-accelerator", "mosaic_tpu", "mosaic_gpu"]),
+        *emulated("sm_89", "sm_90a"),
     ],
     indirect=True,
 )

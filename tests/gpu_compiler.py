@@ -1,0 +1,135 @@
+"""Compiles for any GPU from one process, and keeps what Mosaic and ptxas print.
+
+Mosaic binds a process to the first architecture that it compiles for. So a program is lowered
+here, and then compiled in a child process for that architecture, which stays for the next one.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_paged_attn.diagnostics import chips
+from tests import absent_chips
+from tests.emulator.launch import read_launch
+
+_STATIC_SHARED_BYTES = 1024  # Mosaic's own, as it is padded.
+_DUMPS = "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_HOST_LLVM"
+
+
+class Compiled(NamedTuple):
+    """With the methods of a `jax.stages.Compiled` that the tests use."""
+
+    hlo: str
+    temp_size_in_bytes: int
+    alias_size_in_bytes: int
+    printed: str
+
+    def as_text(self):
+        return self.hlo
+
+    def memory_analysis(self):
+        return self
+
+    @property
+    def ptx(self):
+        """One for each kernel, like `launches`."""
+        return re.findall(r"^\.version .*?^}\n(?:\t\.[^\n]*\n)*", self.printed, re.M | re.S)
+
+    @property
+    def launches(self):
+        host_code = re.findall(r"^; ModuleID .*?^}$", self.printed, re.M | re.S)
+        return [read_launch(llvm) for llvm in host_code]
+
+
+def compile_for_gpu(chip, jitted, *args):
+    """Fails if it takes over a minute, or if the chip could not launch a kernel."""
+    absent_chips.require(chip)
+    with absent_chips.time_limit() as count_seconds:
+        with chips.targeting(chip) as place:
+            module = jitted.lower(*place(args)).as_text(debug_info=True)
+        child = _child(chip)
+        try:
+            pickle.dump(_with_new_hashes(module), child.stdin)
+            child.stdin.flush()
+            result, seconds = pickle.load(child.stdout)
+        except BaseException:  # Its next answer would be to this request.
+            child.kill()
+            _child.cache_clear()
+            raise
+        count_seconds(seconds)
+    if isinstance(result, str):
+        raise RuntimeError(f"the compiler failed for {chip}: {result}")
+    compiled = Compiled(*result)
+    room = (chips.GPUS[chip].smem_kib << 10) - _STATIC_SHARED_BYTES
+    for launch in compiled.launches:  # Only CUDA itself would notice these.
+        assert launch.shared_bytes <= room, f"{chip} has too little shared memory for {launch}"
+    return compiled
+
+
+def _with_new_hashes(module):
+    """Mosaic would neither compile nor print a kernel whose hash it has seen."""
+    salt = uuid.uuid4().hex
+
+    def renamed(found):
+        return f'kernel_hash = "{hashlib.md5((salt + found[0]).encode()).hexdigest()}"'
+
+    return re.sub(r'kernel_hash = "(?:[^"\\]|\\.)*"', renamed, module)
+
+
+@functools.cache
+def _child(chip):
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, chip],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | chips.ENVIRONMENT | dict.fromkeys(_DUMPS, "1"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+
+
+def _compile(chip, module):
+    from jax._src import compiler
+    from jax._src.interpreters import mlir
+    from jax._src.lib import xla_client
+
+    device = chips.device(chip)
+    options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
+    with tempfile.TemporaryFile("w+") as printed, mlir.make_ir_context():
+        os.dup2(printed.fileno(), 1)
+        devices = xla_client.DeviceList((device,))
+        executable = device.client.compile(mlir.ir.Module.parse(module), devices, options)
+        ctypes.CDLL(None).fflush(None)
+        printed.seek(0)
+        memory, (hlo,) = executable.get_compiled_memory_stats(), executable.hlo_modules()
+        sizes = memory.temp_size_in_bytes, memory.alias_size_in_bytes
+        return hlo.to_string(), *sizes, printed.read()
+
+
+def _serve(chip):
+    """Until the parent ends. An answer is a `Compiled`'s fields or an error, and the CPU time."""
+    import jax.experimental.mosaic.gpu  # noqa: F401  It tells the compiler where CUDA's tools are.
+
+    answers = os.fdopen(os.dup(1), "wb")
+    with contextlib.suppress(EOFError):
+        while module := pickle.load(sys.stdin.buffer):
+            began = absent_chips.cpu_seconds()
+            try:
+                result = _compile(chip, module)
+            except Exception as error:
+                result = str(error)
+            pickle.dump((result, absent_chips.cpu_seconds() - began), answers)
+            answers.flush()
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
