@@ -13,7 +13,7 @@ from jax_paged_attn import _checks
 from jax_paged_attn._split import divides, indivisible
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import BY_NAME, Implementation
-from jax_paged_attn.diagnostics.check import check
+from jax_paged_attn.diagnostics.check import Skipped, check
 from jax_paged_attn.diagnostics.chips import CHIPS
 from jax_paged_attn.diagnostics.report import compile_report
 from jax_paged_attn.models.checkpoint import read_config
@@ -146,7 +146,13 @@ def _generate(args: argparse.Namespace) -> int:
 
 def _check(args: argparse.Namespace) -> int:
     implementation, findings = _implementation(args), []
-    for finding in check(implementation):
+    skips: list[Skipped] = []
+
+    def show_skip(skip: Skipped) -> None:
+        skips.append(skip)
+        print(f"{'skipped':8} {skip.backend:10} {skip.case:36} {skip.reason}", flush=True)
+
+    for finding in check(implementation, on_skip=show_skip):
         findings.append(finding)
         verdict = "ok" if finding.passed else "MISMATCH"
         print(
@@ -159,6 +165,8 @@ def _check(args: argparse.Namespace) -> int:
     print(
         f"{passed} of {len(findings)} batches match the reference on {where}, jax {jax.__version__}"
     )
+    if skips:
+        print(f"{len(skips)} skipped by {skips[0].backend}, which is not checked on them")
     return int(passed < len(findings))
 
 

@@ -8,11 +8,14 @@ import pytest
 import jax_paged_attn as jpa
 from jax_paged_attn import cli
 from jax_paged_attn.backends import selection
-from jax_paged_attn.diagnostics import compiler
+from jax_paged_attn.diagnostics import check, compiler
 from tests.absent_chips import require
+from tests.test_check import case_named
 
 tokenizers = pytest.importorskip("tokenizers", reason="the command needs the `models` extra")
 from tests import tiny  # noqa: E402
+
+ABSENT = "mosaic_gpu" if jax.default_backend() == "tpu" else "mosaic_tpu"
 
 
 @pytest.fixture
@@ -87,11 +90,6 @@ def test_compile_notices_a_copied_cache(monkeypatch):
     assert "COPIED" in str(compiler.report(types.SimpleNamespace(**request, **options)))
 
 
-def test_check_passes(capsys):
-    assert cli.main(["check"]) == 0
-    assert "6 of 6 batches match" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("fault", [lambda out: out * 1.05, lambda out: out.at[0].set(jnp.nan)])
 def test_check_fails_on_a_wrong_backend(fault, monkeypatch, capsys):
     class Faulty(jpa.backends.Reference):
@@ -100,8 +98,18 @@ def test_check_fails_on_a_wrong_backend(fault, monkeypatch, capsys):
             return fault(out), lse
 
     monkeypatch.setitem(selection.BY_NAME, "xla", Faulty())
+    monkeypatch.setattr(check, "CASES", check.CASES[:3])
     assert cli.main(["check", "--implementation", "xla"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_check_shows_what_it_skipped_and_does_not_count_it(monkeypatch, capsys):
+    monkeypatch.setattr(check, "CASES", [check.CASES[0], case_named("batch_invariant")])
+    assert cli.main(["check", "--implementation", "reference"]) == 0
+    ran, skipped, total, skips = capsys.readouterr().out.splitlines()
+    assert re.match(r"ok +reference +prefill, decode .* error \d+% of tolerance", ran)
+    assert re.match("skipped +reference +batch_invariant +it has no batch_invariant", skipped)
+    assert total.startswith("1 of 1 batches match") and skips.startswith("1 skipped by reference")
 
 
 @pytest.mark.parametrize(
@@ -112,6 +120,10 @@ def test_check_fails_on_a_wrong_backend(fault, monkeypatch, capsys):
         (["compile", "--target", "v3"], "invalid choice"),
         (["compile", "--target", "cpu", "--num-heads", "9"], "no multiple of num_kv_heads 8"),
         (["check", "--interpret"], "--interpret needs --implementation"),
+        (
+            ["check", "--implementation", ABSENT],
+            "cannot serve any case of the check: the target is",
+        ),
         (["generate", "--model", "./nowhere", "w1"], "nowhere is not a folder"),
         (["generate", "--model", "MODEL", ""], "prompts[0] is empty"),
         (["generate", "--model", "MODEL", "--max-tokens", "0", "w1"], "max_tokens"),

@@ -1,6 +1,6 @@
 """Checks of this device, compilation for absent ones, and pictures."""
 
-from jax_paged_attn.diagnostics.check import Finding
+from jax_paged_attn.diagnostics.check import Finding, Skipped
 from jax_paged_attn.diagnostics.check import check as check_backend
 from jax_paged_attn.diagnostics.mask_plot import plot_mask
 from jax_paged_attn.diagnostics.page_plot import plot_page_table
@@ -13,6 +13,7 @@ __all__ = [
     "Finding",
     "KernelReport",
     "RequestRecord",
+    "Skipped",
     "StepRecord",
     "check_backend",
     "compile_report",

@@ -1,37 +1,32 @@
 """A backend compared with the reference, on this device."""
 
 import dataclasses
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
+from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.selection import (
+    BY_NAME,
+    KERNELS_FOR,
+    Implementation,
+    named_backend,
+    select,
+)
+from jax_paged_attn.backends.target import find_target
+from jax_paged_attn.backends.tiled import TiledBackend
+from jax_paged_attn.backends.xla import XLA
+from jax_paged_attn.comparison.compare import compare
+from jax_paged_attn.comparison.data import ANY_JUNK
+from jax_paged_attn.diagnostics.cases import CASES, COMBINED_CASES, Case
+from jax_paged_attn.diagnostics.gradients import compare_gradients, why_no_gradients
 
-from jax_paged_attn.backends.call import describe_call
-from jax_paged_attn.backends.selection import Implementation, select
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
-from jax_paged_attn.ops.attention import paged_attention
-from jax_paged_attn.ops.kv import write_kv
-
-_SMOL = Shapes(q_heads=9, kv_heads=3, max_tokens=48)
-_LONG = Shapes(2, 1, 128, 128, page_size=64, max_tokens=160, max_kv_len=2048, pool_tokens=4096)
-_UNEVEN = Shapes(3, 3, 80, 96, page_size=32, mode="extend")
-
-# Each batch is a list of (q_len, kv_len).
-_CASES = {
-    "prefill, decode and idle rows mixed": (_SMOL, [(1, 3), (21, 50), (0, 9), (1, 100), (17, 17)]),
-    "lengths at the edges of pages": (_SMOL, [(1, 16), (1, 17), (2, 33), (1, 1)]),
-    "nothing but padding": (_SMOL, [(0, 0)]),
-    "a chunk deep in a long context": (_LONG, [(3, 5), (150, 700), (1, 1700)]),
-    "decode only": (dataclasses.replace(_LONG, mode="decode"), [(1, 2), (0, 7), (1, 513)]),
-    "heads of 80, values of 96": (_UNEVEN, [(13, 33), (1, 70)]),
-}
-_LSE_TOLERANCE = 2e-4
+_OPTIONS_THAT_ARE_A_CASE = frozenset({"latent", "indices"})  # Nothing is left without them.
 
 
 class Finding(NamedTuple):
     case: str
-    backend: str
+    backend: str  # The one that ran it.
     error: float  # The worst one, as a share of its tolerance. NaN counts as a mismatch.
 
     @property
@@ -39,32 +34,100 @@ class Finding(NamedTuple):
         return self.error <= 1
 
 
-def check(implementation: Implementation = None) -> Iterator[Finding]:
-    """Writes and attends over awkward bfloat16 batches, with NaN wherever nothing may be read."""
-    for case, (shapes, lengths) in _CASES.items():
-        scenario = Scenario.random(shapes, lengths)
-        q, cache, batch = scenario.paged()
-        backend = select(implementation, describe_call(q, cache, batch))
-        k, v = map(jnp.asarray, scenario.new_kv())
-        erased = write_kv(cache, k * np.nan, v * np.nan, batch)
-        written = write_kv(erased, k, v, batch, implementation=backend)
-        out, lse = paged_attention(q, written, batch, return_lse=True, implementation=backend)
+class Skipped(NamedTuple):
+    """A case, or some of its options, that a backend does not take and so was not checked on."""
 
-        # Rounding errors scale with the weighted mean of |V|, not with the output.
-        exact = q.astype(jnp.float32)
-        want, want_lse = paged_attention(
-            exact, cache, batch, return_lse=True, implementation="reference"
-        )
-        _, magnitudes, _ = dataclasses.replace(scenario, v=[abs(x) for x in scenario.v]).paged()
-        size = paged_attention(exact, magnitudes, batch, implementation="reference")
-        errors = (
-            _worst(out, want, float(jnp.finfo(out.dtype).eps) * np.asarray(size)),
-            _worst(lse, want_lse, _LSE_TOLERANCE),
-        )
-        yield Finding(case, backend.name, float(np.max(errors)))
+    case: str
+    backend: str
+    reason: str
 
 
-def _worst(got: object, want: object, tolerance: np.ndarray | float) -> float:
-    a, b = np.asarray(got, np.float64), np.asarray(want, np.float64)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return float(np.where(a == b, 0, abs(a - b) / tolerance).max())
+class Run(NamedTuple):
+    case: Case
+    backend: Backend
+
+
+def check(
+    implementation: Implementation = None, *, on_skip: Callable[[Skipped], None] | None = None
+) -> Iterator[Finding]:
+    """Runs every kernel and option on awkward batches, with NaN wherever nothing may be read.
+
+    Args:
+        implementation: A backend or its name, which never falls back. With None, a case that this
+            device's kernels refuse runs on `xla`, as the call itself would.
+        on_skip: Called for each case that the backend refuses. By default one warning lists them.
+
+    Yields:
+        A finding for each case that ran.
+
+    Raises:
+        NotImplementedError: If the backend takes no case at all.
+    """
+    skipped: list[Skipped] = []
+    for step in plan(implementation):
+        outcome = run(*step) if isinstance(step, Run) else step
+        if isinstance(outcome, Finding):
+            yield outcome
+        else:
+            (on_skip or skipped.append)(outcome)
+    if skipped:
+        cases = "; ".join(f"{x.case} ({x.reason})" for x in skipped)
+        warnings.warn(f"{skipped[0].backend} was not checked on: {cases}", stacklevel=2)
+
+
+def plan(implementation: Implementation) -> list[Run | Skipped]:
+    """For each case, who refuses it and who runs it. Nothing is compiled."""
+    if (asked := named_backend(implementation)) is not None:
+        candidates = [asked]
+    else:
+        kernels = KERNELS_FOR.get(find_target().platform)
+        candidates = [BY_NAME["xla"]] if kernels is None else [kernels, BY_NAME["xla"]]
+    first, *fallbacks = candidates
+    cases = COMBINED_CASES if type(first) is XLA else CASES
+    steps = [step for case in cases for step in _assign(case, candidates)]
+    if any(isinstance(step, Run) and step.backend.name == first.name for step in steps):
+        return steps
+    reason = next(step.reason for step in steps if isinstance(step, Skipped))
+    if not fallbacks:
+        raise NotImplementedError(f"{first.name} cannot serve any case of the check: {reason}")
+    return [Skipped("every case", first.name, reason), *plan(*fallbacks)]
+
+
+def _assign(case: Case, candidates: list[Backend]) -> Iterator[Run | Skipped]:
+    for backend in candidates:
+        own = case
+        lacking = sorted(set(case.options) - backend.supported_options)
+        if lacking and _OPTIONS_THAT_ARE_A_CASE.isdisjoint(lacking):
+            names = ", ".join(lacking)
+            yield Skipped(case.name, backend.name, f"its supported_options lack {names}")
+            own = dataclasses.replace(case.without(lacking), name=f"{case.name}, without {names}")
+        if case.batch_invariant and isinstance(backend, TiledBackend):
+            backend = dataclasses.replace(backend, batch_invariant=True)
+        if reason := _refusal(backend, own):
+            yield Skipped(own.name, backend.name, reason)
+        else:
+            yield Run(own, backend)
+            return
+
+
+def run(case: Case, backend: Backend) -> Finding | Skipped:
+    try:
+        if case.gradients:
+            error = compare_gradients(backend, case)
+        else:
+            error = compare(backend, case.call(), case.lengths, ANY_JUNK, q_dtype=case.q_dtype)
+    except NotImplementedError as refusal:
+        if backend._is_ours:  # It accepted the call, so this is a fault.
+            raise
+        return Skipped(case.name, backend.name, str(refusal) or repr(refusal))
+    return Finding(case.name, backend.name, error)
+
+
+def _refusal(backend: Backend, case: Case) -> str | None:
+    if case.batch_invariant and not isinstance(backend, TiledBackend):
+        return "it has no batch_invariant setting"
+    try:
+        select(backend, case.call())
+    except NotImplementedError as refusal:
+        return str(refusal).removeprefix(f"{backend.name} cannot serve this call: ")
+    return why_no_gradients(backend, case) if case.gradients else None

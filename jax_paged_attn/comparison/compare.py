@@ -1,0 +1,158 @@
+"""One call, run by a backend and by the reference."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.reference import Reference
+from jax_paged_attn.cache import KVCache
+from jax_paged_attn.comparison import tolerances
+from jax_paged_attn.comparison.data import SCORE_SPREAD, Junk, Lengths, Operands, random_operands
+from jax_paged_attn.ops.dispatch import infer
+from jax_paged_attn.ops.kv import write_kv
+from pallas_kernels.formats import largest
+from pallas_kernels.pages import Pair, round_up
+
+_PER_HEAD = "alibi_slopes", "sinks", "q_scale", "output_scale", "dropout_seeds"
+_LARGEST_SCORE = 4 * SCORE_SPREAD
+_SEQS_MULTIPLE, _KEYS_MULTIPLE = 4, 128  # So that like batches share the reference's executable.
+
+
+def compare(
+    backend: Backend,
+    call: Call,
+    lengths: Lengths,
+    junk: Junk,
+    *,
+    writer: Backend | None = None,
+    q_dtype: Any = None,
+) -> float:
+    """Writes and attends over random data. Returns the worst error, as a share of its tolerance.
+
+    Args:
+        backend: It has accepted `call`.
+        call: One device's. Only the shapes of its arrays are used.
+        lengths: The sequences, which must fit the call's batch.
+        junk: For all that may not be read.
+        writer: The backend that writes, if it is another.
+        q_dtype: An 8-bit dtype that `q` comes in, before it is widened to the call's.
+    """
+    operands = random_operands(call, lengths, junk, q_dtype)
+    result = _write_and_attend(backend, writer or backend, call.q.dtype, *operands[:3])
+    out, lse = jax.device_get(result if call.return_lse else (result, None))
+    want, magnitude, want_lse = _expected(operands, lengths)
+    tolerance = tolerance_for(call)
+    errors = [worst_error(out, want, tolerance.out * magnitude)]
+    if lse is not None:
+        errors.append(worst_error(lse, want_lse, tolerance.lse))
+    return float(np.max(errors))
+
+
+def tolerance_for(call: Call) -> tolerances.Tolerance:
+    dtypes = [call.q.dtype, call.cache._format.matmul_dtype(call.q.dtype)]
+    if call.out_dtype is not None and call.out_dtype.itemsize > 1:
+        dtypes.append(call.out_dtype)
+    if dtypes[1] == jnp.float32 and call.precision != lax.Precision.HIGHEST:
+        dtypes.append(jnp.dtype(jnp.bfloat16))  # What a chip may round the weights to.
+    # A `score_mod` may hold a soft cap of its own.
+    capped = _LARGEST_SCORE if call.score_mod else min(call.logits_soft_cap or 0, _LARGEST_SCORE)
+    coarsest = max(dtypes, key=lambda dtype: float(jnp.finfo(dtype).eps))
+    return tolerances.from_reference(coarsest, tolerances.chip_of(call.target), capped)
+
+
+def worst_error(got: Any, want: Any, tolerance: np.ndarray | float) -> float:
+    """As a share of the tolerance; NaN if either holds one. 8-bit rounding does not count."""
+    dtype, got, want = got.dtype, np.asarray(got, np.float32), np.asarray(want, np.float32)
+    if dtype.itemsize == 1:
+        want = np.clip(want, -largest(dtype), largest(dtype))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        error = np.where(got == want, 0, abs(got - want))
+        if dtype.itemsize == 1:
+            error = np.maximum(error - _spacing(got, dtype) / 2, 0)
+        return float(np.where(error == 0, 0, error / tolerance).max(initial=0))
+
+
+def _spacing(x: np.ndarray, dtype: jnp.dtype) -> Any:
+    """Between the values of an 8-bit dtype, from each of `x` away from zero."""
+    if dtype == jnp.int8:
+        return 1
+    info = jnp.finfo(dtype)
+    return np.exp2(np.floor(np.log2(np.maximum(abs(x), float(info.tiny))))) * float(info.eps)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _write_and_attend(
+    backend: Backend, writer: Backend, q_dtype: Any, call: Call, pages: Pair, new_kv: Pair
+) -> Any:
+    if call.layer is not None:  # The other layer has the same pages in another order.
+        pages = jax.tree.map(lambda x: jnp.stack([x[::-1], x]), pages)
+    filled = KVCache._copy_of(*pages, latent=bool(call.latent))
+    cache = call.cache._with_pools((filled._k, filled._v))
+    cache = write_kv(cache, *new_kv, call.batch, call.layer, writer)
+    return infer(backend, dataclasses.replace(call, q=call.q.astype(q_dtype), cache=cache))
+
+
+def _expected(operands: Operands, lengths: Lengths) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The output, the weighted mean of |V| and the LSE.
+
+    The reference's memory is quadratic, so it takes one head at a time. It reads the keys from a
+    plain array, which neither the write nor the page table has had a part in.
+    """
+    call, (k, v) = operands.call, operands.packed_kv
+    k = np.concatenate([v, k], axis=-1) if call.latent else k
+    v = np.concatenate([v, abs(v)], axis=-1)
+    plain, group = _over_packed_keys(call, lengths), call.q.shape[1] // k.shape[1]
+    results = []
+    for kv_head in range(k.shape[1]):
+        kv = jax.device_put((k[:, kv_head], v[:, kv_head]))
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            results.append(jax.device_get(_reference(_one_head(plain, head), *kv)))
+    both, lse = (np.concatenate(parts, axis=1) for parts in zip(*results, strict=True))
+    lse[sum(q_len for q_len, _ in lengths) :] = -np.inf
+    out, magnitude = np.split(both, 2, axis=-1)
+    return out, magnitude, lse
+
+
+def _over_packed_keys(call: Call, lengths: Lengths) -> Call:
+    """The call in float32, with pages of one key each and no more of them than `lengths` need."""
+    seqs = min(round_up(len(lengths), _SEQS_MULTIPLE), call.batch.max_seqs)
+    kv_lens = np.asarray(call.batch.kv_lens)[:seqs]
+    keys = np.arange(round_up(max(kv_lens.max(), 1), _KEYS_MULTIPLE), dtype=np.int32)
+    table: Any = (np.cumsum(kv_lens, dtype=np.int32) - kv_lens)[:, None] + keys
+    batch: dict[str, Any] = {
+        "cu_q_lens": np.asarray(call.batch.cu_q_lens)[: seqs + 1],
+        "kv_lens": kv_lens,
+        "page_table": table,
+    }
+    off: dict[str, Any] = dict.fromkeys(["cache", "layer", "prefix_len", "out_dtype"])
+    return dataclasses.replace(
+        call,
+        q=call.q.astype(np.float32),
+        batch=dataclasses.replace(call.batch, **batch, page_size=1, mode="extend"),
+        precision=lax.Precision.HIGHEST,
+        return_lse=True,
+        consecutive_pages=False,
+        **off,
+    )
+
+
+def _one_head(call: Call, head: int) -> Call:
+    own = slice(head, head + 1)
+    fields = {name: x[own] for name in _PER_HEAD if (x := getattr(call, name)) is not None}
+    if call.bias is not None and call.bias.shape[1] > 1:
+        fields["bias"] = call.bias[:, own]
+    fields |= {"q": call.q[:, own], "head_ids": np.array([head], np.int32)}
+    return dataclasses.replace(call, **fields)
+
+
+@jax.jit
+def _reference(call: Call, k: jax.Array, v: jax.Array) -> Any:
+    cache = KVCache._copy_of(k[:, None, None], v[:, None, None])
+    return Reference().extend(dataclasses.replace(call, cache=cache))
