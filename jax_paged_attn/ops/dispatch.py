@@ -18,6 +18,7 @@ from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.shards import on_each_shard
 from jax_paged_attn.backends.tiled import TiledBackend
+from jax_paged_attn.ops.watch import report_call
 from pallas_kernels.formats import saturate
 from pallas_kernels.softmax import Attended
 
@@ -75,7 +76,8 @@ def _refuse_gradients(backend: Backend, *_: object) -> Any:
 
 def infer(backend: Backend, call: Call) -> Any:
     """The output, or `(output, lse)`."""
-    return backend._settled(_infer_everywhere(backend, call))
+    with report_call(backend, call):
+        return backend._settled(_infer_everywhere(backend, call))
 
 
 # Under an outer jit this also lets a model's layers share one trace and one lowering.

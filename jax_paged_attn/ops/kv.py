@@ -23,6 +23,7 @@ from jax_paged_attn.backends.selection import BY_NAME, KERNELS_FOR, Implementati
 from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.ops.watch import report_write
 from pallas_kernels.pages import Pair
 
 _watcher: contextvars.ContextVar[Any] = contextvars.ContextVar("watcher", default=None)
@@ -79,7 +80,8 @@ def write_heads(
             # Or else XLA may compute them once for each use, and round them in two ways.
             k, v = lax.optimization_barrier((gathered(k), gathered(v)))
         _report(watcher, cache, k, v, layer)
-    return backend._settled(_write(backend, target, cache, k, v, batch.slots, layer))
+    with report_write(backend, cache):
+        return backend._settled(_write(backend, target, cache, k, v, batch.slots, layer))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -23,6 +23,7 @@ from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.ops.dispatch import on_devices, run
+from jax_paged_attn.ops.watch import report_call
 from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import segment_of
@@ -73,7 +74,8 @@ def ragged_attention(
         seeds = _dropout_seeds(dropout_rng, q.shape[1], split)
         call = dataclasses.replace(call, dropout_rate=rate, dropout_seeds=seeds)
     backend = select(implementation, call)
-    return backend._settled(_attend(backend, split, _unpaged(call, batch), k, v))
+    with report_call(backend, call):
+        return backend._settled(_attend(backend, split, _unpaged(call, batch), k, v))
 
 
 def attention_weights(

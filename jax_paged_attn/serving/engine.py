@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 import os
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -44,8 +45,9 @@ class Engine:
 
     Args:
         model: See `make_step`.
-        num_pages: Pages in the pool. By default, what `memory_fraction` holds; but no more than
-            `max_num_seqs` requests can use, nor less than 16384 tokens or a given `max_model_len`.
+        num_pages: Pages in the pool. By default, what `memory_fraction` holds, but no more than
+            `max_num_seqs` requests can use. It takes more if a given `max_model_len` needs it, and
+            raises `ValueError` if free memory cannot hold that.
         page_size: By default 128 on a TPU, 64 on a GPU and 16 elsewhere.
         max_num_seqs: The most continuations that run at once.
         max_num_batched_tokens: The most tokens in a step.
@@ -125,7 +127,7 @@ class Engine:
         if check_kv and not kv_caches(runner.caches):
             raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
         self._loop = Loop(runner, limits, prefix_caching=prefix_caching, check_kv=check_kv)
-        self._kernels_checked = False
+        self._checked_embed_dims: set[int | None] = set()  # Those whose steps have been checked.
 
     @property
     def num_unfinished(self) -> int:
@@ -155,7 +157,8 @@ class Engine:
     def warmup(self, *, embed_dim: int | None = None, progress: bool = True) -> None:
         """Compiles every shape that a step can take. Otherwise each compiles on first use.
 
-        On an accelerator it first compares the model's attention kernels with the reference.
+        On an accelerator it first compares the attention calls of those steps with the reference,
+        and raises `RuntimeError` if they differ.
 
         Args:
             embed_dim: Also compile the steps for `Prompt`s with embeddings of this width.
@@ -165,9 +168,8 @@ class Engine:
             self._intake.check_embed_dim("embed_dim", _checks.integer("embed_dim", embed_dim))
         self.rebuild_pool()
         runner = self._loop.runner
-        if not self._kernels_checked and find_target(self._weights.arrays).platform != "cpu":
-            check_kernels(self._model, runner.caches, self.page_size)
-            self._kernels_checked = True
+        if find_target(self._weights.arrays).platform != "cpu":
+            self._check_kernels(embed_dim)
         with self._loop.transaction():
             runner.warm_up(embed_dim, progress)
             if self._check_kv:
@@ -254,6 +256,12 @@ class Engine:
         """Allocates a released pool now. The next step would otherwise do so."""
         with self._loop.transaction():
             self._loop.runner.ensure_pool()
+
+    def _check_kernels(self, embed_dim: int | None) -> None:
+        if embed_dim not in self._checked_embed_dims:
+            device = min(self._weights.home.addressable_devices, key=operator.attrgetter("id"))
+            check_kernels(self._loop.runner.trace_calls(embed_dim), device, self._hosts)
+            self._checked_embed_dims |= {None, embed_dim}
 
     def _follow_model(self) -> None:
         """Takes up weights that were changed in the model itself, as an optimiser does.

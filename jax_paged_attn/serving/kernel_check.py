@@ -1,115 +1,138 @@
-"""Warm-up's check of the attention kernels, at the model's own head sizes."""
+"""Warm-up's check: the attention calls that the steps make, replayed against the reference."""
 
-import itertools
-from typing import Any, NamedTuple
+import dataclasses
+import warnings
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jax_paged_attn._split import cache_mesh, gathered
-from jax_paged_attn.backends.selection import Implementation
-from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
-from jax_paged_attn.latent_cache import LatentCache
-from jax_paged_attn.nn import LatentAttention, PagedAttention
-from jax_paged_attn.ops.attention import paged_attention
-from jax_paged_attn.ops.kv import write_kv
-from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.tiled import TiledBackend, max_kv_len
+from jax_paged_attn.comparison.compare import compare
+from jax_paged_attn.comparison.data import ENGINE_JUNK, Lengths
+from jax_paged_attn.ops.watch import Seen
+from jax_paged_attn.serving.hosts import Hosts
+from pallas_kernels.variant import At
 
-# A prompt, a chunk deep in a context, an idle sequence and two decodes.
-_Q_LENS, _KV_LENS, _ROWS = (21, 37, 0, 1, 1), (21, 300, 9, 2, 700), 64
-
-
-class _Heads(NamedTuple):
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    v_head_dim: int
-    dtype: Any
-    implementation: Implementation
-    local_window_size: Any = None
-    logits_soft_cap: float | None = None
-    latent: bool = False  # Then `head_dim` is the rotated key's, and `v_head_dim` the latent's.
+# These bound the check's memory and time, whatever the engine's sizes.
+_MOST_KEYS = 2200  # More than one block of any kernel.
+_MOST_ROWS = 600
+_WIDEST_WINDOW = 500  # A wider one is narrowed, or it would hide none of those keys.
 
 
-def check_kernels(model: Any, caches: Any, page_size: int) -> None:
-    """Raises `RuntimeError` if a backend that the model uses disagrees with the reference."""
-    stored = {cache.dtype for cache in kv_caches(caches) if cache.dtype.itemsize == 1}
-    where = cache_mesh(next((c._split for c in kv_caches(caches)), None), None, None)
-    # Sorted, since every host must run them in the same order.
-    cases = itertools.product(_configurations(model, caches), stored or [None])
-    for heads, narrow in sorted(cases, key=repr):
-        error, tolerance = (
-            _error(heads, page_size, narrow, where),
-            max(4 * jnp.finfo(heads.dtype).eps, 1e-4),
+def check_kernels(seen: Seen, device: Any, hosts: Hosts) -> None:
+    """Raises `RuntimeError`, on every host, if a backend disagrees with the reference on any.
+
+    Each host replays one device's share of the heads on its own `device`, with no collective.
+    """
+    mismatch, passed = None, False
+    try:
+        with jax.set_mesh(None), jax.default_device(device):
+            mismatch = _first_mismatch(seen)
+        passed = mismatch is None
+    finally:  # Even after an exception, or the other hosts would wait here for ever.
+        passed = bool(hosts.least(passed))
+    if not passed:
+        raise RuntimeError(
+            f"attention on {device.device_kind} "
+            f"{mismatch or 'failed its check against the reference on another host'}; "
+            'build the model with implementation="xla", and run `jax-paged-attn check`'
         )
-        if not error <= tolerance:
-            raise RuntimeError(
-                f"attention on {jax.devices()[0].device_kind} is {error:.3g} away from the "
-                f"reference, beyond {float(tolerance):.3g}, for {heads._asdict()}; build the "
-                'model with implementation="xla", and run `jax-paged-attn check`'
+
+
+def _first_mismatch(seen: Seen) -> str | None:
+    for backend, writer, call in distinct_calls(seen):
+        try:
+            errors = [
+                compare(backend, _narrowed(call), lengths, ENGINE_JUNK, writer=writer)
+                for lengths in batches_for(call)
+            ]
+        except NameError as unbound:  # A user's backend may have collectives.
+            if backend._is_ours or "unbound axis name" not in str(unbound):
+                raise
+            warnings.warn(f"{backend} is not checked, since it needs its shard_map", stacklevel=4)
+            continue
+        if not (error := np.max(errors)) <= 1:
+            return (
+                f"is {error:.3g} tolerances away from the reference, for {backend} with "
+                f"{_describe(call)}{f', written by {writer}' * (writer != backend)}"
             )
-
-
-def _configurations(model: Any, caches: Any) -> set[_Heads]:
-    """Of the model's attention layers or, if it has none of ours, of its caches."""
-    return {heads for _, node in nnx.iter_graph(model) if (heads := _of_layer(node))} or {
-        _Heads(c.num_kv_heads, c.num_kv_heads, c.head_dim, c.v_head_dim, _computed_in(c), None)
-        for c in kv_caches(caches)
-        if not c._format.latent  # It does not say how it is used.
-    }
-
-
-def _of_layer(x: Any) -> _Heads | None:
-    if isinstance(x, PagedAttention):
-        return _Heads(*(getattr(x, name) for name in _Heads._fields[:-1]))
-    if isinstance(x, LatentAttention) and x.indexer is None:  # Sparse attention has no kernel.
-        sizes = x.num_heads, 1, x.rope_dim, x.latent_dim
-        return _Heads(*sizes, x.dtype, x.implementation, latent=True)
     return None
 
 
-def _computed_in(cache: KVCache) -> Any:
-    return cache.dtype if cache.dtype.itemsize > 1 else jnp.dtype(jnp.bfloat16)
+def distinct_calls(seen: Seen) -> list[tuple[Backend, Backend, Call]]:
+    """`(backend, writer, call)`. Of the calls that run the same kernels, that with most rows."""
+    largest: dict[Hashable, tuple[Backend, Backend, Call]] = {}
+    with_rows = (x for x in seen.calls if len(x.call.q))
+    for backend, call in sorted(with_rows, key=lambda x: len(x.call.q)):
+        for writer in seen.writers.get(call.cache._format, [backend]):
+            key = backend, writer, _kernels_of(backend, call), _options_of(call)
+            largest[key] = backend, writer, call
+    return list(largest.values())
 
 
-def _error(heads: _Heads, page_size: int, narrow: Any, where: dict[str, Any]) -> float:
-    """`narrow` is the cache's dtype, if that has 8 bits. `where` has its mesh."""
-    rng = np.random.default_rng(0)
+def _kernels_of(backend: Backend, call: Call) -> Hashable:
+    """Our backends say what they launch. Any other may do something else for each shape."""
+    if not (backend._is_ours and isinstance(backend, TiledBackend) and hasattr(backend, "_config")):
+        return len(call.q), call.batch.max_seqs
+    launches = backend._launches(call)
+    return tuple((decode, backend._config(x, decode=decode)) for x, decode in launches)
 
-    def uniform(*shape: int) -> np.ndarray:
-        return rng.uniform(-1, 1, shape).astype(heads.dtype)
 
-    table = rng.permutation(len(_KV_LENS) * -(-max(_KV_LENS) // page_size))
-    batch = Batch.create(
-        _Q_LENS, _KV_LENS, table.reshape(len(_KV_LENS), -1), page_size=page_size, max_tokens=_ROWS
+def _options_of(call: Call) -> Hashable:
+    """All that is static but for the step's sizes. A model may make a new mod for each call."""
+    index: Any = jax.ShapeDtypeStruct((), jnp.int32)
+    at = At(index, index, index, index)
+    mods = (call.score_mod, (jax.ShapeDtypeStruct((), jnp.float32), at)), (call.mask_mod, (at,))
+    programs = tuple(str(jax.make_jaxpr(_apply)(mod, *args)) for mod, args in mods if mod)
+    structure = jax.tree.structure(dataclasses.replace(call, score_mod=None, mask_mod=None))
+    bias = None if call.bias is None else (call.bias.shape[1], call.bias.dtype)
+    return structure, programs, call.q.shape[1:], call.q.dtype, bias
+
+
+def _apply(mod: Any, *args: Any) -> Any:
+    return mod(*args)
+
+
+def _narrowed(call: Call) -> Call:
+    if call.local_window_size is None:
+        return call
+    left, right = (side and min(side, _WIDEST_WINDOW) for side in call.local_window_size)
+    return dataclasses.replace(call, local_window_size=(left, right))
+
+
+def batches_for(call: Call) -> list[Lengths]:
+    """A few awkward sequences, in as few batches as the call's sizes allow."""
+    by_key = [x.shape[-1] for x in (call.mask, call.bias) if x is not None]
+    longest, rows = min(max_kv_len(call), _MOST_KEYS, *by_key), min(len(call.q), _MOST_ROWS)
+    page = call.cache.page_size
+    prefix = 0 if call.prefix_len is None else page
+    lengths = [(1, longest), (1, prefix + 2), (0, 9), (1, prefix + page + 1)]
+    if call.batch.mode != "decode":
+        # A chunk deep in a context, which takes most rows, and a whole prompt.
+        prompt, seqs = rows // 4, call.batch.max_seqs
+        # The others leave it their rows if they are in a later batch.
+        others = [*(q_len for q_len, _ in lengths), prompt][: seqs - 1]
+        chunk = max(rows - sum(others) - 1, 1)
+        lengths = [(chunk, prefix + chunk + 300), *lengths, (prompt, prefix + prompt)]
+    batches: list[list[tuple[int, int]]] = [[]]
+    for q_len, kv_len in lengths:
+        q_len, kv_len = min(q_len, longest), min(kv_len, longest)
+        if len(batches[-1]) == call.batch.max_seqs or q_len + sum(q for q, _ in batches[-1]) > rows:
+            batches.append([])
+        batches[-1].append((q_len, kv_len))
+    return list(batches)
+
+
+def _describe(call: Call) -> str:
+    (rows, heads, _), cache = call.q.shape, call.cache
+    options = sorted(call.options) + ["is_causal=False"] * (not call.is_causal)
+    return (
+        f"{rows} rows in {call.batch.mode} mode, {heads} {call.q.dtype} heads on "
+        f"{cache.num_kv_heads} KV heads of {cache._format.q_dim} in {cache.dtype}, "
+        f"and {', '.join(options) or 'no option'}"
     )
-    dims = heads.head_dim, heads.v_head_dim
-    k_pages, v_pages = (uniform(len(table), heads.num_kv_heads, page_size, dim) for dim in dims)
-    k, v = (uniform(_ROWS, heads.num_kv_heads, dim) for dim in dims)
-    # Large queries make each row attend to a few keys, so that one wrong key shows.
-    q = 8 * uniform(_ROWS, heads.num_heads, sum(dims) if heads.latent else heads.head_dim)
-    if narrow is not None:
-        k_pages, v_pages = ((64 * x).astype(narrow) for x in (k_pages, v_pages))
-        where = where | {"k_scale": 1 / 64, "v_scale": 1 / 64}
-
-    def attend(implementation: Implementation) -> np.ndarray:
-        if heads.latent:
-            cache = LatentCache.from_pages(v_pages[:, 0], k_pages[:, 0], **where)._pages
-        else:
-            cache = KVCache.from_pages(k_pages, v_pages, **where)
-        cache = write_kv(cache, jnp.asarray(k), jnp.asarray(v), batch, None, implementation)
-        out = paged_attention(
-            jnp.asarray(q, heads.dtype),
-            cache,
-            batch,
-            scale=q.shape[-1] ** -0.5,
-            local_window_size=heads.local_window_size,
-            logits_soft_cap=heads.logits_soft_cap,
-            implementation=implementation,
-        )
-        return np.asarray(gathered(out), np.float32)
-
-    return float(abs(attend(heads.implementation) - attend("reference")).max())

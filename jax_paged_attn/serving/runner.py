@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import watching_writes
+from jax_paged_attn.ops.watch import Seen, watching_calls
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits
 from jax_paged_attn.serving.limits import Limits
 from jax_paged_attn.serving.plan import Plan
@@ -123,11 +124,10 @@ class Runner:
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
         """Runs every shape on nothing but padding, which leaves the pool as it was."""
         self.ensure_pool()
-        runs: list[tuple[Shape, int | None]] = [(shape, None) for shape in self._shapes]
-        if embed_dim:
-            runs += [(shape, embed_dim) for shape in self._shapes if not shape.decode_only]
         draws = self._draws  # A step that is under way may have left some for the next.
-        for shape, dim in bar("Warm-up", progress, iterable=runs, unit="shape"):
+        for shape, dim in bar(
+            "Warm-up", progress, iterable=self._all_steps(embed_dim), unit="shape"
+        ):
             self._run(Plan(), shape, [], dim)
             self._draws.block_until_ready()
         self._draws = draws
@@ -135,12 +135,29 @@ class Runner:
         if self.can_copy:
             self._copy_pages([])
 
+    def trace_calls(self, embed_dim: int | None) -> Seen:
+        """The writes and attention calls of every step that `warm_up` runs. Nothing compiles."""
+        self.ensure_pool()
+        with watching_calls() as seen:
+            for shape, dim in self._all_steps(embed_dim):
+                self._step.trace(*self._arguments(Plan(), shape, [], dim))
+        return seen
+
+    def _all_steps(self, embed_dim: int | None) -> list[tuple[Shape, int | None]]:
+        steps: list[tuple[Shape, int | None]] = [(shape, None) for shape in self._shapes]
+        if embed_dim:
+            steps += [(shape, embed_dim) for shape in self._shapes if not shape.decode_only]
+        return steps
+
     def _run(self, plan: Plan, shape: Shape, edits: list[Any], embed_dim: int | None) -> None:
+        self._draws, self._pool = self._step(*self._arguments(plan, shape, edits, embed_dim))
+
+    def _arguments(
+        self, plan: Plan, shape: Shape, edits: list[Any], embed_dim: int | None
+    ) -> tuple[Any, ...]:
         inputs = pack(plan, shape, edits, self._seat_words)
         embeds = pack_embeds(plan, shape, embed_dim, self._embed_dtype) if embed_dim else {}
-        self._draws, self._pool = self._step(
-            shape, self._weights.arrays, self._pool, self._draws, inputs, embeds
-        )
+        return shape, self._weights.arrays, self._pool, self._draws, inputs, embeds
 
     def _edit_table(self, edits: list[Any]) -> None:
         padded = edits + [(-1, -1, -1)] * (_BULK_EDITS - len(edits))

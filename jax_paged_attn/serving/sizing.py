@@ -1,20 +1,21 @@
 """An engine's default sizes, from its model and its device."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import psutil
 
 from jax_paged_attn import _checks
+from jax_paged_attn._units import in_units
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.models import Decoder
 from jax_paged_attn.serving.caches import bytes_on_each_device
 from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.memory import free_bytes
 
-_FEWEST_POOL_TOKENS = 16384
+_DEFAULT_TOKENS = 16384  # In a pool or a request, where nothing else gives a size.
+_UNKNOWN = 2**63  # Free bytes, where no device says. It is never the least over hosts.
 _PAGE_SIZES = {"tpu": 128, "gpu": 64}
 ACCELERATOR_SHARE = 0.8  # The rest is for a step's temporaries.
 _HOST_SHARE = 0.05  # Other programs need the host's memory too.
@@ -47,30 +48,28 @@ def choose_limits(
         and _checks.positive_number("memory_fraction", memory_fraction) > 1
     ):
         raise ValueError(f"memory_fraction must be at most 1, got {memory_fraction}")
-    if num_pages is None:
-        pages = _default_num_pages(
-            model,
-            devices,
-            init_caches,
-            memory_fraction,
-            page_size=size,
-            max_seqs=seqs,
-            max_len=asked,
-        )
-    else:
-        pages = _checks.integer("num_pages", num_pages)
-    agreed = least(pages)  # On every host, even one that was given a number.
-    pages = agreed if num_pages is None else pages
+    pages = None if num_pages is None else _checks.integer("num_pages", num_pages)
     limits = Limits(
-        num_pages=pages,
+        num_pages=pages or 0,
         page_size=size,
         max_seqs=seqs,
         max_tokens=_checks.integer("max_num_batched_tokens", max_num_batched_tokens),
         # For a model that names no limit. It sets the width of every step's page table.
-        max_len=_FEWEST_POOL_TOKENS if num_pages is None else pages * size,
+        max_len=_DEFAULT_TOKENS if pages is None else pages * size,
         window=window_of(model, sliding_window),
         max_drafts=_optional("num_speculative_tokens", num_speculative_tokens) or 0,
     )
+    if asked and (trained := trained_length(model)) and asked > trained:
+        raise ValueError(f"max_model_len is {asked}, but the model has {trained} positions")
+    devices = list(devices)
+    # Every host takes part, even one that was given a number. So all raise, or none does.
+    free = least(_UNKNOWN if pages else _least_free(devices))
+    if pages is None:
+        page = jax.eval_shape(lambda: init_caches(num_pages=1, page_size=size))
+        sharing = sum(device.platform == "cpu" for device in devices)  # The host's one memory.
+        memory = _Memory(free, max(bytes_on_each_device(page), 1) * (sharing or 1), sharing > 0)
+        pages = _default_num_pages(model, limits, memory, memory_fraction, asked)
+        limits = dataclasses.replace(limits, num_pages=pages)
     return dataclasses.replace(limits, max_len=_longest_request(model, limits, asked))
 
 
@@ -105,43 +104,61 @@ def window_of(model: Any, asked: int | None) -> int | None:
     return asked or own
 
 
-def _pages_that_fit(device: Any, page_bytes: int, fraction: float | None) -> int:
-    if device.platform != "cpu":
-        memory = device.memory_stats() or {}
-        free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
-        return int(free * (fraction or ACCELERATOR_SHARE) / page_bytes)
-    pages = int(psutil.virtual_memory().available * (fraction or _HOST_SHARE) / page_bytes)
-    # A host's free memory is never the same twice, and a new size misses the compilation cache.
-    return 1 << pages.bit_length() >> 1
+def _least_free(devices: list[Any]) -> int:
+    return min(_UNKNOWN if free is None else free for free in map(free_bytes, devices))
+
+
+class _Memory(NamedTuple):
+    """Of the fullest device."""
+
+    free: int
+    page_bytes: int
+    is_host: bool
+
+    def pages_in(self, share: float) -> int:
+        pages = int(self.free * share / self.page_bytes)
+        # A host's free memory is never the same twice, and a new size misses the compilation cache.
+        return 1 << pages.bit_length() >> 1 if self.is_host else pages
 
 
 def _default_num_pages(
-    model: Any,
-    devices: Iterable[Any],
-    init_caches: Callable[..., Any],
-    fraction: float | None,
-    *,
-    page_size: int,
-    max_seqs: int,
-    max_len: int | None,
+    model: Any, limits: Limits, memory: _Memory, fraction: float | None, max_len: int | None
 ) -> int:
-    """What fits on the fullest device, within what requests can use and what a long one needs."""
-    page = jax.eval_shape(lambda: init_caches(num_pages=1, page_size=page_size))
-    devices = list(devices)
-    sharing = sum(device.platform == "cpu" for device in devices) or 1  # The host's one memory.
-    page_bytes = bytes_on_each_device(page) * sharing
-    longest = max_len or trained_length(model) or _FEWEST_POOL_TOKENS
-    usable = max_seqs * math.ceil(longest / page_size)
-    fewest = math.ceil(max(max_len or 0, _FEWEST_POOL_TOKENS) / page_size)
-    fitting = min(_pages_that_fit(device, max(page_bytes, 1), fraction) for device in devices)
-    return max(min(fitting, usable), fewest)
+    """What fits, within what requests can use and what one of `max_len` tokens needs."""
+    needed = limits.pages_to_reach(max_len or 2)  # The shortest request has two tokens.
+    ample = limits.pages_for(_DEFAULT_TOKENS)
+    if memory.free == _UNKNOWN:
+        fitting = ample
+    elif needed * memory.page_bytes > memory.free:
+        raise _shortage(limits, memory, needed, max_len)
+    elif fraction is None and memory.is_host:  # The host's small share may be too little to use.
+        fitting = max(memory.pages_in(_HOST_SHARE), min(ample, memory.pages_in(ACCELERATOR_SHARE)))
+    else:
+        fitting = memory.pages_in(fraction or ACCELERATOR_SHARE)
+    usable = limits.max_seqs * limits.pages_for(max_len or trained_length(model) or _DEFAULT_TOKENS)
+    if max_len is None:
+        usable = max(usable, ample)  # The prefix cache can use the rest.
+    return max(min(fitting, usable), needed)
+
+
+def _shortage(limits: Limits, memory: _Memory, needed: int, max_len: int | None) -> ValueError:
+    size = needed * memory.page_bytes
+    what = (
+        f"max_model_len={max_len}" if max_len else f"a pool of {needed * limits.page_size} tokens"
+    )
+    tokens = memory.pages_in(ACCELERATOR_SHARE) * limits.page_size
+    remedy = f"lower max_model_len to {tokens}" if max_len and tokens > 1 else "free some memory"
+    return ValueError(
+        f"{what} needs {in_units(size)} of KV cache on "
+        f"{'the host' if memory.is_host else 'each device'}, but {in_units(memory.free)} is free: "
+        f"{in_units(size - memory.free)} short; {remedy}, use an 8-bit cache through "
+        "cache_options, or split the model over more devices"
+    )
 
 
 def _longest_request(model: Any, limits: Limits, asked: int | None) -> int:
     """`max_model_len`. Under a window that the pool can hold, the pool sets no limit."""
     trained, pool = trained_length(model), limits.num_pages * limits.page_size
-    if asked and trained and asked > trained:
-        raise ValueError(f"max_model_len is {asked}, but the model has {trained} positions")
     wanted = asked or trained or limits.max_len
     if limits.pages_to_reach(wanted) <= limits.num_pages:
         return wanted

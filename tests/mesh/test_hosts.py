@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import jax_paged_attn as jpa
+from jax_paged_attn.serving import kernel_check
 from tests import tiny
 from tests.mesh.worker import AUTO, make_mesh
 
@@ -52,6 +53,14 @@ def host(rank, port, folder):
     # Their ids and seeds still agree, and the order of stops does not matter.
     stops = jpa.SamplingParams(stop_token_ids=[1 + rank, 2 - rank])
     engine.abort(engine.add_request([1], stops))
+
+    # Only the second host's kernels are wrong, and only its memory is short, but both raise.
+    kernel_check.compare = lambda *_, **__: 2.0 * rank
+    with pytest.raises(RuntimeError, match="away from the reference" if rank else "another host"):
+        engine._check_kernels(None)
+    psutil.virtual_memory = lambda: types.SimpleNamespace(available=2 ** (32 - 22 * rank))
+    with pytest.raises(ValueError, match="1 KiB is free"):
+        jpa.Engine(engine._model, **SIZES)
 
     psutil.virtual_memory = lambda: types.SimpleNamespace(available=2 ** (32 + rank))
     checked = jpa.Engine(engine._model, **SIZES | {"max_num_seqs": 2**10}, check_kv=True)

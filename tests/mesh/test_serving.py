@@ -8,16 +8,18 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from flax import nnx
 from jax import P
 
 import jax_paged_attn as jpa
 from jax_paged_attn import cli
-from jax_paged_attn.serving import kernel_check, sizing
 from tests.mesh.test_operations import collectives
 from tests.mesh.worker import AUTO, EXPLICIT, make_mesh, on_eight_devices
-from tests.serving.test_warmup import OneKeyShort, default_limits, serve_random_batches
+from tests.serving.test_kernel_check import OneKeyShort, calls_of, check_kernels
+from tests.serving.test_sizing import default_limits
+from tests.serving.test_warmup import serve_random_batches
 from tests.serving.toy import PROMPTS, VOCAB, Toy, assert_greedy, greedy, make_engine
 
 pytestmark = pytest.mark.slow
@@ -80,15 +82,21 @@ def test_an_engine_follows_a_cache_that_alone_has_a_mesh():
     assert cache.to_pages()[0].sharding.shard_shape((16, 4, 4, 4)) == (16, 2, 4, 4)
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @on_eight_devices
-def test_the_kernel_check_runs_on_the_mesh():
-    def check(implementation):
-        model = Toy(implementation=implementation, mesh=make_mesh(model=2))
-        kernel_check.check_kernels(model, model.init_caches(num_pages=1, page_size=16), 16)
+def test_the_kernel_check_takes_one_devices_share_of_a_mesh(kind):
+    mesh = make_mesh(kind, model=2)
 
-    check("reference")
-    with pytest.raises(RuntimeError, match="away from the reference"):
-        check(OneKeyShort())
+    def engine(implementation):
+        model = Toy(implementation=implementation, mesh=mesh, score_mod=lambda x, at: x + at.head)
+        return make_engine(model, max_num_seqs=1)
+
+    with jax.set_mesh(mesh):
+        right = engine("reference")
+        assert {(x.q.shape[1], x.head_ids.shape) for *_, x in calls_of(right)} == {(1, (1,))}
+        check_kernels(right)
+        with pytest.raises(RuntimeError, match="away from the reference"):
+            check_kernels(engine(OneKeyShort()))
 
 
 @on_eight_devices
@@ -103,7 +111,7 @@ def test_the_default_pool_follows_each_devices_share_of_a_page():
     assert [pages(n, "gpu") for n in (1, 8)] == [2048, 8 * 2048]  # A whole page is 128 KiB.
     with pytest.MonkeyPatch.context() as patch:
         memory = types.SimpleNamespace(available=2**28)
-        patch.setattr(sizing.psutil, "virtual_memory", lambda: memory)
+        patch.setattr(psutil, "virtual_memory", lambda: memory)
         assert [pages(n, "cpu") for n in (1, 8)] == [2048, 2048]  # They share one memory.
 
 

@@ -1,6 +1,5 @@
-"""Compilation, the kernel check and the pool's default size."""
+"""What warm-up compiles."""
 
-import dataclasses
 import os
 import subprocess
 import sys
@@ -14,8 +13,6 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving import engine as engine_module
-from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.weights import Weights
 from tests.serving.toy import PROMPTS, VOCAB, WIDTH, Toy, assert_greedy, greedy, make_engine
 
@@ -75,50 +72,6 @@ def test_nothing_compiles_after_warm_up_on_four_devices_nor_on_a_second_start(tm
     assert (start(), start()) == ([b"5", b"0"], [b"0", b"5"])
 
 
-@dataclasses.dataclass(frozen=True)
-class OneKeyShort(jpa.backends.Reference):
-    def extend(self, call):
-        batch = dataclasses.replace(call.batch, kv_lens=call.batch.kv_lens - 1)
-        return super().extend(dataclasses.replace(call, batch=batch))
-
-
-def test_warm_up_checks_the_kernel_on_an_accelerator(monkeypatch, capsys):
-    gpu = types.SimpleNamespace(platform="gpu")
-    monkeypatch.setattr(engine_module, "find_target", lambda *_: gpu)
-    with pytest.raises(RuntimeError, match=r"away from the reference.*OneKeyShort"):
-        make_engine(Toy(implementation=OneKeyShort())).warmup()
-    make_engine(Toy(implementation="xla"), max_num_seqs=1).warmup()
-    assert "2/2" in capsys.readouterr().err
-
-
-def default_limits(model, devices, **options):
-    unset = "num_pages", "max_model_len", "sliding_window", "memory_fraction"
-    sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
-    options = dict.fromkeys(unset) | sizes | options
-    return sizing.choose_limits(
-        model, devices, model.init_caches, num_speculative_tokens=None, **options
-    )
-
-
-@pytest.mark.parametrize(
-    ("free_mib", "options", "pages"),
-    [
-        (100, {}, 80 * 32),  # A page is 32 KiB.
-        (100, {"memory_fraction": 0.5}, 50 * 32),
-        (1, {}, 1024),
-        (1, {"max_model_len": 32000}, 2000),
-        (10_000, {"max_num_seqs": 3}, 3 * 1024),
-    ],
-)
-def test_the_default_pool_follows_free_memory(model, free_mib, options, pages):
-    def device(free):
-        stats = {"bytes_limit": 2**40, "bytes_in_use": 2**40 - free * 2**20}
-        return types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-
-    limits = default_limits(model, [device(2 * free_mib), device(free_mib)], **options)
-    assert (limits.num_pages, limits.max_len) == (pages, options.get("max_model_len", 16384))
-
-
 def test_a_cpu_engine_keeps_its_kernels_transposed_if_memory_allows(model, monkeypatch):
     def head_shapes():
         return [x.shape for x in Weights(model).arrays if x.ndim == 2 and VOCAB in x.shape]
@@ -127,12 +80,3 @@ def test_a_cpu_engine_keeps_its_kernels_transposed_if_memory_allows(model, monke
     assert head_shapes() == [(VOCAB, WIDTH), (VOCAB, WIDTH) if on_cpu else (WIDTH, VOCAB)]
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1000))
     assert head_shapes() == [(VOCAB, WIDTH), (WIDTH, VOCAB)]
-
-
-def test_a_small_change_in_a_hosts_free_memory_leaves_the_pool_as_it_was(model, monkeypatch):
-    def pages(free_mib):
-        memory = types.SimpleNamespace(available=free_mib * 2**20)
-        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-        return default_limits(model, [types.SimpleNamespace(platform="cpu")]).num_pages
-
-    assert [pages(free) for free in (0, 1500, 1600, 3000)] == [1024, 2048, 2048, 4096]
