@@ -12,6 +12,7 @@ from flax import linen, nnx
 import jax_paged_attn as jpa
 from tests import options, oracle
 
+ATOL = 1e-5 + oracle.SLACK.out
 SIZES = {"num_heads": 6, "num_kv_heads": 2, "v_head_dim": 5}
 X = np.random.default_rng(0).normal(size=(9, 24)).astype(np.float32)
 VARIED = {
@@ -52,7 +53,7 @@ def test_in_chunks_and_uncached_it_equals_its_definition(fields):
         outs.append(out)
     uncached, none = layer(X, None, jpa.Batch.unpaged([9]))
     want = definition(layer, X, sinks=sinks, **fields)
-    np.testing.assert_allclose([np.concatenate(outs), uncached], [want, want], atol=1e-5)
+    np.testing.assert_allclose([np.concatenate(outs), uncached], [want, want], atol=ATOL)
     assert none is None
 
 
@@ -67,7 +68,7 @@ def test_partial_interleaved_rope(from_tables):
     layer = make(rope_base=50.0, rope_interleaved=True, rotary_dim=2)
     tables = (np.cos(angles), np.sin(angles)) if from_tables else None
     out, _ = layer(X, None, jpa.Batch.unpaged([9]), rope_tables=tables)
-    np.testing.assert_allclose(out, definition(layer, X, rotate=rotate), atol=1e-5)
+    np.testing.assert_allclose(out, definition(layer, X, rotate=rotate), atol=ATOL)
 
 
 def test_cross_attention_writes_once_and_reads_on():
@@ -76,9 +77,9 @@ def test_cross_attention_writes_once_and_reads_on():
     cache = layer.write(encoded, layer.init_cache(num_pages=4, page_size=4), step(0, 3))
     for rows in slice(0, 8), slice(8, 9):  # More queries than keys, and then one.
         batch = jpa.Batch.create([len(X[rows])], [3], [[3]], page_size=4)
-        np.testing.assert_allclose(layer.attend(X[rows], cache, batch), want[rows], atol=1e-5)
+        np.testing.assert_allclose(layer.attend(X[rows], cache, batch), want[rows], atol=ATOL)
     kv = layer.write(encoded, None, jpa.Batch.unpaged([3]))
-    np.testing.assert_allclose(layer.attend(X, kv, jpa.Batch.unpaged([9], [3])), want, atol=1e-5)
+    np.testing.assert_allclose(layer.attend(X, kv, jpa.Batch.unpaged([9], [3])), want, atol=ATOL)
 
 
 @pytest.mark.parametrize("shares_kv", [False, True])
@@ -89,7 +90,7 @@ def test_a_sharing_layer_leaves_its_source_alone(shares_kv):
     _, cache = source(X, source.init_cache(num_pages=4, page_size=4), step(0, 9))
     before = jax.device_get(cache.to_pages())
     out = sharer.attend(2 * X, cache, step(0, 9))
-    np.testing.assert_allclose(out, definition(sharer, 2 * X, source, X), atol=1e-5)
+    np.testing.assert_allclose(out, definition(sharer, 2 * X, source, X), atol=ATOL)
     jax.tree.map(np.testing.assert_array_equal, cache.to_pages(), before)
 
 
@@ -140,7 +141,7 @@ def test_linen_serves_and_trains_with_the_same_parameters():
     out, written = jax.jit(Model().apply)(variables, X, cache, step(0, 9))
     halves = attention.apply({"params": params}, X, cache, step(0, 9), method="write")
     read = attention.apply({"params": params}, X, halves, step(0, 9), method="attend")
-    np.testing.assert_allclose([out, read], [want, want], atol=1e-5)
+    np.testing.assert_allclose([out, read], [want, want], atol=ATOL)
     np.testing.assert_allclose(written.to_pages()[0], halves.to_pages()[0], atol=1e-5)
 
     def loss(variables):

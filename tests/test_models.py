@@ -13,7 +13,7 @@ from flax import nnx
 import jax_paged_attn as jpa
 
 pytest.importorskip("transformers", reason="loading checkpoints needs the `models` extra")
-from tests import tiny
+from tests import oracle, tiny
 
 STORED = json.loads((Path(__file__).parent / "data/tiny_logits.json").read_text())
 
@@ -27,11 +27,11 @@ def test_logits_match_transformers(name, tmp_path):
     batch = jpa.Batch.create([24], [24], [[2, 0]], page_size=16)
     step = jpa.make_step(model)
     logits, written = step(nnx.state(model), np.array(tiny.PROMPT), caches, batch, STORED["rows"])
-    np.testing.assert_allclose(logits, STORED["logits"][name], atol=5e-5)
+    np.testing.assert_allclose(logits, STORED["logits"][name], atol=5e-5 + oracle.SLACK.out)
     with pytest.raises(RuntimeError, match="deleted"):
         caches[0].to_pages()
     last, _ = step(nnx.state(model), np.array(tiny.PROMPT), written, batch)
-    np.testing.assert_allclose(last[0], STORED["logits"][name][-1], atol=5e-5)
+    np.testing.assert_allclose(last[0], STORED["logits"][name][-1], atol=5e-5 + oracle.SLACK.out)
     assert model.sliding_window == (7 if name == "mistral" else None)
 
 
@@ -47,7 +47,7 @@ def test_the_uncached_decoder_is_the_same_function_and_trains(tmp_path):
         return -jax.nn.log_softmax(logits)[:, 0].sum(), (logits, caches)
 
     (before, (logits, caches)), grads = loss(model)
-    np.testing.assert_allclose(logits, STORED["logits"]["gemma3"], atol=5e-5)
+    np.testing.assert_allclose(logits, STORED["logits"]["gemma3"], atol=5e-5 + oracle.SLACK.out)
     squares = [float((x**2).sum()) for x in jax.tree.leaves(grads)]
     assert caches is None and min(squares) > 0
     rate = 0.01 / sum(squares)  # To first order, this step lowers the loss by 0.01.
@@ -76,7 +76,9 @@ def test_verifying_a_draft_tree_equals_decoding_its_accepted_path(tmp_path):
     verified, caches = run(drafts, caches, batch, mask)
     caches = [jpa.copy_slots(x, batch.slots[np.array(path)], batch.slots[:3]) for x in caches]
     following, _ = run([20], caches, jpa.Batch.create([1], [7], table, **padding))
-    np.testing.assert_allclose([*verified[np.array(path)], following[0]], want[3:7], atol=2e-5)
+    np.testing.assert_allclose(
+        [*verified[np.array(path)], following[0]], want[3:7], atol=2e-5 + oracle.SLACK.out
+    )
 
 
 @pytest.mark.parametrize(

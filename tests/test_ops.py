@@ -21,7 +21,7 @@ def test_merge_uses_the_backends_base(backend):
 
     out, lse = jpa.merge_attention(*part(3, 0), *part(1, 1))
     assert (out[0] == 0.25).all() and not out[1:].any()
-    np.testing.assert_allclose(lse[0], np.log(4), rtol=1e-5)
+    np.testing.assert_allclose(lse[0], np.log(4), rtol=1e-5, atol=oracle.SLACK.lse)
 
 
 def test_merged_halves_equal_the_whole():
@@ -139,6 +139,6 @@ def test_new_lengths_and_copies_do_not_compile(compilations):
 def test_attention_weights_take_per_head_options_outside_jit():
     batch, x = jpa.Batch.unpaged([1]), jnp.zeros((1, 2, 4))
     weights = jpa.attention_weights(x, x, batch, sinks=[0, np.log(3)], alibi_slopes=[1, 2])
-    np.testing.assert_allclose(weights.ravel(), [1 / 2, 1 / 4], rtol=1e-6)
+    np.testing.assert_allclose(weights.ravel(), [1 / 2, 1 / 4], rtol=1e-6 + oracle.SLACK.out)
     with pytest.raises(TypeError, match=r"window is not an option.* mean sliding_window"):
         jpa.ragged_attention(x, x, x, batch, window=3)

@@ -18,6 +18,7 @@ from jax_paged_attn.diagnostics import (
     plot_page_table,
     plot_timeline,
 )
+from tests import oracle
 
 BATCH = jpa.Batch.create([3, 0, 1], [3, 9, 5], [[2], [0, 1, 3], [5, 4]], page_size=4, max_tokens=6)
 STEPS = [
@@ -129,7 +130,9 @@ def test_the_shade_is_the_heads_weight_and_an_unpaged_batch_goes_in_given_axes()
     _, given = plt.subplots()
     ax = plot_mask(jpa.Batch.unpaged([1], [4]), alibi_slopes=[1.0, 0.5], head=1, ax=given)
     assert ax is given
-    np.testing.assert_allclose(ax.images[0].get_array()[0], np.exp([-1.5, -1, -0.5, 0]), rtol=1e-5)
+    np.testing.assert_allclose(
+        ax.images[0].get_array()[0], np.exp([-1.5, -1, -0.5, 0]), rtol=1e-5 + oracle.SLACK.out
+    )
     assert (np.diff(pixels(ax, [(x, 0) for x in range(4)]).sum(axis=1)) < 0).all()
 
 

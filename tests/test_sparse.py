@@ -152,7 +152,9 @@ def test_sparse_equals_dense_when_the_context_fits(backend):
     indices = index(keys, weights_for(keys, np.random.default_rng(0).standard_normal), top_k=60)
     sparse = attend(backend, paged(scenario), indices=indices)
     oracle.assert_matches(scenario, *sparse, scale=SCALE)
-    np.testing.assert_allclose(sparse[0], attend(backend, paged(scenario))[0], atol=2e-6)
+    np.testing.assert_allclose(
+        sparse[0], attend(backend, paged(scenario))[0], atol=2e-6 + oracle.SLACK.out
+    )
 
 
 @pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True)

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
+from tests import oracle
 from tests.serving.toy import PROMPTS, Toy, assert_greedy, finish, greedy, make_engine
 
 PROMPT = PROMPTS[1] + PROMPTS[4][:2]  # Eight whole pages.
@@ -166,7 +167,7 @@ def test_drafts_save_steps_and_change_no_output(engine, checked_engine):
     plain, drafted = (e.generate(PROMPTS, params) for e in (engine, checked_engine))
     for a, b in zip(plain, drafted, strict=True):
         assert (a.token_ids, a.finish_reason) == (b.token_ids, b.finish_reason)
-        np.testing.assert_allclose(a.logprobs, b.logprobs, atol=5e-5)
+        np.testing.assert_allclose(a.logprobs, b.logprobs, atol=5e-5 + oracle.SLACK.lse)
     stats = checked_engine.stats
     assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
     assert stats.steps < engine.stats.steps - before

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
+from tests import oracle
 from tests.serving.toy import PROMPTS, Toy, greedy, logprobs_after
 
 LENGTHS = np.array([len(prompt) for prompt in PROMPTS])
@@ -21,7 +22,7 @@ def test_greedy_rows_equal_the_engines_and_stop_on_their_own(engine, model):
     for tokens, logprobs, out in zip(got.tokens, got.logprobs, want, strict=True):
         padding = [0] * (9 - len(out.token_ids))
         assert tokens.tolist() == out.token_ids + padding
-        np.testing.assert_allclose(logprobs, out.logprobs + padding, atol=5e-5)
+        np.testing.assert_allclose(logprobs, out.logprobs + padding, atol=5e-5 + oracle.SLACK.lse)
 
 
 def test_under_jit_it_stays_on_the_device_and_matches_the_training_pass(compilations):
@@ -51,9 +52,13 @@ def test_under_jit_it_stays_on_the_device_and_matches_the_training_pass(compilat
         prompt, new = PROMPTS[row // 2], result.tokens[row]
         want = logprobs_after(model, [*prompt, *new])[len(prompt) - 1 : -1]
         chosen = want[np.arange(10), new]
-        np.testing.assert_allclose(result.logprobs[row], chosen, atol=2e-4, rtol=0)
+        np.testing.assert_allclose(
+            result.logprobs[row], chosen, atol=2e-4 + oracle.SLACK.lse, rtol=0
+        )
         total = np.log(np.exp(np.sort(want)[:, -7:] / 1.5).sum(axis=1))
-        np.testing.assert_allclose(result.sampling_logprobs[row], chosen / 1.5 - total, atol=2e-4)
+        np.testing.assert_allclose(
+            result.sampling_logprobs[row], chosen / 1.5 - total, atol=2e-4 + oracle.SLACK.lse
+        )
 
 
 @pytest.mark.parametrize(

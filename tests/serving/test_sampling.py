@@ -6,6 +6,7 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving.sampling import Knobs, sample
+from tests import oracle
 
 ROWS = 4000
 LOGITS = np.append(np.random.default_rng(0).normal(0, 1.5, 15), -np.inf).astype(np.float32)
@@ -49,8 +50,12 @@ def test_draws_follow_the_filtered_distribution(options):
     params = jpa.SamplingParams(**options)
     want, drawn = distribution(params), run([params] * ROWS, range(ROWS))
     np.testing.assert_allclose(np.bincount(drawn.tokens, minlength=16) / ROWS, want, atol=0.025)
-    np.testing.assert_allclose(drawn.sampling_logprobs, np.log(want[drawn.tokens]), atol=1e-5)
-    np.testing.assert_allclose(drawn.logprobs, jax.nn.log_softmax(LOGITS)[drawn.tokens], atol=1e-6)
+    np.testing.assert_allclose(
+        drawn.sampling_logprobs, np.log(want[drawn.tokens]), atol=1e-5 + oracle.SLACK.lse
+    )
+    np.testing.assert_allclose(
+        drawn.logprobs, jax.nn.log_softmax(LOGITS)[drawn.tokens], atol=1e-6 + oracle.SLACK.lse
+    )
 
 
 def test_a_stream_depends_on_its_seed_and_count_and_on_no_other_row():

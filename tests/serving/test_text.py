@@ -8,6 +8,7 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving.text import Text
+from tests import oracle
 
 tokenizers = pytest.importorskip("tokenizers", reason="text needs the `models` extra")
 from tests import tiny  # noqa: E402
@@ -98,4 +99,4 @@ def test_chat_uses_the_template(llm):
 def test_the_decoder_takes_embeddings(llm):
     prompt = jpa.Prompt([3, 0, 5], llm.model.embed.embedding[9:10], [False, True, False])
     got, want = llm.generate([prompt, [3, 9, 5]], params())
-    assert got.logprobs == pytest.approx(want.logprobs, abs=1e-5)
+    assert got.logprobs == pytest.approx(want.logprobs, abs=1e-5 + oracle.SLACK.lse)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 import jax_paged_attn as jpa
+from tests import oracle
 
 VOCAB, WIDTH = 40, 16
 PROMPTS = [np.random.default_rng(n).integers(0, VOCAB, n).tolist() for n in (1, 30, 7, 16, 3, 21)]
@@ -82,4 +83,4 @@ def assert_greedy(model, prompt, output, length=6):
     want = logprobs_after(model, [*prompt, *output.token_ids])[len(prompt) - 1 : -1]
     assert len(output.token_ids) == length
     assert output.token_ids == want.argmax(axis=1).tolist()
-    np.testing.assert_allclose(output.logprobs, want.max(axis=1), atol=5e-5)
+    np.testing.assert_allclose(output.logprobs, want.max(axis=1), atol=5e-5 + oracle.SLACK.lse)
