@@ -238,6 +238,16 @@ def test_a_fault_in_an_option_is_found(fault):
     assert not check.run(case_named(name), Misreading(change)).passed
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_no_option_hides_anothers_fault_in_the_combined_cases(fault):
+    own = {"latent": "decode only", "indices": "indices", "dropout_rate": "ragged"}
+    own["float8's last bit"] = "indices"
+    case = case_named(own.get(fault, "options"), COMBINED_CASES)
+    assert not check.run(case, Misreading(FAULTS[fault][1])).passed
+
+
 class LastKeyLostInDecode(jpa.backends.XLA):
     def _decode_kernel(self, call, old, pages, seqs, variant):
         seqs = seqs._replace(kv_len=seqs.kv_len - (seqs.kv_len > 512))
