@@ -292,7 +292,8 @@ def prompt_floor(chip: str, tokens: int, chunk: int) -> float:
 
 def _with_prompts(figures: Figures, tiles: Callable[[int, int], tuple[int, float]]) -> Figures:
     return figures | {
-        f"derived: {name}": prompt_bundles(figures, tiles, *sizes) for name, sizes in PROMPTS.items()
+        f"derived: {name}": prompt_bundles(figures, tiles, *sizes)
+        for name, sizes in PROMPTS.items()
     }
 
 

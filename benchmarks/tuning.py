@@ -38,7 +38,8 @@ def best_of(
 
     The candidates share `seconds`: `run(limit, blocks)` gets what is left of them.
     """
-    deadline, trials = time.monotonic() + seconds, []
+    deadline = time.monotonic() + seconds
+    trials: list[Result] = []
     for blocks in candidates:
         result: Result = {"status": "not run", "note": "the case's time was used up"}
         if (left := deadline - time.monotonic()) > 0:
