@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_paged_attn.diagnostics import chips
+from pallas_kernels.pages import round_up
 from tests import absent_chips
 from tests.emulator.launch import read_launch
 
-_STATIC_SHARED_BYTES = 1024  # Mosaic's own, as it is padded.
 _DUMPS = "MOSAIC_GPU_DUMP_PTX", "MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_HOST_LLVM"
 
 
@@ -70,8 +70,9 @@ def compile_for_gpu(chip, jitted, *args):
     if isinstance(result, str):
         raise RuntimeError(f"the compiler failed for {chip}: {result}")
     compiled = Compiled(*result)
-    room = (chips.GPUS[chip].smem_kib << 10) - _STATIC_SHARED_BYTES
-    for launch in compiled.launches:  # Only CUDA itself would notice these.
+    static = max(map(int, re.findall(r"(\d+) bytes smem", compiled.printed)), default=0)
+    room = (chips.GPUS[chip].smem_kib << 10) - round_up(static, 16)
+    for launch in compiled.launches:  # ptxas never sees dynamic shared memory.
         assert launch.shared_bytes <= room, f"{chip} has too little shared memory for {launch}"
     return compiled
 

@@ -95,6 +95,8 @@ def assert_matches(scenario, out, lse, out_dtype=None, *, chip=None, **options):
     capped = _largest_capped_score(scenario, **options) + (options.get("score_mod") is not None)
     tolerance = tolerances.from_exact(scenario.shapes.dtype, chip, capped)
     excess = abs(np.asarray(out, np.float64) - want) - tolerance.out * size
+    # Below float16's normal numbers, even the nearest value may be half their fixed step away.
+    excess -= 2.0**-25 * (out.dtype == np.float16) * (size > 0)
     wrong = np.argwhere(~(excess <= 0))
     assert not len(wrong), f"{len(wrong)} outputs are wrong, first at {wrong[0]}"
     if lse is not None:

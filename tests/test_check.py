@@ -174,7 +174,7 @@ def test_without_a_fault_the_cases_that_find_them_pass():
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mosaic_tpu", "mosaic_gpu"])
+@pytest.mark.parametrize("name", ["mosaic_tpu", "mosaic_gpu", "emulated-sm_90a"])
 def test_the_kernels_pass(name):
     findings = list(jpa.diagnostics.check_backend(make_backend(name), on_skip=print))
     assert len(findings) >= len(CASES) - 4 and [x for x in findings if not x.passed] == []

@@ -49,10 +49,11 @@ def test_generate(model, capsys):
     ("target", "flags", "lines"),
     [
         ("v5e", ["--head-dim", "64"], ["backend +mosaic_tpu", r"write kernel +\d.* of VMEM"]),
-        (
-            "sm_80",
+        pytest.param(
+            "sm_89",
             ["--head-dim", "64", "--mode", "decode"],
             [r"decode kernel +\d+ KiB of shared memory, \d+ registers, 0 bytes spilled"],
+            marks=pytest.mark.gpu_compiler,
         ),
         ("v6e", ["--cache-dtype", "int8"], [r"backend +xla \(head_dim is 8"]),
     ],

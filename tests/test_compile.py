@@ -10,7 +10,7 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.chips import TPUS
-from tests.absent_chips import compile_for, kernels_in, ptxas_complaints, require
+from tests.absent_chips import compile_for, kernels_in, ptxas_complaints, require, time_limit
 
 
 def config(hidden, inner, heads, kv_heads, vocab, layers=2):
@@ -221,3 +221,11 @@ def test_tiles_are_planned_once_a_step_not_once_a_layer(chip):
         for layers in (1, 3)
     )
     assert 0 < three < 1.5 * one
+
+
+def test_a_compilation_that_runs_on_is_stopped():
+    with pytest.raises(pytest.fail.Exception, match="took more than"), time_limit(0.05):
+        while True:
+            pass
+    with pytest.raises(pytest.fail.Exception, match="took more than"), time_limit() as count:
+        count(61)  # As a child process reports its seconds.

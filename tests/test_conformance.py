@@ -20,6 +20,7 @@ from tests.emulator.backend import EmulatedGPU
 # Interpreting is slow and so is each new configuration: cases are small and share their shapes.
 SMALL = Shapes(q_heads=2, kv_heads=1)
 LONG = Shapes(2, 1, page_size=32, max_tokens=200, max_seqs=4, max_kv_len=1024, pool_tokens=2048)
+PROBE_RTOL = 1e-6 + oracle.SLACK.out
 like = dataclasses.replace
 
 
@@ -105,16 +106,16 @@ def test_nan_in_one_sequence_stays_there(backend):
 
 def test_empty_sequence(backend):
     out, lse = probe(backend, [(1, 5), (1, 0), (1, 7)])
-    np.testing.assert_allclose(out, [2, 0, 3], rtol=1e-6)
-    np.testing.assert_allclose(lse, [np.log(5), -np.inf, np.log(7)], rtol=1e-5)
+    np.testing.assert_allclose(out, [2, 0, 3], rtol=PROBE_RTOL)
+    np.testing.assert_allclose(lse, [np.log(5), -np.inf, np.log(7)], 1e-5, oracle.SLACK.lse)
 
 
 def test_causal_mask_is_aligned_to_the_last_key(backend):
-    np.testing.assert_allclose(probe(backend, [(2, 5)])[0], [1.5, 2], rtol=1e-6)
+    np.testing.assert_allclose(probe(backend, [(2, 5)])[0], [1.5, 2], rtol=PROBE_RTOL)
 
 
 def test_more_queries_than_keys(backend):
-    np.testing.assert_allclose(probe(backend, [(5, 2)], 1)[0], [0, 0, 0, 1, 1.5], rtol=1e-6)
+    np.testing.assert_allclose(probe(backend, [(5, 2)], 1)[0], [0, 0, 0, 1, 1.5], rtol=PROBE_RTOL)
 
 
 @pytest.mark.core

@@ -1,10 +1,18 @@
 """Registers, shared memory and working memory of the GPU kernels, on each architecture."""
 
+import dataclasses
+import itertools
+
 import jax
+import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
+from jax_paged_attn.backends.call import describe_call
+from jax_paged_attn.backends.target import Target
 from jax_paged_attn.diagnostics.chips import GPUS
+from pallas_kernels import compat
+from pallas_kernels.pages import PageFormat, Pages, round_up
 from tests import absent_chips
 from tests.absent_chips import kernels_in, ptxas_complaints
 from tests.gpu_compiler import compile_for_gpu
@@ -90,7 +98,8 @@ def test_latents_fit_without_spills(chip, shape):
 @slow
 @each(["sm_80", "sm_90a", "sm_100a"], OTHERS, {"sm_80": [0], "sm_90a": [3]})
 def test_other_shapes_compile(chip, shape):
-    print("SPILL", chip, shape, ptxas_complaints(ptxas_log(chip, shape)))
+    complaints = ptxas_complaints(ptxas_log(chip, shape))
+    assert complaints == [] or shape[2] > 128  # Wider heads may spill.
 
 
 @slow
@@ -109,6 +118,40 @@ def test_working_memory(tokens, seqs, context, mode, pieces):
     partials = pieces * 8 * (8 * 128 + 64) * 4  # For each KV head, a row tile and its LSE.
     temporary = compile_for_gpu("sm_90a", *call).memory_analysis().temp_size_in_bytes
     assert temporary <= (q_bytes // 100 if mode == "extend" else 3 * q_bytes + partials)
+
+
+def scratch_bytes(scratch):
+    """Mosaic starts each buffer on a multiple of 1 KiB, and puts the barriers last."""
+    if hasattr(scratch, "num_arrivals"):
+        return 8 * np.prod(scratch.num_barriers)
+    return round_up(np.prod(scratch.shape) * np.dtype(scratch.dtype).itemsize, 1024)
+
+
+@pytest.mark.skipif(not compat.HAS_GPU_KERNELS, reason="the GPU kernels need jax 0.11.2")
+@pytest.mark.parametrize("chip", CHIPS)
+def test_every_accepted_size_fits_in_shared_memory(chip):
+    """The backend counts stages by a formula of its own, and this adds up the real buffers."""
+    from pallas_kernels.gpu.protocol.memory import scratch_types
+
+    card, dims, accepted = GPUS[chip], (64, 80, 96, 128, 192, 256), 0
+    target = Target("gpu", card.name, f"{card.major}.{card.minor}", 132)
+    q, cache, batch = attention((1, 1, 64, 64, 64, "bfloat16"), mode="extend")[1:]
+    template = dataclasses.replace(describe_call(q, cache, batch), target=target)
+    heads = [*itertools.product(dims, dims, [False]), *((64, x, True) for x in (128, 256, 512))]
+    for (dim, v_dim, latent), dtype, out_dtype, block_q, block_kv in itertools.product(
+        heads, ["bfloat16", "int8"], [None, np.dtype("float32")], [64, 128], [64, 128]
+    ):
+        form = PageFormat(64, 1, dim, v_dim, np.dtype(dtype), latent)
+        sized = dataclasses.replace(cache, _format=form)
+        call = dataclasses.replace(template, cache=sized, out_dtype=out_dtype)
+        backend = jpa.backends.MosaicGPU(block_q=block_q, block_kv=block_kv)
+        if backend.unsupported(call) is None:
+            pages = Pages(jax.ShapeDtypeStruct((), dtype), None, None, 1, form)
+            config = backend._config(call, decode=False)
+            buffers = scratch_types(pages, config.out_dtype, config).values()
+            assert sum(map(scratch_bytes, buffers)) < card.smem_kib << 10, (form, config)
+            accepted += 1
+    assert accepted > 100
 
 
 def test_a_t4_gets_xla_in_large_tiles():

@@ -75,7 +75,7 @@ def test_an_accepted_call_is_right(chip, nth):
             stored, meant, scales = options.quantized(stored, cache_dtype, rng)
         q, cache, batch = stored.paged()
         cache = options.narrowed(cache, cache_dtype, scales) if cache_dtype else cache
-        print(backend, shapes, cache_dtype, list(chosen))
+        print(backend, shapes, cache_dtype, list(chosen))  # For the report of a failure.
         result = jpa.paged_attention(
             q, cache, batch, return_lse=True, implementation=backend, **chosen
         )

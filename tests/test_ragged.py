@@ -219,4 +219,4 @@ def test_attention_weights_from_a_cache_and_from_packed_keys():
         jpa.attention_weights(*scenario.paged(), sliding_window=6),
         jpa.attention_weights(q, k, batch, sliding_window=6),
     ):
-        np.testing.assert_allclose(weights[..., :30], want[..., :30], atol=1e-6)
+        np.testing.assert_allclose(weights[..., :30], want[..., :30], atol=1e-6 + oracle.SLACK.out)

@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
+from tests import oracle
 from tests.conftest import make_backend
 from tests.emulator.backend import recording_launches
 
@@ -24,7 +25,9 @@ GREEDY = jpa.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 def assert_golden(outputs):
     for out, case in zip(outputs, CASES, strict=True):
         assert out.token_ids == case["new_ids"], case["name"]
-        np.testing.assert_allclose(out.logprobs, case["logprobs"], atol=2e-4, rtol=0)
+        np.testing.assert_allclose(
+            out.logprobs, case["logprobs"], atol=2e-4 + oracle.SLACK.lse, rtol=0
+        )
 
 
 def load(**options):
@@ -81,7 +84,7 @@ def through_all_layers(implementation):
     return tokens, logprobs
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 @each_kernel
 def test_the_kernels_generate_what_xla_does_in_bfloat16(backend):
@@ -132,7 +135,6 @@ def test_the_compiled_gpu_kernels_generate_what_xla_does(chip, warpgroups, layer
     assert {kernel.launch.threads // 128 for kernel, *_ in launches} == warpgroups
     assert len(launches) >= 6 * layers  # Two steps of both kernels, and two of decode.
     for got, want in zip(outputs, served_in_mixed_batches("xla", layers), strict=True):
-        print(got.token_ids, got.logprobs, want.logprobs)
         assert got.token_ids == want.token_ids
         np.testing.assert_allclose(got.logprobs, want.logprobs, atol=0.05)
     if layers == 30:

@@ -1,7 +1,8 @@
 """Every asynchronous operation of the GPU kernels, with the waits and fences that order them.
 
-The interpreter and the compiler both miss a lost wgmma wait, cp.async wait or `commit_smem`, so
-none is issued outside this package. Its comments cite these rules, which are Mosaic GPU's:
+None is issued outside this package. The interpreter and the compiler both miss a lost wgmma wait,
+cp.async wait or `commit_smem`; the tests' PTX emulator reports them. The comments here cite these
+rules, which are Mosaic GPU's:
 
 1. Every completion of a barrier is awaited, by every warpgroup that ever waits on that barrier,
    before the barrier can complete again. None is left unawaited at the end.
