@@ -54,7 +54,7 @@ def with_programs(function):
     return {"status": "ok", "value": function(), "programs": pretended_t4.compiled}
 
 
-def run_cells(path, *, briefly=False, **_):
+def run_cells(path, *, briefly=False):
     """Returns what the notebook chose for the device.
 
     `briefly` keeps the first of its checks and the last of its workloads, and drops its asserts.
