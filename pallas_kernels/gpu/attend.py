@@ -81,12 +81,15 @@ class Consumer:
             dots = cores.qk(q_for(block), [v, k] if form.latent else [k], meanwhile=ring.take_turn)
             variant = rows.variant.cut(per_score=lambda ref: rows.per_score(ref, keys))  # type: ignore[misc]
             logits = variant.logits(dots, at(dots))
-            logits = lax.cond(
-                tile.needs_mask(start, block_kv),
-                lambda: tile.mask(logits, at(logits), variant),
-                lambda: logits,
-            )
-            state = state.update(logits, add_values)
+
+            def masked() -> jax.Array:
+                return tile.mask(logits, at(logits), variant)
+
+            if variant.masks_every_block:  # A branch that is always taken would cost registers.
+                visible = masked()
+            else:
+                visible = lax.cond(tile.needs_mask(start, block_kv), masked, lambda: logits)
+            state = state.update(visible, add_values)
             ring.release(block)
             return state
 
