@@ -1,11 +1,13 @@
 """A user's `score_mod` or `mask_mod`: as a pytree, and what it may do inside a kernel."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.tree_util import Partial
 
@@ -20,6 +22,11 @@ PRIMITIVES = frozenset(
 )
 _DTYPES = "float32", "int32", "bool"
 _SHAPE = 8, 128
+_ON_BOOLEANS: dict[str, Callable[..., Any]] = {
+    "not": lambda x: x ^ True,
+    "max": operator.or_,
+    "min": operator.and_,
+}
 
 
 def trace(mod: Callable[..., Any], *, takes_scores: bool, shape: tuple[int, ...] = _SHAPE) -> Any:
@@ -78,7 +85,7 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def for_gpu(mod: Callable[..., Any]) -> Partial:
-    """The same function without what Mosaic GPU fails on: a boolean `not`, and calls."""
+    """The same function without what Mosaic GPU fails on: calls, and some primitives' forms."""
 
     def rewritten(*args: Any) -> Any:
         return _evaluate(jax.make_jaxpr(mod)(*args).jaxpr, jax.tree.leaves(args))[0]
@@ -96,9 +103,27 @@ def _evaluate(jaxpr: Any, args: list[Any]) -> list[Any]:
         primitive, inputs = equation.primitive, read(equation.invars)
         if primitive.name in ("jit", "custom_jvp_call"):
             outputs = _evaluate(next(jaxprs_in_params(equation.params)), inputs)
-        elif primitive.name == "not" and inputs[0].dtype == bool:
-            outputs = [inputs[0] ^ True]
+        elif (result := _in_other_primitives(primitive.name, inputs, equation.params)) is not None:
+            outputs = [result]
         else:
             outputs = [primitive.bind(*inputs, **equation.params)]
         values.update(zip(equation.outvars, outputs, strict=True))
     return read(jaxpr.outvars)
+
+
+def _in_other_primitives(name: str, inputs: list[Any], params: dict[str, Any]) -> Any:
+    """A primitive's result, or None where Mosaic GPU lowers the primitive itself."""
+    first = inputs[0]
+    is_boolean = jnp.result_type(first) == jnp.bool_
+    if is_boolean and name in _ON_BOOLEANS:
+        return _ON_BOOLEANS[name](*inputs)
+    if name == "convert_element_type" and params["new_dtype"] == jnp.bool_ and not is_boolean:
+        return lax.ne(first, lax.full_like(first, 0, shape=()))
+    if name in ("square", "integer_pow") and not jnp.ndim(first):
+        return functools.reduce(lax.mul, [first] * params.get("y", 2))
+    if name == "select_n" and not (is_boolean and len(inputs) == 3):
+        result = inputs[1]
+        for index, case in enumerate(inputs[2:], start=1):
+            result = lax.select(lax.eq(first, jnp.int32(index)), case, result)
+        return result
+    return None
