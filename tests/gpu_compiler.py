@@ -11,12 +11,15 @@ import hashlib
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import uuid
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
 
 from jax_paged_attn.diagnostics import chips
 from pallas_kernels.pages import round_up
@@ -62,9 +65,11 @@ def compile_for_gpu(chip, jitted, *args):
             pickle.dump(_with_new_hashes(module), child.stdin)
             child.stdin.flush()
             result, seconds = pickle.load(child.stdout)
-        except BaseException:  # Its next answer would be to this request.
+        except BaseException as error:  # Its next answer would be to this request.
             child.kill()
             _child.cache_clear()
+            if isinstance(error, EOFError) and child.wait() == -signal.SIGPROF:
+                pytest.fail(f"the compiler for {chip} took more than a minute of CPU time")
             raise
         count_seconds(seconds)
     if isinstance(result, str):
@@ -124,6 +129,7 @@ def _serve(chip):
     with contextlib.suppress(EOFError):
         while module := pickle.load(sys.stdin.buffer):
             began = absent_chips.cpu_seconds()
+            signal.setitimer(signal.ITIMER_PROF, absent_chips.MOST_COMPILE_SECONDS)  # Ends it.
             try:
                 result = _compile(chip, module)
             except Exception as error:

@@ -45,12 +45,15 @@ class EmulatedGPU(jpa.backends.MosaicGPU):
     def unsupported(self, call):
         return super().unsupported(self._on_chip(call))
 
+    def _config(self, call, *, decode):
+        return super()._config(self._on_chip(call), decode=decode)
+
     def _attend(self, call, mode):
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
         emulated = functools.partial(emulated_kernel, self.chip, plgpu.kernel)
         with mock.patch.object(plgpu, "kernel", emulated):
-            return super()._attend(self._on_chip(call), mode)
+            return super()._attend(call, mode)
 
 
 def emulated_kernel(chip, make_kernel, body, *, out_type, **options):

@@ -38,6 +38,7 @@ class ThreadBlock:
         self.index, self.position = index, position
         self.ordering = Ordering(kernel.launch.threads // 32)
         self.shared = SharedMemory(kernel.launch.shared_bytes, self.ordering)
+        self.spare_registers = 0  # For each thread of one warpgroup.
         self.mbarriers = {}  # By address.
         self.named_barriers = {}  # By number, while some threads wait there.
 

@@ -34,34 +34,46 @@ def _index(offsets, size, length, what):
 
 
 class GlobalMemory:
-    """The kernel's inputs and then its outputs. Nothing orders one thread block after another."""
+    """The kernel's inputs and then its outputs.
+
+    Once a warp has stored a byte, no other may touch it. That is stricter than PTX within a thread
+    block, but the kernels pass nothing to each other through global memory.
+    """
 
     def __init__(self, inputs, output_sizes):
         self.outputs = [np.full(size, POISON, np.uint8) for size in output_sizes]
         self._buffers = [x.reshape(-1).view(np.uint8) for x in inputs] + self.outputs
         self._writers = [None] * len(inputs) + [np.full(n, -1, np.int32) for n in output_sizes]
 
-    def load(self, addresses, size, block):
-        buffer, index = self._locate(addresses, size, block)
+    def load(self, addresses, size, group):
+        """`addresses` has an entry, or a row, for each of `group`'s active lanes."""
+        buffer, index = self._locate(addresses, size)
+        if self._writers[buffer] is not None:
+            self._check_alone(buffer, index, size, group)
         return _pieces(self._buffers[buffer], size)[index]
 
-    def store(self, addresses, values, block):
+    def store(self, addresses, values, group):
         size = values.shape[-1]
-        buffer, index = self._locate(addresses, size, block)
+        buffer, index = self._locate(addresses, size)
         require(self._writers[buffer] is not None, f"a store to operand {buffer}, an input")
-        _pieces(self._writers[buffer], size)[index] = block
+        warps = self._check_alone(buffer, index, size, group)
+        _pieces(self._writers[buffer], size)[index] = warps
+        self._check_alone(buffer, index, size, group)  # Two warps may have met in this very store.
         _pieces(self._buffers[buffer], size)[index] = values
 
-    def _locate(self, addresses, size, block):
+    def _locate(self, addresses, size):
         buffer = round(int(addresses.flat[0]) / buffer_address(0)) - 1
         require(0 <= buffer < len(self._buffers), "out of bounds: an address in no operand")
         offsets, length = addresses - buffer_address(buffer), len(self._buffers[buffer])
-        index = _index(offsets, size, length, f"operand {buffer}")
-        if self._writers[buffer] is not None:
-            writers = _pieces(self._writers[buffer], size)[index]
-            alone = ((writers < 0) | (writers == block)).all()
-            require(alone, f"race: another thread block stored these bytes of operand {buffer}")
-        return buffer, index
+        return buffer, _index(offsets, size, length, f"operand {buffer}")
+
+    def _check_alone(self, buffer, index, size, group):
+        """Returns the warp behind each piece."""
+        writers = _pieces(self._writers[buffer], size)[index]
+        warps = group.grid_warps.reshape(-1, *[1] * index.ndim)
+        alone = ((writers < 0) | (writers == warps)).all()
+        require(alone, f"race: another warp or thread block stores these bytes of operand {buffer}")
+        return warps
 
 
 class SharedMemory:

@@ -41,7 +41,7 @@ class Registers:
         self._bytes, self._values = register_bytes, dict(preset)
         # What wgmma has borrowed, with the commit group whose wait returns it.
         self._accumulators, self._operands = {}, {}
-        self._unfenced = set()  # Written since the last wgmma.fence.
+        self._unfenced = set()  # Open to other instructions since the last wgmma.fence.
 
     def read(self, name, type):
         """A register or a literal. A register may be wider than `type`."""
@@ -86,7 +86,7 @@ class Registers:
     def lend_to_wgmma(self, accumulators, product, operands, group):
         """Adds `product` to the accumulators. Only a wgmma may touch them until `take_back`."""
         fenced = self._unfenced.isdisjoint((*accumulators, *operands))
-        require(fenced, "no wgmma.fence stands between a register's write and its wgmma")
+        require(fenced, "no wgmma.fence stands between a register's other uses and its wgmma")
         for name, term in zip(accumulators, product, strict=True):
             old, _ = self._accumulators.get(name) or (self.read(name, "f32"), None)
             self._accumulators[name] = old + term, group
@@ -98,5 +98,6 @@ class Registers:
         for name, (value, group) in list(self._accumulators.items()):
             if group <= complete:
                 self._values[name] = value.view(np.uint32)
+                self._unfenced.add(name)  # Reading it, too, needs a fence before the next wgmma.
                 del self._accumulators[name]
         self._operands = {name: n for name, n in self._operands.items() if n > complete}

@@ -125,6 +125,14 @@ FAULTS = {
     "%r5 is overwritten before": WGMMA + "mov.b32 %r5, 0;" + WGMMA_WAIT(0),
     "a write .* after a read by warp .'s wgmma": WGMMA + "st.shared.b32 [%rd3], %r0;",
     "ends with a wgmma in flight": WGMMA,
+    "no wgmma.fence": WGMMA + WGMMA_WAIT(0) + WGMMA.replace("wgmma.fence.sync.aligned;", ""),
+    "race: another warp": "st.global.b32 [k_param_1], %r0;",
+    r"race: another warp .*\(ld": "st.global.b32 [%rd2], %r0; ld.global.b32 %r1, [k_param_1];",
+    r"only some of a warp's lanes .*cp.async.wait": "@%p0 cp.async.wait_group 0;",
+    r"only some of a warp's lanes .*cp.async.commit": "@%p0 cp.async.commit_group;",
+    r"only some of a warp's lanes .*fence.proxy": "@%p0 fence.proxy.async;",
+    r"only some of a warp's lanes .*bra.uni": "@%p0 bra.uni END; END:",
+    "a warp's first lane": "@!%p0 cp.async.bulk.wait_group 0;",
 }
 
 
@@ -135,8 +143,24 @@ def test_it_reports(report):
 
 
 def test_two_thread_blocks_may_not_store_the_same_bytes():
-    with pytest.raises(Fault, match=r"another thread block .* of block \(1, 0, 0\)"):
+    with pytest.raises(Fault, match=r"or thread block .* of block \(1, 0, 0\)"):
         run("st.global.b32 [%rd2], %r0;", blocks=2)
+
+
+def test_warpgroups_cannot_take_more_registers_than_were_given_up():
+    body = """
+        setp.lt.u32 %p1, %r0, 256;
+        @%p1 setmaxnreg.inc.sync.aligned.u32 {}; @!%p1 setmaxnreg.dec.sync.aligned.u32 40;
+    """
+    run(body.format(232), threads=384)
+    with pytest.raises(Fault, match=r"deadlock: setmaxnreg\.inc"):
+        run(body.format(240), threads=384)
+
+
+def test_warpgroups_must_agree_on_a_barriers_size():
+    body = "setp.lt.u32 %p1, %r0, 128; @%p1 bar.sync 1, 256; @!%p1 bar.sync 1, 384;"
+    with pytest.raises(Fault, match="disagree on the size"):
+        run(body, threads=256)
 
 
 @pytest.mark.parametrize(

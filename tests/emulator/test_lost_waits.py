@@ -22,6 +22,7 @@ HOPPER = {
     "fence.proxy.async": "no proxy fence",
     "mbarrier.arrive": "deadlock|too many bytes",
     "mbarrier.try_wait": "race|too many arrivals",
+    "setmaxnreg.dec": "deadlock: .*setmaxnreg.inc",
     "wgmma.fence": "no wgmma.fence",
     "wgmma.commit_group": "accumulator .* is read before",
     "wgmma.wait_group": "accumulator .* is read before",
@@ -60,7 +61,9 @@ def without(kernel, is_lost):
 
 @pytest.mark.parametrize(("chip", "kind"), [(chip, kind) for chip in KINDS for kind in KINDS[chip]])
 def test_a_lost_kind_is_reported(chip, kind):
-    for kernel, *operands in launches(chip):
+    having = [x for x in launches(chip) if any(i.opcode.startswith(kind) for i, _ in x[0].steps)]
+    assert having
+    for kernel, *operands in having:
         with pytest.raises(Fault, match=KINDS[chip][kind]):
             without(kernel, lambda x: x.opcode.startswith(kind)).run(*operands)
 

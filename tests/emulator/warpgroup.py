@@ -7,6 +7,7 @@ from tests.emulator.memory import SHARED_BASE
 from tests.emulator.registers import LANES, Registers
 
 LANE = np.arange(LANES)
+_REGISTER_FILE = 65536
 _EVERY_LANE = np.ones(LANES, bool)
 
 
@@ -19,6 +20,8 @@ class Warpgroup:
         self._every_warp = self.warp_of_lane[::32]
         self.registers = Registers(block.kernel.register_bytes, self._preset())
         self.read = self.registers.read
+        # The most that ptxas can start each thread with.
+        self.register_limit = min(_REGISTER_FILE // block.kernel.launch.threads // 8 * 8, 255)
         self.lanes = self.instruction = None
         self._next, self._running = 0, None  # An index into the program, and the lanes there.
         self._parked = {}  # The other lanes, by where they will go on.
@@ -69,6 +72,15 @@ class Warpgroup:
     def require_whole_warps(self):
         whole = self.lanes is None or self.lanes.sum() == 32 * len(self.warps)
         require(whole, "only some of a warp's lanes got here")
+
+    def require_first_lanes(self):
+        led = self.lanes is None or self.lanes[::32].sum() == len(self.warps)
+        require(led, "a warp's first lane, which is the one that `elect` picks, did not get here")
+
+    @property
+    def grid_warps(self):
+        """For each active lane, its warp's number in the whole grid."""
+        return self.block.index * self.block.ordering.warps + self.active(self.warp_of_lane)
 
     def run(self):
         """Yields wherever another warpgroup may run: a function that says when this can go on."""

@@ -16,7 +16,8 @@ _MOST_PENDING = 2**20 - 1  # Of an mbarrier's arrivals, and of its bytes.
 
 @dataclasses.dataclass
 class _Meeting:
-    missing: int  # Threads.
+    expected: int  # Threads.
+    arrived: int = 0
     known: np.ndarray | int = 0
 
 
@@ -27,16 +28,18 @@ def meet(group, number, threads=None):
     require(0 <= number < 16, f"there is no barrier {number}")
     expected = group.uniform(threads) if threads else block.kernel.launch.threads
     meeting = block.named_barriers.setdefault(number, _Meeting(expected))
+    require(meeting.expected == expected, f"warpgroups disagree on the size of barrier {number}")
     meeting.known = np.maximum(meeting.known, block.ordering.release(group.warps))
-    meeting.missing -= LANES
-    if meeting.missing == 0:
+    meeting.arrived += LANES
+    if meeting.arrived == expected:
         del block.named_barriers[number]
-    yield lambda: meeting.missing == 0
+    yield lambda: meeting.arrived == expected
     block.ordering.acquire(group.warps, meeting.known)
 
 
 @instruction(f"fence.proxy.async(.{SHARED})?")
 def fence_proxy(group):
+    group.require_whole_warps()
     group.block.ordering.fence_proxy(group.warps)
 
 

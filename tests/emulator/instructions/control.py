@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from tests.emulator.fault import require
 from tests.emulator.instructions.table import instruction
 from tests.emulator.warpgroup import LANE
 
 
-@instruction("bra(.uni)?")
-def branch(group, target):
+@instruction("bra<uniform:.uni>?")
+def branch(group, target, *, uniform):
+    if uniform and group.instruction.guard:
+        group.require_whole_warps()
     group.branch(target)
 
 
@@ -40,6 +43,12 @@ def shuffle(group, result, value, lane, clamp, mask, *, mode):
     group.write(result, group.read(value, "b32")[source])
 
 
-@instruction("setmaxnreg.(inc|dec).sync.aligned.u32")
-def set_register_limit(group, count):
-    group.require_every_lane()  # PTX's registers are virtual, so the count changes nothing here.
+@instruction("setmaxnreg.<direction:inc|dec>.sync.aligned.u32")
+def set_register_limit(group, count, *, direction):
+    """A warpgroup can only take registers that others of its thread block have given up."""
+    group.require_every_lane()
+    block, more = group.block, int(count) - group.register_limit
+    require(more >= 0 if direction == "inc" else more <= 0, "setmaxnreg goes the wrong way")
+    yield lambda: block.spare_registers >= more
+    block.spare_registers -= more
+    group.register_limit += more

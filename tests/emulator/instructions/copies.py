@@ -15,20 +15,31 @@ _PIECE = 16  # Bytes that TMA moves, and swizzles, together.
 @instruction(f"cp.async.c[ag].{SHARED}.global")
 def copy_async(group, target, source, size):
     block = group.block
-    data = block.global_memory.load(group.addresses(source), int(size), block.index)
+    data = block.global_memory.load(group.addresses(source), int(size), group)
     access = block.ordering.by_queue(group.active(group.warp_of_lane), Queue.CP_ASYNC)
     block.shared.store(group.addresses(target), data, access)
 
 
+def _queue(group, bulk):
+    """PTX gives each lane a queue, and the emulator each warp. So all its lanes must take part.
+
+    In a bulk queue the first lane is enough, since no other may start a TMA store.
+    """
+    if not bulk:
+        group.require_whole_warps()
+        return Queue.CP_ASYNC
+    group.require_first_lanes()
+    return Queue.TMA_STORE
+
+
 @instruction("cp.async<bulk:.bulk>?.commit_group")
 def commit(group, *, bulk):
-    group.block.ordering.commit(group.warps, Queue.TMA_STORE if bulk else Queue.CP_ASYNC)
+    group.block.ordering.commit(group.warps, _queue(group, bulk))
 
 
 @instruction("cp.async<bulk:.bulk>?.wait_group(.read)?")
 def wait(group, unfinished, *, bulk):
-    queue = Queue.TMA_STORE if bulk else Queue.CP_ASYNC
-    group.block.ordering.wait(group.warps, queue, int(unfinished))
+    group.block.ordering.wait(group.warps, _queue(group, bulk), int(unfinished))
 
 
 def _tensor_map(group, address):
@@ -66,7 +77,7 @@ def _box(group, descriptor, in_shared):
 def tma_load(group, target, descriptor, barrier):
     block, barrier = group.block, mbarrier_at(group, barrier)
     in_global, in_shared = _box(group, descriptor, target)
-    data = block.global_memory.load(in_global, _PIECE, block.index)
+    data = block.global_memory.load(in_global, _PIECE, group)
     block.shared.store(in_shared, data, barrier.tma_access(group.warps))
     barrier.add_bytes(-data.size)
 
@@ -74,5 +85,5 @@ def tma_load(group, target, descriptor, barrier):
 @instruction("cp.async.bulk.tensor.[1-5]d.global.shared::cta.bulk_group")
 def tma_store(group, descriptor, source):
     block, (in_global, in_shared) = group.block, _box(group, descriptor, source)
-    access = block.ordering.by_queue(group.warps, Queue.TMA_STORE)
-    block.global_memory.store(in_global, block.shared.load(in_shared, _PIECE, access), block.index)
+    access = block.ordering.by_queue(group.warps, _queue(group, bulk=True))
+    block.global_memory.store(in_global, block.shared.load(in_shared, _PIECE, access), group)

@@ -47,7 +47,7 @@ def load(group, results, address, *, space, type):
     data[group.active(np.arange(LANES))] = (
         block.shared.load(addresses, size, access)
         if access
-        else block.global_memory.load(addresses, size, block.index)
+        else block.global_memory.load(addresses, size, group)
     )
     for name, values in zip(names, data.view(DTYPES[type]).T, strict=True):
         group.write(name, values.copy())
@@ -61,7 +61,7 @@ def store(group, address, sources, *, space, type):
     if access:
         block.shared.store(addresses, data, access)
     else:
-        block.global_memory.store(addresses, data, block.index)
+        block.global_memory.store(addresses, data, group)
 
 
 # These two move 8 x 8 matrices of 16 bits. Eight lanes give the addresses of a matrix's rows, and
