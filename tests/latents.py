@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests.absent_chips import compile_for
+from tests.scenario import Scenario, Shapes
 
 SCALE = 0.09
 

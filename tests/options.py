@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario
+from tests.scenario import Scenario
 
 EIGHT_BIT = ["float8_e4m3fn", "float8_e5m2", "int8"]
 

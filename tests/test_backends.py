@@ -12,10 +12,10 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.backends import selection
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from pallas_kernels import compat
 from tests import oracle
 from tests.absent_chips import targeting
+from tests.scenario import Scenario, Shapes
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes a CPU-only machine")
 
@@ -216,7 +216,7 @@ def test_the_interpreters_report_a_planted_race(name):
         pytest.skip("the GPU kernels need jax 0.11.2, and so Python 3.12")
     program = f"""{PLANTED[name]}
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
+from tests.scenario import Scenario, Shapes
 shapes = Shapes(1, 1, page_size=128, mode="decode", max_seqs=1, max_kv_len=512)
 backend = jpa.backends.{name}(interpret=True, block_kv=128)
 operands = Scenario.random(shapes, [(1, 512)]).paged()

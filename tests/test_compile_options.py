@@ -7,11 +7,11 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.diagnostics.chips import GPUS, TPUS
-from jax_paged_attn.diagnostics.scenario import Shapes
 from pallas_kernels import mods
 from tests import options
 from tests.absent_chips import compile_for, kernels_in
 from tests.gpu_compiler import compile_for_gpu
+from tests.scenario import Shapes
 
 SHAPES = Shapes(4, 2, 128, 128, page_size=16, max_tokens=96, max_seqs=4, max_kv_len=256)
 

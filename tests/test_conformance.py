@@ -11,11 +11,11 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from pallas_kernels.gpu.config import ARCHS
 from tests import oracle
 from tests.conftest import OTHER_TILINGS
 from tests.emulator.backend import EmulatedGPU
+from tests.scenario import Scenario, Shapes
 
 # Interpreting is slow and so is each new configuration: cases are small and share their shapes.
 SMALL = Shapes(q_heads=2, kv_heads=1)

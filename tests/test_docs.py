@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Shapes
 from tests.options import EIGHT_BIT, draw_all
+from tests.scenario import Shapes
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import latents, options, oracle
+from tests.scenario import Scenario, Shapes
 
 # K is wider than V, which tells their copies apart. No other test has these shapes, or its trace.
 SHAPES = Shapes(1, 1, 192, 64, page_size=64, max_tokens=24, max_kv_len=1024, pool_tokens=4096)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import latents, options, oracle
 from tests.conftest import make_backend
+from tests.scenario import Scenario, Shapes
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu_compiler]
 

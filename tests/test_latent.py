@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import latents, options, oracle
 from tests.absent_chips import kernels_in
 from tests.conftest import MAIN_BACKENDS, emulated
 from tests.latents import SCALE, attend, paged
+from tests.scenario import Scenario, Shapes
 
 like = dataclasses.replace
 SMALL = latents.shapes(max_tokens=16, max_seqs=4)

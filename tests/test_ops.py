@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from pallas_kernels.splits import split_keys
 from pallas_kernels.tiles import Sequences, plan_decode, plan_tiles
 from pallas_kernels.variant import Variant
 from tests import oracle
+from tests.scenario import Scenario, Shapes
 
 
 def test_merge_uses_the_backends_base(backend):

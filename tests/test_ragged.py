@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import options, oracle
 from tests.conftest import emulated
+from tests.scenario import Scenario, Shapes
 from tests.test_conformance import like, small_blocks, widest
 
 SHAPES = Shapes(4, 2, max_tokens=96, max_kv_len=200)

@@ -7,8 +7,8 @@ import pytest
 
 from jax_paged_attn.backends.target import Target
 from jax_paged_attn.comparison import tolerances
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import oracle
+from tests.scenario import Scenario, Shapes
 
 # JAX's bounds for float32 exp2, log, tanh and reciprocal, in units in the last place. A GPU's tanh
 # is the kernels' approximate one.

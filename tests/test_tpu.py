@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.tpu.config import Chip, Config
 from pallas_kernels.tpu.plan import plan
 from pallas_kernels.variant import Variant
 from tests import oracle
+from tests.scenario import Scenario, Shapes
 from tests.test_conformance import LONG, attend, conforms, like, small_blocks
 
 on_tpu = pytest.mark.parametrize("backend", ["mosaic_tpu"], indirect=True)

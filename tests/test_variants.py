@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from tests import options, oracle
 from tests.conftest import MAIN_BACKENDS, OTHER_TILINGS, emulated
+from tests.scenario import Scenario, Shapes
 from tests.test_conformance import SMALL, attend, like, probe, simulated, small_blocks, widest
 
 WIDE = Shapes(4, 2, page_size=32, max_tokens=80, max_seqs=4, max_kv_len=500, pool_tokens=2048)

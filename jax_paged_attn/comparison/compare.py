@@ -21,8 +21,10 @@ from pallas_kernels.formats import largest
 from pallas_kernels.pages import Pair, round_up
 
 _PER_HEAD = "alibi_slopes", "sinks", "q_scale", "output_scale", "dropout_seeds"
+_PER_ROW = "mask", "bias", "indices"
 _LARGEST_SCORE = 4 * SCORE_SPREAD
-_SEQS_MULTIPLE, _KEYS_MULTIPLE = 4, 128  # So that like batches share the reference's executable.
+# So that like batches share the reference's executable.
+_SEQS_MULTIPLE, _ROWS_MULTIPLE, _KEYS_MULTIPLE = 4, 256, 128
 
 
 def compare(
@@ -43,11 +45,16 @@ def compare(
         junk: For all that may not be read.
         writer: The backend that writes, if it is another.
         q_dtype: An 8-bit dtype that `q` comes in, before it is widened to the call's.
+
+    Raises:
+        FloatingPointError: The call's `score_mod` is not defined on the random data.
     """
     operands = random_operands(call, lengths, junk, q_dtype)
     result = _write_and_attend(backend, writer or backend, call.q.dtype, *operands[:3])
     out, lse = jax.device_get(result if call.return_lse else (result, None))
     want, magnitude, want_lse = _expected(operands, lengths)
+    if call.score_mod and np.isnan(want).any():
+        raise FloatingPointError("score_mod gives NaN on random data, in the reference too")
     tolerance = tolerance_for(call)
     errors = [worst_error(out, want, tolerance.out * magnitude)]
     if lse is not None:
@@ -115,13 +122,17 @@ def _expected(operands: Operands, lengths: Lengths) -> tuple[np.ndarray, np.ndar
         for head in range(kv_head * group, (kv_head + 1) * group):
             results.append(jax.device_get(_reference(_one_head(plain, head), *kv)))
     both, lse = (np.concatenate(parts, axis=1) for parts in zip(*results, strict=True))
-    lse[sum(q_len for q_len, _ in lengths) :] = -np.inf
+    rows, tokens = sum(q_len for q_len, _ in lengths), len(call.q)
+    both = np.pad(both, ((0, tokens - len(both)), (0, 0), (0, 0)))
+    lse = np.pad(lse[:rows], ((0, tokens - rows), (0, 0)), constant_values=-np.inf)
     out, magnitude = np.split(both, 2, axis=-1)
     return out, magnitude, lse
 
 
 def _over_packed_keys(call: Call, lengths: Lengths) -> Call:
-    """The call in float32, with pages of one key each and no more of them than `lengths` need."""
+    """The call in float32, with pages of one key each, and few more rows and keys than it needs."""
+    rows = round_up(max(sum(q_len for q_len, _ in lengths), 1), _ROWS_MULTIPLE)
+    by_row = {name: x[:rows] for name in _PER_ROW if (x := getattr(call, name)) is not None}
     seqs = min(round_up(len(lengths), _SEQS_MULTIPLE), call.batch.max_seqs)
     kv_lens = np.asarray(call.batch.kv_lens)[:seqs]
     keys = np.arange(round_up(max(kv_lens.max(), 1), _KEYS_MULTIPLE), dtype=np.int32)
@@ -134,12 +145,12 @@ def _over_packed_keys(call: Call, lengths: Lengths) -> Call:
     off: dict[str, Any] = dict.fromkeys(["cache", "layer", "prefix_len", "out_dtype"])
     return dataclasses.replace(
         call,
-        q=call.q.astype(np.float32),
+        q=call.q[:rows].astype(np.float32),
         batch=dataclasses.replace(call.batch, **batch, page_size=1, mode="extend"),
         precision=lax.Precision.HIGHEST,
         return_lse=True,
         consecutive_pages=False,
-        **off,
+        **off | by_row,
     )
 
 

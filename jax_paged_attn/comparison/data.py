@@ -78,7 +78,7 @@ def random_operands(call: Call, lengths: Lengths, junk: Junk, q_dtype: Any = Non
     spread = SCORE_SPREAD / (call.scale * form.q_dim**0.5) if q_dtype.itemsize > 1 else 1
     q = _stored(rng, call.q.shape, q_dtype, spread)
     q[q_lens.sum() :] = _junk_as(q_dtype, junk)
-    fields = _option_arrays(rng, call, kv_lens.max(), q_dtype)
+    fields = _option_arrays(rng, call, q_lens.sum(), kv_lens.max(), q_dtype)
     fields |= {
         "q": q,
         "batch": batch,
@@ -155,7 +155,7 @@ def _without_pools(call: Call, scales: Pair) -> Any:
 
 
 def _option_arrays(
-    rng: np.random.Generator, call: Call, keys: int, q_dtype: jnp.dtype
+    rng: np.random.Generator, call: Call, rows: int, keys: int, q_dtype: jnp.dtype
 ) -> dict[str, Any]:
     """Values for the options that hold arrays. A mask and a bias cover `keys`, and no more."""
     tokens, heads, _ = call.q.shape
@@ -174,7 +174,9 @@ def _option_arrays(
         "alibi_slopes": lambda _: uniform(0.01, 0.1),
         "sinks": lambda _: uniform(2, 5),
         "mask": lambda _: rng.random((tokens, keys)) < 0.7,
-        "bias": lambda x: uniform(-2, 2, tokens, x.shape[1], keys).astype(x.dtype),
+        "bias": lambda x: _padded(
+            uniform(-2, 2, rows, x.shape[1], keys).astype(x.dtype), tokens, 1
+        ),
         "score_mod": lambda mod: jax.tree.map(closed_over, mod),
         "mask_mod": lambda mod: jax.tree.map(closed_over, mod),
         "q_scale": lambda _: uniform(1.1 * q_unit, 1.4 * q_unit),

@@ -7,17 +7,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_paged_attn.backends.call import Call, describe_call
-from jax_paged_attn.batch import Batch
+from jax_paged_attn.batch import Batch, Mode
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.comparison.data import Lengths
-from jax_paged_attn.diagnostics.scenario import Shapes
 from jax_paged_attn.latent_cache import LatentCache
 from pallas_kernels.variant import At
 
 DROPOUT_RATE = 0.25
 _TOP_K = 48
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """All that is static. Batches that share it share an executable."""
+
+    q_heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 64
+    v_head_dim: int = 64
+    page_size: int = 16
+    dtype: DTypeLike = jnp.bfloat16
+    mode: Mode = "mixed"
+    max_tokens: int = 32
+    max_seqs: int = 8
+    max_kv_len: int = 128
 
 
 @dataclasses.dataclass(frozen=True)

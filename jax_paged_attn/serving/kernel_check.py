@@ -18,7 +18,7 @@ from jax_paged_attn.ops.watch import Seen
 from jax_paged_attn.serving.hosts import Hosts
 from pallas_kernels.variant import At
 
-# These bound the check's memory and time, whatever the engine's sizes.
+# These bound the real rows and keys, and so the reference's work, whatever the engine's sizes.
 _MOST_KEYS = 2200  # More than one block of any kernel.
 _MOST_ROWS = 600
 _WIDEST_WINDOW = 500  # A wider one is narrowed, or it would hide none of those keys.
@@ -51,6 +51,9 @@ def _first_mismatch(seen: Seen) -> str | None:
                 compare(backend, _narrowed(call), lengths, ENGINE_JUNK, writer=writer)
                 for lengths in batches_for(call)
             ]
+        except FloatingPointError as reason:  # The arrays that it closes over are random too.
+            warnings.warn(f"a call is not checked, since {reason}: {_describe(call)}", stacklevel=4)
+            continue
         except NameError as unbound:  # A user's backend may have collectives.
             if backend._is_ours or "unbound axis name" not in str(unbound):
                 raise

@@ -11,11 +11,11 @@ import pytest
 from jax import P
 
 import jax_paged_attn as jpa
-from jax_paged_attn.diagnostics.scenario import Scenario, Shapes
 from jax_paged_attn.ops.dispatch import infer
 from tests import options, oracle
 from tests.conftest import make_backend
 from tests.mesh.worker import AUTO, EXPLICIT, make_mesh, on_eight_devices
+from tests.scenario import Scenario, Shapes
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 # Four KV heads: two on a device, then one, and then each on two devices.

@@ -15,6 +15,8 @@ from jax_paged_attn.backends import call as call_module
 from jax_paged_attn.ops import dispatch
 from jax_paged_attn.serving import engine as engine_module
 from jax_paged_attn.serving import kernel_check
+from tests.conftest import emulated
+from tests.emulator.backend import recording_launches
 from tests.serving.toy import Toy, make_engine
 from tests.test_check import H100, LostWrite, needs_gpu_kernels
 
@@ -121,6 +123,34 @@ def test_a_fault_with_latents_is_found():
     assert_found(
         small_engine(Direct(attend, jpa.LatentCache.create, latent_dim=8, rope_dim=4)), "latent"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.core
+@pytest.mark.parametrize("backend", ["mosaic_tpu", *emulated("sm_90a")], indirect=True)
+def test_the_real_kernels_pass(backend):
+    """At more rows than a replay fills, which on Hopper takes two consumers."""
+    model = Direct(plain(backend, sliding_window=70), dim=64)
+    sizes = {"max_num_batched_tokens": 640, "max_num_seqs": 4, "max_model_len": 128}
+    engine = small_engine(model, page_size=32, num_pages=16, **sizes)
+    del engine._loop.runner._shapes[:-1]
+    with recording_launches() as launches:
+        check_kernels(engine)
+    threads = {kernel.launch.threads for kernel, *_ in launches}
+    assert threads == ({128, 384} if backend.name == "mosaic_gpu" else set())
+
+
+def test_a_mod_that_random_arrays_do_not_suit_is_no_mismatch():
+    def attend(x, cache, batch):
+        length = 512 + 0 * x[0, 0, 0].astype(jnp.float32)  # Traced, as a weight is.
+        return plain("reference", score_mod=lambda s, at: s / jnp.sqrt(jnp.log(length)))(
+            x, cache, batch
+        )
+
+    engine = small_engine(Direct(attend))
+    del engine._loop.runner._shapes[1:]
+    with pytest.warns(UserWarning, match="not checked, since score_mod gives NaN"):
+        check_kernels(engine)
 
 
 def test_a_fault_in_another_backends_write_is_found():

@@ -6,28 +6,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
-from jax_paged_attn.batch import Batch, Mode
+from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.diagnostics import cases
 
 _JUNK_PAGE_IDS = (-1, -(2**31) + 1, 2**31 - 1, 10**6)
 
 
 @dataclasses.dataclass(frozen=True)
-class Shapes:
-    """All that is static. Scenarios that share it share an executable."""
-
-    q_heads: int = 4
-    kv_heads: int = 2
-    head_dim: int = 64
-    v_head_dim: int = 64
-    page_size: int = 16
-    dtype: DTypeLike = jnp.bfloat16
-    mode: Mode = "mixed"
-    max_tokens: int = 32
-    max_seqs: int = 8
-    max_kv_len: int = 128
+class Shapes(cases.Shapes):
     pool_tokens: int = 512
 
 
