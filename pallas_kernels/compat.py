@@ -11,9 +11,9 @@ INTERPRETS_WGMMA_FROM_REGISTERS = jax.__version_info__ >= (0, 12)
 
 
 def store_unoptimized(ref: Any, value: jax.Array) -> None:
-    """A GPU store to global memory that need not be fully coalesced.
+    """A GPU store that may have bank conflicts, or be less than fully coalesced.
 
-    From jax 0.12 on, a plain assignment refuses to lower such a store.
+    From jax 0.12 on, a plain assignment does not lower then: layout inference searches on and on.
     """
     if jax.__version_info__ < (0, 12):
         ref[...] = value

@@ -149,7 +149,7 @@ class Variant:
             stop, clear_stop = (jnp.clip(p + (right + 1), 0, kv_len) for p in (last_pos, first_pos))
         if left is not None:
             start, clear_start = (jnp.clip(p - left, 0, stop) for p in (first_pos, last_pos))
-        if self.masks_every_block:
+        if self.always_masks or self.mask_mod is not None or self.max_keys is not None:
             clear_stop = zero
         return KeyRange(start, stop, clear_start, clear_stop)
 
@@ -171,10 +171,6 @@ class Variant:
             share, lse = own / jnp.maximum(total, 0.5), top + jnp.log(total)
             gain = share if gain is None else gain * share
         return Attended(out if gain is None else out * stats.spread(gain, out), lse)
-
-    @property
-    def masks_every_block(self) -> bool:
-        return self.always_masks or self.mask_mod is not None or self.max_keys is not None
 
     @property
     def _reach(self) -> Window:

@@ -39,7 +39,7 @@ def cpu_seconds():
 def time_limit(seconds=MOST_COMPILE_SECONDS):
     """Stops and fails a slow compilation. Yields a function that counts other processes' time.
 
-    Mosaic's layout inference is a search, which can run for hours where it has no solution.
+    Mosaic's layout inference is a search, which can run on and on where it has no solution.
     """
 
     def fail(*_):

@@ -85,7 +85,7 @@ class Consumer:
             def masked() -> jax.Array:
                 return tile.mask(logits, at(logits), variant)
 
-            if variant.masks_every_block:  # A branch that is always taken would cost registers.
+            if variant.mask_mod:  # No block is clear then, and a branch would cost registers.
                 visible = masked()
             else:
                 visible = lax.cond(tile.needs_mask(start, block_kv), masked, lambda: logits)

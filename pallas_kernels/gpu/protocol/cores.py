@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
-from pallas_kernels.gpu.protocol.memory import Memory, only_one, swizzle_bytes
+from pallas_kernels.gpu.protocol.memory import Memory, only_one
 
 _MMA_KEYS = 32
 
@@ -123,22 +124,19 @@ class Mma(Cores):
         return acc
 
     def stage_out(self, out: jax.Array) -> None:
-        self.memory.out[self.consumer] = out.astype(self.memory.out.dtype)
+        # A swizzled buffer would spare these stores their bank conflicts, but costs registers.
+        staged = self.memory.out.at[self.consumer]
+        compat.store_unoptimized(staged, out.astype(staged.dtype))
 
     def store_out(self, row_tile: jax.Array | int, target: Any) -> None:
         rows = self._staged(row_tile)
-        values = plgpu.load(rows, layout=_two_rows_a_warp(rows), optimized=False)
+        per_thread = ROW_TILE * rows.shape[1] // 128
+        vector = math.gcd(per_thread, 16 // rows.dtype.itemsize)
+        values = plgpu.load(rows, layout=plgpu.Layout.WG_STRIDED(rows.shape, vector))
         compat.store_unoptimized(target, values)  # Narrow heads do not fill whole cache lines.
 
     def _mma(self, acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
         return plgpu.mma(acc, a, plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype)))
-
-
-def _two_rows_a_warp(rows: Any) -> Any:
-    """A layout for a swizzled row tile, in which 16 lanes share each swizzled run of a row."""
-    run = swizzle_bytes(rows.shape[1], rows.dtype) // rows.dtype.itemsize
-    tiling = plgpu.Tiling(((ROW_TILE, run), (2, run), (run // 16,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
 # Stand-ins for what the interpreter lacks. They check values, not waits.

@@ -51,7 +51,8 @@ def scratch_types(pages: Pages, out_dtype: Any, config: Config) -> dict[str, Any
         for dim in (form.head_dim, form.v_head_dim)
     )
     q = _swizzled((config.block_q // ROWS, ROWS, form.q_dim), config.dtype)
-    out = _swizzled((consumers, ROWS, config.out_dim(form)), out_dtype)
+    out_shape = consumers, ROWS, config.out_dim(form)
+    out = (_swizzled if arch.wgmma else plgpu.SMEM)(out_shape, out_dtype)
 
     types: dict[str, Any]
     if config.block_q > ROWS:
@@ -85,13 +86,9 @@ def unpack(scratch: dict[str, Any]) -> Memory:
     return Memory(*(refs.get(name) for name in Memory._fields))
 
 
-def swizzle_bytes(columns: int, dtype: Any) -> int:
-    return math.gcd(128, columns * jnp.dtype(dtype).itemsize)
-
-
 def _swizzled(shape: tuple[int, ...], dtype: Any, paired: bool = False) -> Any:
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = swizzle_bytes(shape[-1] // (2 if paired else 1), dtype)
+    swizzle = math.gcd(128, shape[-1] * itemsize // (2 if paired else 1))
     tiling = plgpu.TilingTransform((ROW_TILE, swizzle // itemsize))  # type: ignore[abstract]
     if swizzle == 16:  # Rows of 16 bytes already fall in different banks.
         return plgpu.SMEM(shape, dtype, transforms=(tiling,))
