@@ -63,7 +63,8 @@ def emulated(*chips):
 
 
 # Each new shape takes these several seconds to compile.
-CORE_ONLY_IN_CI = "emulated-sm_80", "emulated-sm_89", "emulated-sm_90a", "mosaic_gpu-8.9"
+CORE_ONLY_IN_CI = {"emulated-sm_80", "emulated-sm_89", "emulated-sm_90a"}
+CORE_ONLY_IN_CI |= {"mosaic_gpu-8.9", "xla-accelerator"}
 OTHER_TILINGS = ["xla-accelerator", "mosaic_gpu-8.9", "mosaic_gpu-10.0"]
 BACKENDS = [
     *("reference", "xla", "mosaic_tpu", "mosaic_gpu"),

@@ -33,7 +33,11 @@ SET_UP = code_cells(read(NOTEBOOKS[0]))[0].source
 
 
 @pytest.mark.slow
-@each_notebook
+@pytest.mark.parametrize(
+    "path",
+    [NOTEBOOKS[0], *(pytest.param(x, marks=pytest.mark.exhaustive) for x in NOTEBOOKS[1:])],
+    ids=lambda path: path.stem,
+)
 def test_it_runs_from_top_to_bottom(path):
     assert pictures(execute(path)) == pictures(read(path))
 

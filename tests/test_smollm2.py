@@ -41,7 +41,7 @@ def test_golden_tokens_together():
     assert outputs[1].text.startswith(" water and carbon dioxide into glucose")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_golden_tokens_alone_then_chat_and_characters_of_several_tokens():
     llm = load(max_num_batched_tokens=16, max_num_seqs=1)
@@ -53,7 +53,7 @@ def test_golden_tokens_alone_then_chat_and_characters_of_several_tokens():
     assert "".join(parts).startswith(" 語🙂 語🙂") and "" in parts
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_golden_tokens_in_chunks_of_16_with_drafts():
     llm = load(max_num_batched_tokens=16, num_speculative_tokens=3)

@@ -170,6 +170,7 @@ def test_a_rollout_inside_a_users_shard_map():
 
 @pytest.mark.optimized
 @on_eight_devices
+@pytest.mark.exhaustive
 def test_smollm2_on_three_devices_gives_its_golden_tokens():
     from tests import test_smollm2 as golden
 

@@ -61,6 +61,7 @@ def test_the_model_depends_on_its_whole_context():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_soak(compilations):
     model, rng = Toy(vocab=VOCAB, implementation="xla"), np.random.default_rng(0)
     requests = list(random_requests(rng, 2000))
