@@ -50,6 +50,7 @@ def from_pretrained(
     mesh: jax.sharding.Mesh | None = None,
     *,
     head_axis: str = "model",
+    revision: str | None = None,
 ) -> Decoder:
     """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3 or Gemma 3 text checkpoint in safetensors.
 
@@ -60,22 +61,18 @@ def from_pretrained(
         implementation: As in `paged_attention`.
         mesh: Splits the model over `head_axis`. Each host reads only its own devices' shards.
         head_axis: An axis of `mesh`.
+        revision: A branch, tag or commit on the Hub.
 
     Raises:
         NotImplementedError: The checkpoint asks for something that the decoder lacks.
     """
-    backend, split = named_backend(implementation), Split.of(mesh, head_axis)
-    if isinstance(mesh, jax.sharding.AbstractMesh):
-        raise TypeError("mesh must have devices to load onto, but it is an AbstractMesh")
-    if dtype is None:
-        platform = find_target().platform if mesh is None else mesh.devices.flat[0].platform
-        plain_cpu = platform == "cpu" and not isinstance(backend, PallasBackend)
-        dtype = jnp.float32 if plain_cpu else jnp.bfloat16
-    dtype = _checks.float_dtype("dtype", dtype)
-    config = read_config(name_or_folder)  # It and the mesh are checked before the large download.
-    options: Any = {"implementation": backend, "mesh": mesh, "head_axis": head_axis}
-    model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
-    tensors = _open_tensors(hub.fetch(name_or_folder, _INDEX, "model*.safetensors"))
+    # The config and the mesh are checked before the large download.
+    model = abstract_model(
+        name_or_folder, dtype, implementation, mesh, head_axis=head_axis, revision=revision
+    )
+    config, dtype, split = model.config, model.dtype, Split.of(mesh, head_axis)
+    folder = hub.fetch(name_or_folder, _INDEX, "model*.safetensors", revision=revision)
+    tensors = _open_tensors(folder)
 
     (graph, state), placed = nnx.split(model), placements(model)
     is_gemma = config.post_norms
@@ -97,8 +94,31 @@ def from_pretrained(
     return nnx.merge(graph, state)
 
 
-def read_config(name_or_folder: hub.ModelName) -> DecoderConfig:
-    folder = hub.fetch(name_or_folder, "config.json")
+def abstract_model(
+    name_or_folder: hub.ModelName,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+    mesh: jax.sharding.Mesh | None = None,
+    *,
+    head_axis: str = "model",
+    revision: str | None = None,
+) -> Decoder:
+    """What `from_pretrained` gives, with shapes in place of weights. Only the config is read."""
+    backend, _ = named_backend(implementation), Split.of(mesh, head_axis)
+    if isinstance(mesh, jax.sharding.AbstractMesh):
+        raise TypeError("mesh must have devices to load onto, but it is an AbstractMesh")
+    if dtype is None:
+        platform = find_target().platform if mesh is None else mesh.devices.flat[0].platform
+        plain_cpu = platform == "cpu" and not isinstance(backend, PallasBackend)
+        dtype = jnp.float32 if plain_cpu else jnp.bfloat16
+    dtype = _checks.float_dtype("dtype", dtype)
+    config = read_config(name_or_folder, revision=revision)
+    options: Any = {"implementation": backend, "mesh": mesh, "head_axis": head_axis}
+    return nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
+
+
+def read_config(name_or_folder: hub.ModelName, *, revision: str | None = None) -> DecoderConfig:
+    folder = hub.fetch(name_or_folder, "config.json", revision=revision)
     check_family(hub.read_json(folder / "config.json"))  # Before transformers looks for its class.
     auto = hub.require("transformers").AutoConfig
     return from_hugging_face(auto.from_pretrained(folder, trust_remote_code=False).to_dict())

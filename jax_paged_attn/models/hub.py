@@ -25,7 +25,7 @@ def _not_about_torch(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith("PyTorch was not found")
 
 
-def fetch(name_or_folder: ModelName, *patterns: str) -> Path:
+def fetch(name_or_folder: ModelName, *patterns: str, revision: str | None = None) -> Path:
     """The folder with those of the model's files, which are downloaded if need be."""
     path = Path(name_or_folder).expanduser()
     if path.is_dir():
@@ -34,7 +34,9 @@ def fetch(name_or_folder: ModelName, *patterns: str) -> Path:
         raise FileNotFoundError(f"{path} is not a folder")
     hub = require("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(name_or_folder, allow_patterns=list(patterns)))
+        return Path(
+            hub.snapshot_download(name_or_folder, revision=revision, allow_patterns=list(patterns))
+        )
     except OSError as error:
         cause = str(error).strip().splitlines()[0]
         raise OSError(
