@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from pallas_kernels.formats import EIGHT_BIT
 
 INT32_MAX = 2**31 - 1
 _FLOATS = tuple(jnp.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
+_TEXT = str, bytes, bytearray  # They iterate, and NumPy reads the last as numbers.
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -53,7 +54,8 @@ def positive_number(name: str, value: Any) -> float:
     """A static number. Concrete scalar arrays count."""
     if not is_concrete(value):
         raise TypeError(f"{name} must be a static number, but it is traced")
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iufV":
+    is_scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not is_scalar or np.asarray(value).dtype.kind not in "iufV":
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}")
@@ -61,7 +63,7 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
@@ -76,8 +78,8 @@ def stored_dtype(name: str, dtype: Any) -> jnp.dtype:
 
 def _dtype(name: str, dtype: Any, allowed: tuple[jnp.dtype, ...]) -> jnp.dtype:
     try:
-        parsed = None if dtype is None else jnp.dtype(dtype)
-    except TypeError:
+        parsed = None if dtype is None or isinstance(dtype, bytes) else jnp.dtype(dtype)
+    except (TypeError, ValueError):
         parsed = None
     if parsed is None or parsed not in allowed:
         narrow = "" if allowed == _FLOATS else f", or of 8 bits ({', '.join(map(str, EIGHT_BIT))})"
@@ -112,7 +114,7 @@ def per_head(name: str, x: Any, heads: int, allow: float = np.nan) -> Any:
     """None, or one finite number for each head, as float32. `allow` is one more value."""
     if x is None:
         return None
-    x = _numbers(name, x)
+    x = real_array(name, x)
     if x.shape != (heads,):
         raise ValueError(
             f"{name} must have one entry for each of {heads} heads, got shape {list(x.shape)}"
@@ -127,7 +129,7 @@ def scales(name: str, x: Any, heads: int, layers: int | None = None) -> Any:
     """None, or positive factors as `f32[heads]`, or with `layers` as `f32[layers, heads]`."""
     if x is None:
         return None
-    x, shape = _numbers(name, x), (heads,) if layers is None else (layers, heads)
+    x, shape = real_array(name, x), (heads,) if layers is None else (layers, heads)
     if x.shape not in ((), (1,), (heads,), shape, (*shape[:-1], 1)):
         raise ValueError(
             f"{name} must be a scalar or have one entry for each of {heads} heads, "
@@ -142,11 +144,21 @@ def scales(name: str, x: Any, heads: int, layers: int | None = None) -> Any:
     return np.broadcast_to(x, shape)
 
 
-def _numbers(name: str, x: Any) -> Any:
+def as_array(name: str, x: Any, of: str) -> Any:
+    """From an array, a number or nested sequences `of` numbers: a NumPy array if it is concrete."""
+    if isinstance(x, (*_TEXT, Mapping, Set)):
+        raise TypeError(f"{name} must hold {of}, in an array or a list; got a {type(x).__name__}")
+    try:
+        return np.asarray(x) if is_concrete(x) else jnp.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of {of}") from error
+
+
+def real_array(name: str, x: Any) -> Any:
     """As float32: a NumPy array if it is concrete."""
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(dtype=jnp.float32)
-    array = np.asarray(x) if is_concrete(x) else jnp.asarray(x)
+    array = as_array(name, x, "real numbers")
     if not jnp.issubdtype(array.dtype, jnp.number) or array.dtype.kind == "c":
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
     return array.astype(np.float32)
@@ -154,11 +166,7 @@ def _numbers(name: str, x: Any) -> Any:
 
 def int_array(name: str, x: Any, ndim: int) -> Any:
     """As int32: a NumPy array if it is concrete. Larger values saturate, and so stay invalid."""
-    concrete = is_concrete(x)
-    try:
-        array = np.asarray(x) if concrete else jnp.asarray(x)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array of integers") from error
+    array = as_array(name, x, "integers")
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
     if array.ndim != ndim:
@@ -169,9 +177,20 @@ def int_array(name: str, x: Any, ndim: int) -> Any:
     return array.astype(np.int32)
 
 
+def positions(name: str, x: Any) -> Any:
+    """As `int_array`, for a vector in which a saturated value would pass for a valid one."""
+    array = int_array(name, x, 1)
+    if is_concrete(array) and (beyond := np.flatnonzero(abs(array) == INT32_MAX)).size:
+        raise ValueError(
+            f"{name}[{beyond[0]}] is {np.asarray(x)[beyond[0]]}, but must be below {INT32_MAX} "
+            "in magnitude"
+        )
+    return array
+
+
 def bool_array(name: str, x: Any, ndim: int) -> Any:
     """Integers count as true where they are not 0, as in a tokenizer's attention mask."""
-    array = np.asarray(x) if is_concrete(x) else jnp.asarray(x)
+    array = as_array(name, x, "booleans")
     if array.dtype.kind not in "biu":
         raise TypeError(f"{name} must hold booleans, got {array.dtype}")
     if array.ndim != ndim:
@@ -188,6 +207,10 @@ def below(name: str, ids: Any, stop: int, what: str) -> None:
 
 def id_set(name: str, ids: Any) -> tuple[int, ...]:
     """Token ids from a collection, from one id, or from None."""
+    if isinstance(ids, (*_TEXT, Mapping)):
+        raise TypeError(f"{name} must hold integers, in a list or a set; got {ids!r}")
+    if getattr(ids, "shape", None) == ():  # It has `__iter__`, which raises.
+        ids = [ids]
     listed = () if ids is None else ids if isinstance(ids, Iterable) else [ids]
     return tuple(int_array(name, list(listed), 1).tolist())
 

@@ -15,3 +15,10 @@ def standard_modes() -> Iterator[None]:
     """
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@contextlib.contextmanager
+def kernel_modes() -> Iterator[None]:
+    """For tracing a Pallas kernel, which is always compiled and has no 64-bit values."""
+    with standard_modes(), jax.enable_x64(False), jax.disable_jit(False):
+        yield
