@@ -18,7 +18,7 @@ from jax_paged_attn.diagnostics.chips import CHIPS
 from jax_paged_attn.diagnostics.report import compile_report
 from jax_paged_attn.models.checkpoint import read_config
 from jax_paged_attn.serving.llm import LLM
-from jax_paged_attn.serving.request import SamplingParams
+from jax_paged_attn.serving.request import SamplingParams, check_unicode
 from pallas_kernels.formats import EIGHT_BIT
 
 _PROGRAM = "jax-paged-attn"
@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--model", default=_DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)"
     )
+    generate.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
     generate.add_argument(
         "--dtype",
         choices=_DTYPES,
@@ -134,7 +135,10 @@ def _generate(args: argparse.Namespace) -> int:
     )
     if args.max_num_batched_tokens is not None:
         options["max_num_batched_tokens"] = args.max_num_batched_tokens
-    llm = LLM(args.model, args.dtype, _implementation(args), _mesh(args.tensor_parallel), **options)
+    for prompt in args.prompts:  # Bytes that are not UTF-8 arrive as lone surrogates.
+        check_unicode("PROMPT", prompt)
+    implementation, mesh = _implementation(args), _mesh(args.tensor_parallel)
+    llm = LLM(args.model, args.dtype, implementation, mesh, revision=args.revision, **options)
     started = time.perf_counter()
     outputs = llm.generate(args.prompts, params, progress=sys.stderr.isatty())
     seconds = time.perf_counter() - started

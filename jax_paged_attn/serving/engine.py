@@ -3,32 +3,22 @@
 import contextlib
 import dataclasses
 import functools
-import operator
+import numbers
 import os
-import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from jax_paged_attn import _checks
-from jax_paged_attn.backends.target import find_target
-from jax_paged_attn.serving import sizing
-from jax_paged_attn.serving.audit import read_page
-from jax_paged_attn.serving.caches import kv_caches, mesh_of
-from jax_paged_attn.serving.generation import Generation
-from jax_paged_attn.serving.hosts import Hosts
-from jax_paged_attn.serving.intake import Intake
-from jax_paged_attn.serving.kernel_check import check_kernels
-from jax_paged_attn.serving.loop import Loop
-from jax_paged_attn.serving.progress import bar
+from jax_paged_attn.serving.call import Call
+from jax_paged_attn.serving.core import EngineCore
+from jax_paged_attn.serving.loop import Receipt
+from jax_paged_attn.serving.options import EngineOptions, switch
+from jax_paged_attn.serving.progress import TokenBar
+from jax_paged_attn.serving.prompts import listed
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
-from jax_paged_attn.serving.runner import Runner
 from jax_paged_attn.serving.stats import EngineStats
-from jax_paged_attn.serving.step import check_model
-from jax_paged_attn.serving.weights import Weights
+from jax_paged_attn.serving.turns import Turns
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Tokens = Sequence[int] | Prompt
@@ -38,7 +28,10 @@ class Engine:
     """Serves a decoder-only model: an `nnx.Module` with `init_caches`, `__call__` and `logits`.
 
     Each step runs one mixed batch: a token for every request that is decoding, and chunks of
-    prompts in what is left of the token budget. An engine is for one thread at a time.
+    prompts in what is left of the token budget.
+
+    Any thread may call any method. Calls take turns between steps, and the requests of several
+    `generate` and `stream` calls share batches. The properties neither wait nor change anything.
 
     It runs on the mesh of the model or its caches. If that spans several hosts, every process must
     make the same calls in the same order, and each gets all the outputs.
@@ -84,71 +77,50 @@ class Engine:
         check_kv: bool = False,
         compilation_cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        check_model(model)
-        prefix_caching = _checks.flag("enable_prefix_caching", enable_prefix_caching)
-        self._check_kv = _checks.flag("check_kv", check_kv)
-        if compilation_cache_dir is not None:
-            compilation_cache.set_cache_dir(os.path.expanduser(compilation_cache_dir))
-            compilation_cache.reset_cache()
-
-        def init_caches(model: Any, **sizes: int) -> Any:
-            return model.init_caches(**sizes, **(cache_options or {}))
-
-        one_page = {"num_pages": 1, "page_size": sizing.page_size_of(page_size)}
-        mesh = mesh_of(jax.eval_shape(lambda: init_caches(model, **one_page)))
-        self._model, self._weights = model, Weights(model, mesh)
-        self._hosts = hosts = Hosts(self._weights.home)
-        limits = sizing.choose_limits(
-            model,
-            self._weights.home.addressable_devices,
-            functools.partial(init_caches, model),
+        options = EngineOptions(
+            model=model,
             num_pages=num_pages,
             page_size=page_size,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             max_model_len=max_model_len,
+            eos_token_ids=eos_token_ids,
             sliding_window=sliding_window,
+            cache_options=cache_options,
             memory_fraction=memory_fraction,
+            enable_prefix_caching=enable_prefix_caching,
             num_speculative_tokens=num_speculative_tokens,
-            least=hosts.least,
+            tokenizer=tokenizer,
+            check_kv=check_kv,
+            compilation_cache_dir=compilation_cache_dir,
         )
-        stored = [(cache_options or {}).get(name) for name in ("dtype", "k_scale", "v_scale")]
-        hosts.check_same("the engine's options", lambda: (limits, prefix_caching, check_kv, stored))
+        options.warn_of_unused()
+        if compilation_cache_dir is not None:
+            compilation_cache.set_cache_dir(os.path.expanduser(compilation_cache_dir))
+            compilation_cache.reset_cache()
+
+        self._core, self._turns = EngineCore(model, options), Turns()
+        self._model, self._loop, limits = model, self._core.loop, self._core.limits
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
         self.max_model_len = limits.max_len
-        seed = hosts.first(secrets.randbits(64))
-        self._intake = Intake(self._weights, limits, eos_token_ids, tokenizer, seed)
-        make_pool = functools.partial(
-            init_caches, num_pages=self.num_pages, page_size=self.page_size
-        )
-        runner = Runner(
-            make_pool, self._weights, limits, self._intake.embed_dtype, keep_writes=check_kv
-        )
-        if check_kv and not kv_caches(runner.caches):
-            raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
-        self._loop = Loop(runner, limits, prefix_caching=prefix_caching, check_kv=check_kv)
-        self._checked_embed_dims: set[int | None] = set()  # Those whose steps have been checked.
 
     @property
     def num_unfinished(self) -> int:
         """Requests that are waiting or running."""
-        self._loop.mend()
         return len(self._loop.requests)
 
     @property
     def num_free_pages(self) -> int:
         """Pages that no request holds. The prefix cache gives up its own on demand."""
-        self._loop.mend()
         return self._loop.scheduler.tables.pool.num_free
 
     @property
     def stats(self) -> EngineStats:
         """A copy of the counters."""
-        used = self.num_pages - self.num_free_pages
         scheduler = self._loop.scheduler
         return dataclasses.replace(
             self._loop.stats,
-            used_pages=used,
+            used_pages=self.num_pages - scheduler.tables.pool.num_free,
             cached_pages=scheduler.tables.pool.num_idle,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -164,41 +136,28 @@ class Engine:
             embed_dim: Also compile the steps for `Prompt`s with embeddings of this width.
             progress: Whether to show a progress bar.
         """
-        if embed_dim is not None:
-            self._intake.check_embed_dim("embed_dim", _checks.integer("embed_dim", embed_dim))
-        self.rebuild_pool()
-        runner = self._loop.runner
-        if find_target(self._weights.arrays).platform != "cpu":
-            self._check_kernels(embed_dim)
-        with self._loop.transaction():
-            runner.warm_up(embed_dim, progress)
-            if self._check_kv:
-                read_page(kv_caches(runner.caches), np.int32(0))
+        self._turns.run(self._core.warm_up, embed_dim, switch("progress", progress))
 
     def add_request(self, token_ids: Tokens, params: SamplingParams | None = None) -> int:
         """Queues a prompt and returns the request's id."""
-        (request,) = self._agreed(lambda: [self._intake.request("token_ids", token_ids, params)])
-        with self._loop.transaction():
-            self._loop.add(request)
-        return request[0].request_id
+        return self._turns.run(self._core.add_request, token_ids, params)
 
     def abort(self, request_id: int) -> RequestOutput | None:
         """Ends a request and returns what it has generated; None if it is not unfinished.
 
         With `n` above 1 it ends them all, and returns the first that was unfinished.
         """
-        with self._loop.transaction():
-            ended = self._loop.abort(request_id)
-        return ended[0].output() if ended else None
+        if not isinstance(request_id, numbers.Integral):
+            raise TypeError(f"request_id must be one id from add_request, got {request_id!r:.80}")
+        return self._turns.run(self._core.abort, request_id)
 
     def step(self, *, overlap: bool = False) -> list[RequestOutput]:
-        """Runs one batch, and returns the output so far of each request that gained a token.
+        """Runs one batch, and returns the output so far of each added request that has grown.
 
         With `overlap` it starts the next batch before it waits for this one, so that the device
         stays busy until the next call. A request added meanwhile then joins one step later.
         """
-        self._follow_model()
-        return self._loop.step(overlap)
+        return self._reporting(functools.partial(self._core.step, switch("overlap", overlap)))
 
     def generate(
         self, prompts: Sequence[Tokens], params: Params = None, *, progress: bool = False
@@ -207,30 +166,29 @@ class Engine:
 
         The outputs are in the prompts' order, with each prompt's `n` side by side.
         """
-        requests = self._requests(prompts, params)
-        generations = [generation for request in requests for generation in request]
-        most = sum(generation.max_len - generation.prompt_len for generation in generations)
-        stats, before = self._loop.stats, self._loop.stats.generated_tokens
-        tokens = bar("Generating", progress, total=most, unit="token", leave=False)
-        with tokens, self._serving(requests):
-            while self.num_unfinished:
-                self._loop.step_quietly()
-                tokens.update(stats.generated_tokens - before - tokens.n)
-        return [generation.output() for generation in generations]
+        shown, call = switch("progress", progress), self._new_call(prompts, params)
+        with TokenBar(call.generations, shown) as bar, self._serving(call):
+            while call.unfinished:
+                bar.count(self._turns.run(self._core.wait_for_news, call))
+        return [generation.output() for generation in call.generations]
 
     def stream(
         self, prompts: Sequence[Tokens], params: Params = None
     ) -> Generator[RequestOutput, None, None]:
         """As `generate`, but yields an output whenever one grows. Closing it aborts the rest.
 
-        It also runs and yields any request that is added while it is open.
+        It also runs and yields any request that its thread adds while it is open.
         """
-        requests = self._requests(prompts, params)
+        call = self._new_call(prompts, params)
 
         def outputs() -> Generator[RequestOutput, None, None]:
-            with self._serving(requests):
-                while self.num_unfinished:
-                    yield from self.step(overlap=True)
+            with self._serving(call):
+                while call.unfinished or self._turns.run(self._core.count_added_here):
+                    yield from self._turns.run(self._core.stream_step, call)
+                    while self._loop.inbox and (
+                        added := self._reporting(self._core.next_added_here)
+                    ):
+                        yield from added
 
         return outputs()
 
@@ -238,84 +196,48 @@ class Engine:
         """Swaps in `state`, all or part of an `nnx.state(model)`, without recompiling.
 
         The prefix cache is emptied, and unfinished requests go on as if the new weights had read
-        their tokens so far. The model object is left as it is.
+        their tokens so far. The model object is left as it is. JAX arrays are shared, not copied:
+        after donating them, call this again before the next step.
         """
-        arrays = self._weights.checked(state)
-        with self._loop.transaction():
-            self._weights.set(arrays)
-            self._loop.restart()
-            self._loop.runner.release_pool()  # Its scales may come from the weights.
+        self._turns.run(self._core.update_weights, state)
 
     def release_pool(self) -> None:
         """Frees the pool's memory. Unfinished requests keep their tokens, and are recomputed."""
-        with self._loop.transaction():
-            self._loop.restart()
-            self._loop.runner.release_pool()
+        self._turns.run(self._core.release_pool)
 
     def rebuild_pool(self) -> None:
         """Allocates a released pool now. The next step would otherwise do so."""
-        with self._loop.transaction():
-            self._loop.runner.ensure_pool()
+        self._turns.run(self._core.rebuild_pool)
 
-    def _check_kernels(self, embed_dim: int | None) -> None:
-        if embed_dim not in self._checked_embed_dims:
-            device = min(self._weights.home.addressable_devices, key=operator.attrgetter("id"))
-            check_kernels(self._loop.runner.trace_calls(embed_dim), device, self._hosts)
-            self._checked_embed_dims |= {None, embed_dim}
-
-    def _follow_model(self) -> None:
-        """Takes up weights that were changed in the model itself, as an optimiser does.
-
-        Running requests keep their pages, or with an update at every step they would never end.
-        """
-        if not self._weights.model_changed():
-            return
-        if not self.num_unfinished:
-            return self.update_weights({})
-        arrays = self._weights.checked({})
-        with self._loop.transaction():
-            self._weights.set(arrays)
-            self._loop.scheduler.forget_prefixes()
-
-    def _requests(self, prompts: Sequence[Tokens], params: Params) -> list[list[Generation]]:
+    def _new_call(self, prompts: Sequence[Tokens], params: Params) -> Call:
+        prompts = listed(prompts)
+        if not isinstance(params, SamplingParams | Sequence | None) or isinstance(params, str):
+            raise TypeError(
+                f"params must be a SamplingParams, or a list of them; got {params!r:.80}"
+            )
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"params has {len(each)} entries for {len(prompts)} prompts")
-        make = self._intake.request
-        return self._agreed(
-            lambda: [make(f"prompts[{i}]", p, each[i], i) for i, p in enumerate(prompts)]
-        )
-
-    def _agreed(self, make: Callable[[], list[list[Generation]]]) -> list[list[Generation]]:
-        """Every host takes the requests, or every host raises and is as it was before."""
-        first_id, requests = self._intake.next_id, None
-        try:
-            try:
-                requests = make()
-            finally:
-                self._hosts.check_same(
-                    "the requests", lambda: requests and [x[0].identity() for x in requests]
-                )
-        except Exception:
-            self._intake.next_id = first_id
-            raise
-        return requests
+        return self._turns.run(self._core.new_call, prompts, each)
 
     @contextlib.contextmanager
-    def _serving(self, requests: list[list[Generation]]) -> Iterator[None]:
-        """Has the engine to itself, and leaves nothing behind."""
-        if self.num_unfinished:
-            raise RuntimeError(
-                f"this call would swallow the output of {self.num_unfinished} unfinished requests; "
-                "step or abort them first"
-            )
-        self._follow_model()
+    def _serving(self, call: Call) -> Iterator[None]:
+        """Leaves none of the call's requests behind."""
         try:
-            with self._loop.transaction():
-                for request in requests:
-                    self._loop.add(request)
+            self._turns.run(self._core.start, call)
             yield
         finally:
-            with self._loop.transaction():
-                for request in requests:
-                    self._loop.abort(request[0].request_id)
+            if call.unfinished:
+                self._turns.run_soon(functools.partial(self._core.abandon, call))
+
+    def _reporting(
+        self, report: Callable[[list[Receipt]], list[RequestOutput]]
+    ) -> list[RequestOutput]:
+        """If this raises, a later call reports what it would have."""
+        receipts: list[Receipt] = []
+        try:
+            return self._turns.run(report, receipts)
+        except BaseException:
+            if receipts:
+                self._turns.run(self._core.take_back, receipts)
+            raise

@@ -1,6 +1,7 @@
 """One continuation's state inside the engine."""
 
 import dataclasses
+import threading
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ class Generation:
     siblings: list["Generation"] = dataclasses.field(default_factory=list)  # Itself included.
     embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By position.
     text: Text | None = None
+    # Who is told when it grows: a call of `generate` or `stream`, or else whoever calls `step`.
+    inbox: "Inbox" = dataclasses.field(default_factory=dict)
+    added_by: threading.Thread | None = None  # The caller of `add_request`.
 
     logprobs: list[float] = dataclasses.field(default_factory=list)
     sampling_logprobs: list[float] = dataclasses.field(default_factory=list)
@@ -44,7 +48,7 @@ class Generation:
     end_reported: bool = False
     page_keys: list[bytes] = dataclasses.field(default_factory=list)
     spelled: str = ""  # `tokens`, as the drafter searches them.
-    shown: int = 0  # Characters of text in its latest output.
+    shown: int = 0  # Pieces of text in the latest output that reached the caller.
     _fixed_fields: dict[str, Any] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -54,6 +58,7 @@ class Generation:
             "prompt_index": self.prompt_index,
             "finish_reason": None,
             "_count": 0,
+            "_pieces": None,
             "_lists": {
                 "token_ids": (self.tokens, self.prompt_len),
                 "logprobs": (self.logprobs, 0),
@@ -72,7 +77,7 @@ class Generation:
         self.logprobs.append(logprob)
         self.sampling_logprobs.append(sampling_logprob)
         self.tokens.append(token)
-        if token in self.stop_ids or len(self.tokens) >= self.max_len or self.text:
+        if token in self.stop_ids or len(self.tokens) >= self.max_len or self.params.stop:
             self._check_end()
 
     def repair(self) -> None:
@@ -83,30 +88,34 @@ class Generation:
             self._check_end()
 
     def _check_end(self) -> None:
-        text = self.text if self.params.stop else None
-        if self.tokens[-1] in self.stop_ids or (text and text.has_stop(self.tokens)):
+        if self.tokens[-1] in self.stop_ids or self._has_stop_string():
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_len:
             self.finish_reason = "length"
 
+    def _has_stop_string(self) -> bool:
+        if not (self.text and self.params.stop):
+            return False
+        self.text.read(self.tokens, len(self.tokens), final=False)
+        return self.text.has_stop
+
     def output(self) -> RequestOutput:
-        """Until the last, made in constant time: the output copies a list when it is read."""
+        """Until the last, made in constant time: the output copies what is long when it is read."""
         fields = self._fixed_fields.copy()
         fields["_count"] = len(self.logprobs)
         if self.finish_reason:
             fields["finish_reason"] = self.finish_reason
         if self.text:
-            text = self.text.visible(self.tokens, final=bool(self.finish_reason))
-            fields.update(text=text, new_text=text[self.shown :])
-            self.shown = len(text)
+            on_stop_token = self.finish_reason == "stop" and self.tokens[-1] in self.stop_ids
+            end = len(self.tokens) - on_stop_token
+            self.text.read(self.tokens, end, final=bool(self.finish_reason))
+            pieces, count = self.text.pieces, self.text.num_pieces
+            fields["_pieces"] = pieces, count
+            fields["new_text"], self.shown = "".join(pieces[self.shown : count]), count
         output = _new(RequestOutput)
         _set(output, "__dict__", fields)
         return dataclasses.replace(output) if self.finish_reason else output
 
-    def take_back(self, output: RequestOutput) -> None:
-        """For an output that never reached the caller."""
-        self.end_reported = False
-        self.shown -= len(output.new_text or "")
 
-
+Inbox = dict[Generation, None]  # Those that have grown since their reader last looked, in order.
 _new, _set = object.__new__, object.__setattr__

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from jax_paged_attn import _checks
+from jax_paged_attn.serving.detokenizer import Detokenizer
 from jax_paged_attn.serving.generation import Generation
-from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.limits import MAX_REQUEST_TOKENS, Limits
+from jax_paged_attn.serving.prompts import check_is_tokens
 from jax_paged_attn.serving.request import Prompt, SamplingParams
 from jax_paged_attn.serving.step import trace_step
 from jax_paged_attn.serving.text import Text
@@ -28,36 +30,46 @@ class Intake:
     ) -> None:
         """Requests without a seed of their own get theirs from `seed`."""
         self._seed = seed
-        self._weights, self._limits, self._tokenizer = weights, limits, tokenizer
-        self._eos = frozenset(_checks.id_set("eos_token_ids", eos_token_ids))
+        self._weights, self._limits, self._eos = weights, limits, frozenset(eos_token_ids)
+        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         hidden, logits = trace_step(weights.graph, weights.model_state, limits.page_size)
         self.embed_dtype, self._vocab_size = hidden.dtype, logits.shape[-1]
         self._embed_dim: int | None = None
         self.next_id = 0
+
+    def follow(self, weights: Weights) -> bool:
+        """Takes up a changed model, unless requests checked against the old one might not fit."""
+        hidden, logits = trace_step(weights.graph, weights.model_state, self._limits.page_size)
+        fits = (hidden.dtype, logits.shape[-1]) == (self.embed_dtype, self._vocab_size)
+        self._weights = weights if fits else self._weights
+        return fits
 
     def request(
         self, name: str, prompt: Any, params: SamplingParams | None, prompt_index: int | None = None
     ) -> list[Generation]:
         params = SamplingParams() if params is None else params
         _checks.instance(f"params of {name}", params, SamplingParams)
-        if params.stop and self._tokenizer is None:
+        if params.stop and self._detokenizer is None:
             raise ValueError(f"{name} has stop strings, which need Engine(tokenizer=...) or LLM")
         embedded = isinstance(prompt, Prompt)
         tokens = self._tokens(name, prompt.token_ids if embedded else prompt)
         embeds = self._embeds(name, prompt, len(tokens)) if embedded else {}
+        if int(params.n) * len(tokens) > MAX_REQUEST_TOKENS:
+            raise ValueError(
+                f"{name} has {len(tokens)} tokens and n={params.n}, but their product must be at "
+                f"most {MAX_REQUEST_TOKENS}; split n over several calls"
+            )
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos)
         request_id, self.next_id = self.next_id, self.next_id + 1
         seed = _mixed(self._seed, request_id) if params.seed is None else int(params.seed)
         siblings: list[Generation] = []
         for index in range(params.n):
-            text = (
-                None if self._tokenizer is None else Text(self._tokenizer, len(tokens), params.stop)
-            )
+            text = self._detokenizer and Text(self._detokenizer, len(tokens), params.stop)
             generation = Generation(
                 request_id=request_id,
                 tokens=list(tokens),
                 prompt_len=len(tokens),
-                max_len=min(len(tokens) + params.max_tokens, self._limits.max_len),
+                max_len=min(len(tokens) + int(params.max_tokens), self._limits.max_len),
                 params=params,
                 seed=sibling_seed(seed, index),
                 stop_ids=stop_ids,
@@ -71,6 +83,7 @@ class Intake:
         return siblings
 
     def _tokens(self, name: str, token_ids: Any) -> list[int]:
+        check_is_tokens(name, token_ids)
         ids, limits = _checks.int_array(name, token_ids, 1), self._limits
         if not len(ids):
             raise ValueError(f"{name} is empty, but a prompt needs at least one token")

@@ -2,6 +2,13 @@
 
 import dataclasses
 
+# The most that is taken. Each is checked before any memory is.
+MAX_N = 2**16
+MAX_REQUEST_TOKENS = 2**28  # `n` times the prompt's length, since each continuation has a copy.
+MAX_PAGES = 2**26
+MAX_DRAFTS = 2**10
+MAX_ROLLOUT_TOKENS = 2**28  # In all rows, prompts included.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:

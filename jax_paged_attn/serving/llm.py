@@ -1,32 +1,40 @@
 """`LLM`: a pretrained model, its tokenizer and an engine."""
 
+import dataclasses
+import inspect
+import threading
+import weakref
 from collections.abc import Generator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_paged_attn import _checks
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.models import from_pretrained, hub
+from jax_paged_attn.models.checkpoint import abstract_model
+from jax_paged_attn.models.tokenizer import load_tokenizer, read_eos_token_ids
+from jax_paged_attn.serving import chat
 from jax_paged_attn.serving.engine import Engine, Params, Tokens
-from jax_paged_attn.serving.request import RequestOutput
-
-_TOKENIZER_FILES = (
-    "*config.json",
-    "tokenizer*",
-    "*tokens*.json",
-    "vocab.json",
-    "merges.txt",
-    "*.jinja",
-)
+from jax_paged_attn.serving.options import EngineOptions, switch
+from jax_paged_attn.serving.prompts import encode
+from jax_paged_attn.serving.request import RequestOutput, SamplingParams
+from jax_paged_attn.serving.sizing import page_size_of
+from jax_paged_attn.serving.step import trace_step
 
 Conversation = Sequence[Mapping[str, Any]]
+Prompts = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any] | Tokens]
+
+_SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
 
 
 class LLM:
     """Generates text. The named arguments are `from_pretrained`'s; the rest are `Engine`'s.
+
+    Each method takes the fields of `SamplingParams` as keywords, which replace those of `params`.
+    vLLM's spellings work too: `sampling_params` for `params`, and `use_tqdm` for `progress`.
 
     Attributes:
         model: The `Decoder`.
@@ -42,38 +50,36 @@ class LLM:
         mesh: jax.sharding.Mesh | None = None,
         *,
         head_axis: str = "model",
+        revision: str | None = None,
         **engine_options: Any,
     ) -> None:
-        self.model = from_pretrained(
-            name_or_folder, dtype, implementation, mesh, head_axis=head_axis
-        )
-        folder = hub.fetch(name_or_folder, *_TOKENIZER_FILES)
-        # Without these transformers may build an empty tokenizer, and say nothing.
-        if not any(
-            (folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        ):
-            raise FileNotFoundError(
-                f"{name_or_folder} has no tokenizer.json; Engine takes token ids"
-            )
-        auto = hub.require("transformers").AutoTokenizer
-        self.tokenizer = auto.from_pretrained(folder, trust_remote_code=False)
-        engine_options.setdefault("eos_token_ids", _eos_token_ids(folder, self.tokenizer))
-        self.engine = Engine(self.model, tokenizer=self.tokenizer, **engine_options)
+        source = name_or_folder, dtype, implementation, mesh
+        options = _with_defaults(engine_options)
+        shapes = abstract_model(*source, head_axis=head_axis, revision=revision)
+        options["eos_token_ids"] = EngineOptions(model=shapes, **options).eos_token_ids
+        trace_step(*nnx.split(shapes), page_size_of(options["page_size"]))
+        self.tokenizer = options["tokenizer"] = load_tokenizer(name_or_folder, revision=revision)
+        if "eos_token_ids" not in engine_options:
+            eos = read_eos_token_ids(name_or_folder, self.tokenizer, revision=revision)
+            options["eos_token_ids"] = eos
+        self.model = from_pretrained(*source, head_axis=head_axis, revision=revision)
+        self.engine = Engine(self.model, **options)
+        self._loaded = weakref.ref(self.model)
+        self._encoding = threading.Lock()  # To encode, transformers first sets its truncation.
 
     def generate(
-        self,
-        prompts: str | Sequence[str | Tokens],
-        params: Params = None,
-        *,
-        progress: bool = False,
+        self, prompts: Prompts, params: Params = None, *, progress: bool = False, **options: Any
     ) -> list[RequestOutput]:
         """Continues each prompt, a string or a list of token ids. No chat template is applied."""
+        progress = _progress(progress, options)
+        params = _params("generate", params, options)
         return self.engine.generate(self._encode(prompts), params, progress=progress)
 
     def stream(
-        self, prompts: str | Sequence[str | Tokens], params: Params = None
+        self, prompts: Prompts, params: Params = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """As `generate`, but yields an output whenever one grows. Print its `new_text`."""
+        params = _params("stream", params, options)
         return self.engine.stream(self._encode(prompts), params)
 
     def chat(
@@ -82,46 +88,89 @@ class LLM:
         params: Params = None,
         *,
         progress: bool = False,
-        **template_options: Any,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> list[RequestOutput]:
         """Answers a conversation, or each of several, through the model's chat template.
 
-        A conversation is a list of `{"role": ..., "content": ...}`. Other keywords, such as
-        `tools`, go to the tokenizer's `apply_chat_template`.
+        A conversation is a list of `{"role": ..., "content": ...}`. Keywords that the template or
+        `apply_chat_template` reads, such as `tools`, go there, as do `chat_template_kwargs`.
         """
-        return self.generate(self._render(messages, template_options), params, progress=progress)
+        progress = _progress(progress, options)
+        prompts, ours = self._render(messages, chat_template_kwargs, options)
+        return self.generate(prompts, params, progress=progress, **ours)
 
     def stream_chat(
         self,
         messages: Conversation | Sequence[Conversation],
         params: Params = None,
-        **template_options: Any,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Generator[RequestOutput, None, None]:
         """`chat`, streamed."""
-        return self.stream(self._render(messages, template_options), params)
+        prompts, ours = self._render(messages, chat_template_kwargs, options)
+        return self.stream(prompts, params, **ours)
 
-    def _encode(self, prompts: str | Sequence[str | Tokens]) -> list[Tokens]:
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        return [self.tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
-
-    def _render(self, messages: Any, options: dict[str, Any]) -> list[list[int]]:
-        conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        if not conversations or not all(c and isinstance(c[0], Mapping) for c in conversations):
-            raise ValueError(
-                'messages must be a list of {"role": ..., "content": ...}, or a list of such '
-                f"lists, and none may be empty; got {messages!r:.80}"
+    def _encode(self, prompts: Prompts) -> list[Tokens]:
+        served = self.engine._model
+        if served is self._loaded() and self.model is not None and self.model is not served:
+            raise RuntimeError(
+                "llm.model was replaced, but llm.engine still serves the old one; set llm.engine "
+                "to an Engine of the new model, with llm.tokenizer and its eos_token_ids"
             )
-        options = {"add_generation_prompt": not options.get("continue_final_message")} | options
-        return self.tokenizer.apply_chat_template(conversations, return_dict=False, **options)
+        with self._encoding:
+            return encode(self.tokenizer, prompts)
+
+    def _render(
+        self, messages: Any, template_kwargs: Any, options: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """The prompts, and those of `options` that are for sampling."""
+        template_kwargs = {} if template_kwargs is None else template_kwargs
+        _checks.instance("chat_template_kwargs", template_kwargs, Mapping)
+        every = {**options, **template_kwargs}
+        ours = {
+            name: options.pop(name)
+            for name in options.keys() & {*_SAMPLING_FIELDS, "sampling_params"}
+            if name in template_kwargs or not chat.is_read(self.tokenizer, every, name)
+        }
+        if twice := options.keys() & template_kwargs.keys():
+            raise TypeError(f"{min(twice)} is given both as a keyword and in chat_template_kwargs")
+        with self._encoding:
+            return chat.render(self.tokenizer, messages, {**options, **template_kwargs}), ours
 
 
-def _eos_token_ids(folder: Path, tokenizer: Any) -> list[int]:
-    """Chat models list their end-of-turn tokens in the generation config."""
-    files = [folder / "config.json", folder / "generation_config.json"]
-    listed = [hub.read_json(file).get("eos_token_id") for file in files if file.exists()]
-    return [
-        int(token)
-        for ids in (*listed, tokenizer.eos_token_id)
-        if ids is not None
-        for token in np.atleast_1d(ids)
-    ]
+def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    _, *keywords = inspect.signature(Engine).parameters.values()
+    defaults = {keyword.name: keyword.default for keyword in keywords}
+    known = [name for name in defaults if name != "tokenizer"]
+    if unknown := given.keys() - known:
+        raise TypeError(
+            f"LLM got the unexpected keyword {min(unknown)!r}; its engine takes {', '.join(known)}"
+        )
+    return defaults | given
+
+
+def _progress(progress: bool, options: dict[str, Any]) -> bool:
+    return switch("progress", progress) | switch("use_tqdm", options.pop("use_tqdm", False))
+
+
+def _params(method: str, params: Any, options: dict[str, Any]) -> Params:
+    """`params` or its vLLM spelling, with the fields that were given as keywords."""
+    if (spelled := options.pop("sampling_params", None)) is not None:
+        if params is not None:
+            raise TypeError("params and sampling_params are one argument, but both are given")
+        params = spelled
+    if unknown := options.keys() - _SAMPLING_FIELDS:
+        raise TypeError(
+            f"{method} got the keyword {min(unknown)!r}, which is no field of SamplingParams"
+        )
+
+    def replaced(each: Any) -> SamplingParams:
+        each = SamplingParams() if each is None else each
+        _checks.instance("params", each, SamplingParams)
+        return dataclasses.replace(each, **options)
+
+    if not options:
+        return params
+    return list(map(replaced, params)) if isinstance(params, list | tuple) else replaced(params)

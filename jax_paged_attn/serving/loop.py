@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jax_paged_attn.serving.audit import Audit
-from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.generation import Generation, Inbox
 from jax_paged_attn.serving.limits import Limits
 from jax_paged_attn.serving.plan import Plan
 from jax_paged_attn.serving.request import RequestOutput
@@ -16,12 +16,14 @@ from jax_paged_attn.serving.runner import Flight, Runner
 from jax_paged_attn.serving.scheduler import Scheduler
 from jax_paged_attn.serving.stats import EngineStats
 
+Receipt = tuple[Generation, int]  # One whose output is on its way, and its `shown` before that.
+
 
 class Loop:
     """All that matters is in `requests`: pages, queues and caches can be rebuilt from its tokens.
 
     So no operation needs to undo itself. If one is cut short, at whatever line, the next begins
-    by rebuilding the rest.
+    by rebuilding the rest. Call the methods that change it within a `transaction`.
     """
 
     def __init__(
@@ -31,9 +33,14 @@ class Loop:
         self.requests: dict[int, list[Generation]] = {}  # Until their ends have been reported.
         self.watchers: list[Callable[[Plan, Scheduler], None]] = []  # Told of each step's launch.
         self._limits, self._prefix_caching, self._check_kv = limits, prefix_caching, check_kv
-        self._unreported: list[Generation] = []
+        self.inbox: Inbox = {}  # Of the requests from `add_request`.
         self._torn = False
         self.restart()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a `restart` would throw no request's work away."""
+        return not (self.scheduler.running or self._flight)
 
     def restart(self) -> None:
         """Forgets what the pages hold, and queues every unfinished generation again."""
@@ -50,85 +57,84 @@ class Loop:
                 if not generation.finish_reason:
                     self.scheduler.add(generation)
 
-    def mend(self) -> None:
+    def _mend(self) -> None:
         if not self._torn:
             return
         self.runner.release_pool()  # A failed step may have consumed it.
         generations = [generation for group in self.requests.values() for generation in group]
         for generation in generations:
             generation.repair()
-        self._unreported = [g for g in generations if g.finish_reason and not g.end_reported]
         self.restart()
+        self._notify([g for g in generations if g.finish_reason and not g.end_reported])
         self._forget_ended(generations)
         self._torn = False
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        self.mend()
+        self._mend()
         self._torn = True
         yield
         self._torn = False
 
-    def add(self, siblings: list[Generation]) -> None:
-        self.requests[siblings[0].request_id] = siblings
+    def add(self, siblings: list[Generation], inbox: Inbox) -> None:
         for generation in siblings:
+            generation.inbox = inbox
             self.scheduler.add(generation)
+        self.requests[siblings[0].request_id] = siblings
 
     def abort(self, request_id: int) -> list[Generation]:
         """Returns those of its generations whose ends had not been reported."""
-        ended = [g for g in self.requests.pop(request_id, ()) if not g.end_reported]
+        ended = [g for g in self.requests.get(request_id, ()) if not g.end_reported]
         for generation in ended:
             generation.finish_reason = generation.finish_reason or "abort"
             self.scheduler.remove(generation)
-        self._unreported = [g for g in self._unreported if g.request_id != request_id]
-        if not self.requests:
-            self._flight = None
+        self._notify(ended)
+        self._mark_reported(ended)
         return ended
 
-    def step(self, overlap: bool) -> list[RequestOutput]:
-        """If this raises, the next call reports what it would have."""
-        news: list[Generation] = []
-        outputs: list[RequestOutput] = []
-        try:
-            with self.transaction():
-                news = self._advance(overlap)
-                outputs.extend(map(Generation.output, news))
-                self._mark_reported(news)
-                return outputs
-        except BaseException:
-            self._torn = True
-            for generation, output in zip(news, outputs, strict=False):
-                generation.take_back(output)
-                self.requests[generation.request_id] = generation.siblings
-            raise
-
-    def step_quietly(self) -> None:
-        """For a caller that reads the generations themselves, once they have ended."""
-        with self.transaction():
-            self._mark_reported(self._advance(overlap=True))
-
-    def _advance(self, overlap: bool) -> list[Generation]:
-        """Commits a step, and returns those with news. `overlap` first launches the one after."""
+    def advance(self, overlap: bool) -> None:
+        """Commits a step, and puts its news in the inboxes. `overlap` first launches the next."""
         started = time.perf_counter()
         flight, self._flight = self._flight or self._launch(), None
         # Drafts and the audit need the newest tokens on the host.
         if flight and overlap and not (self._limits.max_drafts or self._audit):
             self._flight = self._launch()
-        grown = self._commit(flight) if flight else []
+        self._notify(self._commit(flight) if flight else [])
         self.stats.seconds += time.perf_counter() - started
-        return self._unreported + grown
 
-    def _mark_reported(self, generations: list[Generation]) -> None:
-        ended = [generation for generation in generations if generation.finish_reason]
-        self._unreported = []
+    def report(self, news: list[Generation], receipts: list[Receipt]) -> list[RequestOutput]:
+        """Takes `news` out of the loop's own inbox. With `receipts`, `take_back` can undo that."""
+        receipts += [(generation, generation.shown) for generation in news]
+        outputs = list(map(Generation.output, news))
+        self._mark_reported(news)
+        return outputs
+
+    def take_back(self, receipts: list[Receipt]) -> None:
+        """For outputs that never reached the caller."""
+        for generation, shown in receipts:
+            generation.shown, generation.end_reported = shown, False
+            self.requests[generation.request_id] = generation.siblings
+            self.inbox[generation] = None
+
+    def _notify(self, news: list[Generation]) -> None:
+        for generation in news:
+            generation.inbox[generation] = None
+        # A call holds its own generations, so the loop need not wait for it to read their ends.
+        self._mark_reported([g for g in news if g.finish_reason and g.inbox is not self.inbox])
+
+    def _mark_reported(self, news: list[Generation]) -> None:
+        for generation in news:
+            self.inbox.pop(generation, None)
+        ended = [generation for generation in news if generation.finish_reason]
         for generation in ended:
             generation.end_reported = True
         self._forget_ended(ended)
 
     def _forget_ended(self, generations: list[Generation]) -> None:
-        for generation in generations:
-            if all(sibling.end_reported for sibling in generation.siblings):
-                self.requests.pop(generation.request_id, None)
+        for request_id, siblings in {g.request_id: g.siblings for g in generations}.items():
+            # They start in order, so one that is still going is soonest found from the end.
+            if all(sibling.end_reported for sibling in reversed(siblings)):
+                self.requests.pop(request_id, None)
         if not self.requests:
             self._flight = None
 
@@ -154,6 +160,6 @@ class Loop:
                     f"the logits of request {generation.request_id} hold NaN, so its tokens mean "
                     "nothing; try a wider dtype, and run `jax-paged-attn check`",
                     RuntimeWarning,
-                    stacklevel=5,
+                    stacklevel=7,
                 )
         return grown

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from jax.typing import ArrayLike
 
 from jax_paged_attn import _checks
+from jax_paged_attn.serving.limits import MAX_N
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -18,7 +19,7 @@ class SamplingParams:
     """How one request is decoded. The field names are vLLM's.
 
     The temperature applies first, then `top_k`, `top_p` and `min_p`, each to what the one before
-    has left. Tokens that tie at a filter's edge are all kept.
+    has left. Tokens that tie at a filter's edge are all kept, except that `top_k=1` is greedy.
 
     Attributes:
         temperature: 0 is greedy.
@@ -28,8 +29,10 @@ class SamplingParams:
         max_tokens: The most new tokens.
         n: How many continuations to draw. They share the prompt's pages.
         seed: Fixes the request's random stream, whatever else is in the batch.
-        stop: Strings that end the request, and are left out of its text.
+        stop: Strings that end the request, and are left out of its text. One that spells a special
+            token sees that token too.
         stop_token_ids: Tokens that end the request, besides the engine's `eos_token_ids`.
+            Such a token is left out of the text.
         ignore_eos: Whether to go on past the engine's `eos_token_ids`.
         cache_salt: Only requests with the same salt share cached prefixes.
     """
@@ -51,7 +54,7 @@ class SamplingParams:
             _checks.instance(name, getattr(self, name), numbers.Real)
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more and finite, got {self.temperature}")
-        if self.top_k in (0, -1):
+        if isinstance(self.top_k, numbers.Integral) and int(self.top_k) < 1:
             raise ValueError(f"top_k must be at least 1, got {self.top_k}; None turns it off")
         if self.top_k is not None:
             _checks.integer("top_k", self.top_k)
@@ -60,7 +63,7 @@ class SamplingParams:
         if not 0 <= self.min_p <= 1:
             raise ValueError(f"min_p must be from 0 to 1, got {self.min_p}")
         _checks.integer("max_tokens", self.max_tokens)
-        _checks.integer("n", self.n)
+        _checks.integer("n", self.n, maximum=MAX_N)
         if self.seed is not None and _checks.integer("seed", self.seed, minimum=0) >= 2**64:
             raise ValueError(f"seed must be below 2**64, got {self.seed}")
         _checks.flag("ignore_eos", self.ignore_eos)
@@ -71,11 +74,23 @@ class SamplingParams:
         object.__setattr__(self, "stop_token_ids", stop_ids)
 
 
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{name} holds the lone surrogate {text[error.start]!a} at character {error.start}, "
+            "which is not text; decode its source as UTF-8, or drop it with "
+            "text.encode(errors='ignore').decode()"
+        ) from None
+
+
 def _stop_strings(stop: Any) -> tuple[str, ...]:
-    several = isinstance(stop, Iterable) and not isinstance(stop, str)
+    several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes | Mapping)
     strings = tuple(stop) if several else () if stop is None else (stop,)
     for string in strings:
         _checks.instance("each of stop", string, str)
+        check_unicode("stop", string)
         if not string:
             raise ValueError("stop holds an empty string, which would match at once")
     return strings
@@ -105,8 +120,9 @@ class RequestOutput:
         token_ids: The new tokens, a final stop token included.
         logprobs: One for each new token, from the model's own distribution.
         finish_reason: None while the request runs.
-        text: The new tokens as text, without special tokens, if the engine has a tokenizer.
-            It only ever grows: half a character, or the start of a stop string, is held back.
+        text: The new tokens as text, if the engine has a tokenizer, without special tokens or a
+            final stop token. It only ever grows: half a character, or the start of a stop string,
+            is held back.
         new_text: What `text` has gained since the previous output.
         sampling_logprobs: As `logprobs`, but after the temperature and the filters.
         index: Which of the `n` continuations this is.
@@ -117,7 +133,8 @@ class RequestOutput:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason | None
-    text: str | None = None
+    # None by default. A plain default would be a class attribute, and keep `__getattr__` from it.
+    text: str | None = dataclasses.field(default_factory=lambda: None)
     new_text: str | None = None
     sampling_logprobs: list[float] = dataclasses.field(default_factory=list)
     index: int = 0
@@ -126,10 +143,13 @@ class RequestOutput:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            # The engine leaves the lists to be copied on first use, or else each step would take
+            # The engine leaves these to be copied on first use, or else each step would take
             # longer the more had been generated. See `Generation.output`.
-            if name not in ("token_ids", "logprobs", "sampling_logprobs"):
+            if name not in ("token_ids", "logprobs", "sampling_logprobs", "text"):
                 raise AttributeError(f"RequestOutput has no attribute {name!r}")
             fields = vars(self)
+            if name == "text":
+                pieces, count = fields.get("_pieces") or (None, 0)
+                return fields.setdefault(name, None if pieces is None else "".join(pieces[:count]))
             growing, start = fields["_lists"][name]
             return fields.setdefault(name, growing[start : start + fields["_count"]])

@@ -1,6 +1,7 @@
 """`rollout`: a whole batched generation as one traceable function."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._split import Mesh, Split, indivisible
 from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches, whole_logits
+from jax_paged_attn.serving.limits import MAX_ROLLOUT_TOKENS
 from jax_paged_attn.serving.request import SamplingParams
 from jax_paged_attn.serving.sampling import Knobs, sample
 from jax_paged_attn.serving.step import check_model, trace_step
@@ -32,6 +35,7 @@ class Rollout(NamedTuple):
     sampling_logprobs: Float[Array, "rows max_tokens"]  # After the temperature and the filters.
 
 
+@standard_modes()
 def rollout(
     model: Any,
     tokens: ArrayLike,
@@ -46,7 +50,9 @@ def rollout(
 ) -> Rollout:
     """Continues a batch of prompts without leaving the device. It may be called under `jit`.
 
-    The pool is made inside the computation, and ends with it. No gradient flows through it.
+    The pool is made inside the computation, and ends with it. No gradient flows through it. NaN
+    in the logits raises a `RuntimeWarning`. Under `jit` that takes a callback, so there it is
+    raised only for a model in float16, which overflows easily.
 
     Args:
         model: See `make_step`.
@@ -70,11 +76,49 @@ def rollout(
         raise ValueError("rollout draws from key, so params.seed must be None")
     size = sizing.page_size_of(page_size)
     tokens, lengths = _checked_prompts(model, tokens, lengths, size)
-    eos = () if params.ignore_eos else _checks.id_set("eos_token_ids", eos_token_ids)
+    _check_size(*tokens.shape, params)
+    _check_key(key)
+    eos = _checks.id_set("eos_token_ids", eos_token_ids)
     replicas = None if mesh is None else _replicas(model, mesh, data_axis, len(tokens), size)
     graph, state = nnx.split(model)
-    stop_ids = (*params.stop_token_ids, *eos)
-    return _on_replicas(graph, params, stop_ids, size, replicas, state, tokens, lengths, key)
+    stop_ids = (*params.stop_token_ids, *(() if params.ignore_eos else eos))
+    result = _on_replicas(graph, params, stop_ids, size, replicas, state, tokens, lengths, key)
+    if not isinstance(result.logprobs, jax.core.Tracer):
+        _warn_if(jnp.isnan(result.logprobs).any())
+    elif _uses_float16(graph, state, size):
+        jax.debug.callback(_warn_if, jnp.isnan(result.logprobs).any())
+    return result
+
+
+def _uses_float16(graph: Any, state: Any, page_size: int) -> bool:
+    arrays = jax.tree.leaves((state, trace_step(graph, state, page_size)))
+    return any(getattr(x, "dtype", None) == jnp.float16 for x in arrays)
+
+
+def _warn_if(has_nan: Any) -> None:
+    if has_nan:
+        warnings.warn(
+            "the logits of rollout hold NaN, so the tokens of the rows with NaN logprobs mean "
+            "nothing; try a wider dtype, and run `jax-paged-attn check`",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+def _check_key(key: Any) -> None:
+    dtype = getattr(key, "dtype", None)
+    if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32):
+        raise TypeError(f"key must be a random key, such as jax.random.key(0); got {key!r:.80}")
+
+
+def _check_size(prompts: int, longest: int, params: SamplingParams) -> None:
+    rows = prompts * int(params.n)
+    if (total := rows * (longest + int(params.max_tokens))) > MAX_ROLLOUT_TOKENS:
+        raise ValueError(
+            f"{prompts} prompts of {longest} tokens, with n={params.n} and max_tokens="
+            f"{params.max_tokens}, come to {total} tokens, but a rollout holds at most "
+            f"{MAX_ROLLOUT_TOKENS}"
+        )
 
 
 def _replicas(model: Any, mesh: Mesh, axis: str, prompts: int, page_size: int) -> Split:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import watching_writes
 from jax_paged_attn.ops.watch import Seen, watching_calls
@@ -59,7 +60,7 @@ class Runner:
         self._init_caches = init_caches
         self.writes: list[Any] = []  # With `keep_writes`: the K and V of the latest step's writes.
         on_write = self.writes.append if keep_writes else None
-        self._weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
+        self.weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
         self._shapes = all_shapes(limits)
         self._seat_words = np.zeros((limits.max_seqs, SEAT_WORDS), np.int32)
         self._no_draws = weights.settle(np.zeros((3, self._shapes[-1].draws), np.int32))
@@ -89,10 +90,10 @@ class Runner:
         return self._pool[-1]
 
     def _new_pool(self) -> tuple[list[jax.Array], Any]:
-        limits, model = self._limits, self._weights.model(self._weights.arrays)
+        limits, model = self._limits, self.weights.model(self.weights.arrays)
         table = np.full((limits.max_seqs, limits.pages_for(limits.max_len)), -1, np.int32)
         arrays, structure = jax.tree.flatten((self._init_caches(model), table))
-        return [self._weights.settle(x) for x in arrays], structure
+        return [self.weights.settle(x) for x in arrays], structure
 
     def release_pool(self) -> None:
         pool, self._pool, self._draws = self._pool, [], self._no_draws
@@ -100,6 +101,7 @@ class Runner:
             array.delete()
 
     def ensure_pool(self) -> None:
+        self.weights.check_alive()
         if not self._pool:
             self._pool, _ = self._new_pool()
 
@@ -112,7 +114,7 @@ class Runner:
         if plan.copies:
             self._copy_pages(plan.copies)
         embed_dim = len(next(iter(plan.embeds.values()))) if plan.embeds else None
-        shape = smallest_fit(self._shapes, plan)
+        shape = smallest_fit(self._shapes, plan, self._limits)
         while len(edits) > shape.edits:  # A long cached prefix brings more than a step carries.
             self._edit_table(edits[:_BULK_EDITS])
             edits = edits[_BULK_EDITS:]
@@ -157,7 +159,7 @@ class Runner:
     ) -> tuple[Any, ...]:
         inputs = pack(plan, shape, edits, self._seat_words)
         embeds = pack_embeds(plan, shape, embed_dim, self._embed_dtype) if embed_dim else {}
-        return shape, self._weights.arrays, self._pool, self._draws, inputs, embeds
+        return shape, self.weights.arrays, self._pool, self._draws, inputs, embeds
 
     def _edit_table(self, edits: list[Any]) -> None:
         padded = edits + [(-1, -1, -1)] * (_BULK_EDITS - len(edits))
@@ -168,6 +170,7 @@ class Runner:
         self._pool = self._copy(self._pool, np.array(padded, np.int32))
 
 
+@standard_modes()
 def _step(
     weights: Weights,
     structure: Any,
@@ -186,7 +189,7 @@ def _step(
     batch = Batch.from_arrays(
         jnp.pad(jnp.cumsum(q_lens), (1, 0)),
         kv_lens,
-        table[seats],
+        table[seats, : shape.pages],
         page_size=page_size,
         max_tokens=len(tokens),
         mode="decode" if shape.decode_only else "mixed",
@@ -204,6 +207,7 @@ def _step(
     return padded, jax.tree.leaves((caches, table))
 
 
+@standard_modes()
 def _copy(structure: Any, pool: list[jax.Array], pairs: jax.Array) -> list[jax.Array]:
     caches, table = structure.unflatten(pool)
     return jax.tree.leaves((copy_everywhere(caches, *pairs.T), table))

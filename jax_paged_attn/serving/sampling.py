@@ -13,6 +13,7 @@ from jax_paged_attn.serving.request import SamplingParams
 
 _INFINITY_BITS = 0x7F800000
 _FLOAT32 = np.finfo(np.float32)
+_HOTTEST = float(_FLOAT32.max) / 64  # The noise is below 64, so their product is finite.
 
 
 class Knobs(NamedTuple):
@@ -28,9 +29,8 @@ class Knobs(NamedTuple):
     def pack(params: SamplingParams, seed: int = 0) -> np.ndarray:
         """One row as int32 words, so that all rows reach the device in one array."""
         top_k = min(params.top_k or _checks.INT32_MAX, _checks.INT32_MAX)
-        temperature = min(
-            float(params.temperature), float(_FLOAT32.max) / 64
-        )  # Noise stays finite.
+        # A filter keeps ties, which bfloat16 logits are full of, but `top_k=1` means greedy.
+        temperature = 0 if top_k == 1 else min(float(params.temperature), _HOTTEST)
         integers = np.array([*divmod(seed, 2**32), top_k], np.uint32)
         floats = np.array([temperature, params.top_p, params.min_p], np.float32)
         return np.concatenate([integers.view(np.int32), floats.view(np.int32)])
@@ -49,24 +49,26 @@ class Draws(NamedTuple):
 
 def sample(logits: Float[Array, "rows vocab"], knobs: Knobs, counts: Int[Array, " rows"]) -> Draws:
     """Draws each row's token number `counts` from the stream of its seed."""
-    logprobs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    logits = logits.astype(jnp.float32)
+    # Tokens are chosen by these: adding the normalizer can round two close logits into a tie.
+    shifted = logits - logits.max(axis=-1, keepdims=True)
 
     def greedy() -> tuple[jax.Array, jax.Array]:
-        return _argmax(logprobs), jnp.zeros(len(logits), jnp.float32)
+        return _argmax(shifted), jnp.zeros(len(logits), jnp.float32)
 
     def random() -> tuple[jax.Array, jax.Array]:
         temperature = knobs.temperature[:, None]
-        below_top = abs(logprobs.max(axis=-1, keepdims=True) - logprobs)
-        gaps = below_top / jnp.where(temperature > 0, temperature, 1)
+        gaps = abs(shifted) / jnp.where(temperature > 0, temperature, 1)
         kept = gaps <= _widest_gap(gaps, knobs)[:, None]
         # Scaling the noise, not the logits, makes temperature 0 greedy.
-        noise = temperature * _gumbel(knobs.seed, counts, logits.shape[1])
-        tokens = _argmax(jnp.where(kept, logprobs + noise, -jnp.inf))
+        noise = temperature * gumbel(knobs.seed, counts, logits.shape[1])
+        tokens = _argmax(jnp.where(kept, shifted + noise, -jnp.inf))
         drawn = -_at(gaps, tokens) - jnp.log(jnp.where(kept, jnp.exp(-gaps), 0).sum(axis=-1))
         return tokens, jnp.where(knobs.temperature > 0, drawn, 0)
 
     tokens, sampling_logprobs = lax.cond(jnp.any(knobs.temperature > 0), random, greedy)
-    return Draws(tokens, _at(logprobs, tokens), sampling_logprobs)
+    logprobs = _at(shifted, tokens) - jnp.log(jnp.exp(shifted).sum(axis=-1))
+    return Draws(tokens, logprobs, sampling_logprobs)
 
 
 def _widest_gap(gaps: jax.Array, knobs: Knobs) -> jax.Array:
@@ -99,10 +101,20 @@ def _cutoff(
     return lax.bitcast_convert_type(high, jnp.float32)
 
 
-def _gumbel(seeds: jax.Array, counts: jax.Array, vocab: int) -> jax.Array:
+def gumbel(seeds: jax.Array, counts: jax.Array, vocab: int) -> Float[Array, "rows vocab"]:
+    """Noise that reaches 45. From a float32 uniform it stops at 16, and rarer tokens never win.
+
+    Large noise comes from a uniform near 1, so this computes the distance from 1, where floats are
+    dense. Its low 32 bits matter only if its high 32 are near 0, as at most one token's are, so a
+    row shares them.
+    """
+
     def row(seed: jax.Array, count: jax.Array) -> jax.Array:
-        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, count), (vocab,), jnp.float32)
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), count)
+        high = ~jax.random.bits(key, (vocab,), jnp.uint32)
+        low = jax.random.bits(jax.random.fold_in(key, 0), (), jnp.uint32)
+        from_one = (high.astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) / 2.0**32) / 2.0**32
+        return -jnp.log(-jnp.log1p(-jnp.minimum(from_one, 1 - _FLOAT32.epsneg)))
 
     return jax.vmap(row)(seeds, counts)
 

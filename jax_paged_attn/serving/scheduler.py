@@ -160,7 +160,9 @@ class Scheduler:
             length -= length % self.limits.page_size
         if cached.length >= length:
             return cached
-        places = [self.running[other] for other in generation.siblings if other in self.running]
+        siblings, running = generation.siblings, self.running
+        fewer = siblings if len(siblings) < len(running) else running
+        places = [running[g] for g in fewer if g.siblings is siblings and g in running]
         ready = [place for place in places if place.prefilled_at != self._stats.steps]
         if places and not ready:
             return None

@@ -10,6 +10,8 @@ from jax_paged_attn.serving.plan import Plan
 
 SEAT_WORDS = 7  # The prompt's length, then the packed `Knobs`.
 _FEWEST_MIXED_ROWS = 16
+_CHEAP_TABLE = 2**17  # Entries that a step can gather at no cost to speak of.
+_WIDTH_GROWTH = 16  # Each further width of the table is one more program to compile.
 
 
 class Shape(NamedTuple):
@@ -17,6 +19,7 @@ class Shape(NamedTuple):
     rows: int
     seqs: int
     draws: int
+    pages: int  # Columns of the page table.
 
     @property
     def edits(self) -> int:
@@ -48,11 +51,18 @@ class Inputs(NamedTuple):
 
 
 def all_shapes(limits: Limits) -> list[Shape]:
-    """For decode and then for mixed steps, smallest first."""
+    """For decode and then for mixed steps: fewest rows first, and of those, narrowest first."""
     seqs, draws = limits.max_seqs, limits.max_seqs * (1 + limits.max_drafts)
-    decode = [Shape(True, n, n, n) for n in _ladder(min(seqs, limits.max_tokens), 1, 4)]
-    mixed = [Shape(False, n, min(n, seqs), min(n, draws)) for n in _ladder(limits.max_tokens)]
-    return decode + mixed
+    decode = [(True, n, n, n) for n in _ladder(min(seqs, limits.max_tokens), 1, 4)]
+    mixed = [(False, n, min(n, seqs), min(n, draws)) for n in _ladder(limits.max_tokens)]
+    widest = limits.pages_for(limits.max_len)
+    return [Shape(*sizes, pages) for sizes in decode + mixed for pages in _widths(sizes[2], widest)]
+
+
+def _widths(seqs: int, widest: int) -> list[int]:
+    """Where the whole table is large, short sequences take only its first columns."""
+    narrow = (max(_CHEAP_TABLE // seqs, 1) * _WIDTH_GROWTH**i for i in itertools.count())
+    return [*itertools.takewhile(lambda pages: 2 * pages < widest, narrow), widest]
 
 
 def _ladder(top: int, *first: int) -> list[int]:
@@ -60,9 +70,12 @@ def _ladder(top: int, *first: int) -> list[int]:
     return [n for n in (*first, *doubling) if n < top] + [top]
 
 
-def smallest_fit(shapes: list[Shape], plan: Plan) -> Shape:
+def smallest_fit(shapes: list[Shape], plan: Plan, limits: Limits) -> Shape:
     wanted = not plan.q_lens and not plan.embeds
-    return next(s for s in shapes if s.decode_only == wanted and s.rows >= len(plan.tokens))
+    rows, pages = len(plan.tokens), limits.pages_for(max(plan.kv_lens))
+    return next(
+        s for s in shapes if s.decode_only == wanted and s.rows >= rows and s.pages >= pages
+    )
 
 
 def pack(plan: Plan, shape: Shape, edits: list[Any], seat_words: np.ndarray) -> np.ndarray:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_paged_attn import _checks
+from jax_paged_attn._limits import MAX_KV_LEN, MAX_SEQS, MAX_TABLE_ENTRIES, MAX_TOKENS
 from jax_paged_attn._units import in_units
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.models import Decoder
 from jax_paged_attn.serving.caches import bytes_on_each_device
-from jax_paged_attn.serving.limits import Limits
+from jax_paged_attn.serving.limits import MAX_DRAFTS, MAX_PAGES, Limits
 from jax_paged_attn.serving.memory import free_bytes
 
 _DEFAULT_TOKENS = 16384  # In a pool or a request, where nothing else gives a size.
@@ -19,12 +20,20 @@ _UNKNOWN = 2**63  # Free bytes, where no device says. It is never the least over
 _PAGE_SIZES = {"tpu": 128, "gpu": 64}
 ACCELERATOR_SHARE = 0.8  # The rest is for a step's temporaries.
 _HOST_SHARE = 0.05  # Other programs need the host's memory too.
+OPTIONS = (
+    "num_pages",
+    "page_size",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_model_len",
+    "sliding_window",
+    "memory_fraction",
+    "num_speculative_tokens",
+)
 
 
-def choose_limits(
+def requested_limits(
     model: Any,
-    devices: Iterable[Any],
-    init_caches: Callable[..., Any],
     *,
     num_pages: int | None,
     page_size: int | None,
@@ -34,49 +43,79 @@ def choose_limits(
     sliding_window: int | None,
     memory_fraction: float | None,
     num_speculative_tokens: int | None,
-    least: Callable[[int], int] = int,
 ) -> Limits:
-    """Checks `Engine`'s options, and fills in their defaults.
-
-    `devices` are this host's, and `least` takes the least of a number over all hosts.
-    """
-    size = page_size_of(page_size)
-    seqs = _checks.integer("max_num_seqs", max_num_seqs)
-    asked = None if max_model_len is None else _checks.integer("max_model_len", max_model_len, 2)
+    """Checks `Engine`'s sizes. Without `num_pages`, that is 0 and `max_len` is provisional."""
+    asked = None
+    if max_model_len is not None:
+        asked = _checks.integer("max_model_len", max_model_len, 2, maximum=MAX_KV_LEN)
+        if (trained := trained_length(model)) and asked > trained:
+            raise ValueError(f"max_model_len is {asked}, but the model has {trained} positions")
     if (
         memory_fraction is not None
         and _checks.positive_number("memory_fraction", memory_fraction) > 1
     ):
         raise ValueError(f"memory_fraction must be at most 1, got {memory_fraction}")
-    pages = None if num_pages is None else _checks.integer("num_pages", num_pages)
+    size = page_size_of(page_size)
+    pages = 0 if num_pages is None else _checks.integer("num_pages", num_pages, maximum=MAX_PAGES)
+    tokens = _checks.integer("max_num_batched_tokens", max_num_batched_tokens, maximum=MAX_TOKENS)
     limits = Limits(
-        num_pages=pages or 0,
+        num_pages=pages,
         page_size=size,
-        max_seqs=seqs,
-        max_tokens=_checks.integer("max_num_batched_tokens", max_num_batched_tokens),
-        # For a model that names no limit. It sets the width of every step's page table.
-        max_len=_DEFAULT_TOKENS if pages is None else pages * size,
+        max_seqs=_checks.integer("max_num_seqs", max_num_seqs, maximum=MAX_SEQS),
+        max_tokens=tokens,
+        max_len=pages * size or _DEFAULT_TOKENS,  # For a model that names no limit.
         window=window_of(model, sliding_window),
-        max_drafts=_optional("num_speculative_tokens", num_speculative_tokens) or 0,
+        max_drafts=_optional("num_speculative_tokens", num_speculative_tokens, MAX_DRAFTS) or 0,
     )
-    if asked and (trained := trained_length(model)) and asked > trained:
-        raise ValueError(f"max_model_len is {asked}, but the model has {trained} positions")
-    devices = list(devices)
+    if asked:
+        _check_table(limits, asked)
+    return _with_max_len(model, limits, asked) if pages else limits
+
+
+def choose_limits(
+    model: Any,
+    devices: Iterable[Any],
+    init_caches: Callable[..., Any],
+    *,
+    least: Callable[[int], int] = int,
+    **options: Any,
+) -> Limits:
+    """Fills in the defaults of `requested_limits`' options.
+
+    `devices` are this host's, and `least` takes the least of a number over all hosts.
+    """
+    limits, devices = requested_limits(model, **options), list(devices)
     # Every host takes part, even one that was given a number. So all raise, or none does.
-    free = least(_UNKNOWN if pages else _least_free(devices))
-    if pages is None:
-        page = jax.eval_shape(lambda: init_caches(num_pages=1, page_size=size))
-        sharing = sum(device.platform == "cpu" for device in devices)  # The host's one memory.
-        memory = _Memory(free, max(bytes_on_each_device(page), 1) * (sharing or 1), sharing > 0)
-        pages = _default_num_pages(model, limits, memory, memory_fraction, asked)
-        limits = dataclasses.replace(limits, num_pages=pages)
-    return dataclasses.replace(limits, max_len=_longest_request(model, limits, asked))
+    free = least(_UNKNOWN if limits.num_pages else _least_free(devices))
+    if limits.num_pages:
+        return limits
+    page = jax.eval_shape(lambda: init_caches(num_pages=1, page_size=limits.page_size))
+    sharing = sum(device.platform == "cpu" for device in devices)  # The host's one memory.
+    memory = _Memory(free, max(bytes_on_each_device(page), 1) * (sharing or 1), sharing > 0)
+    asked = options["max_model_len"] and int(options["max_model_len"])
+    pages = _default_num_pages(model, limits, memory, options["memory_fraction"], asked)
+    return _with_max_len(model, dataclasses.replace(limits, num_pages=min(pages, MAX_PAGES)), asked)
 
 
-def _optional(name: str, value: int | None) -> int | None:
-    if value in (0, -1):
+def _with_max_len(model: Any, limits: Limits, asked: int | None) -> Limits:
+    max_len = min(_longest_request(model, limits, asked), MAX_KV_LEN)
+    _check_table(limits, max_len)
+    return dataclasses.replace(limits, max_len=max_len)
+
+
+def _check_table(limits: Limits, max_len: int) -> None:
+    if (entries := limits.max_seqs * limits.pages_for(max_len)) > MAX_TABLE_ENTRIES:
+        raise ValueError(
+            f"max_num_seqs={limits.max_seqs} and max_model_len={max_len} need a page table of "
+            f"{entries} entries, but it may have at most {MAX_TABLE_ENTRIES}; lower either, or "
+            "use larger pages"
+        )
+
+
+def _optional(name: str, value: int | None, maximum: int | None = None) -> int | None:
+    if isinstance(value, int) and value < 1:
         raise ValueError(f"{name} must be at least 1, or None to do without; got {value}")
-    return None if value is None else _checks.integer(name, value)
+    return None if value is None else _checks.integer(name, value, maximum=maximum)
 
 
 def default_page_size() -> int:

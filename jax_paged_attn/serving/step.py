@@ -1,6 +1,7 @@
 """The jitted step."""
 
 import functools
+import os
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ import numpy as np
 from flax import nnx
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.sizing import window_of
+from jax_paged_attn.serving.watch import AttributeWatch
 
 
 def make_step(model: Any, *, sliding_window: int | None = None) -> "Step":
@@ -21,8 +24,10 @@ def make_step(model: Any, *, sliding_window: int | None = None) -> "Step":
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
     Logits are computed for `logit_rows` only, which defaults to `batch.last_tokens`.
     Pages behind `sliding_window`, by default a `Decoder`'s own, may be -1 in the table.
+    If a module or an attribute of the model is replaced, the step follows, and compiles again.
     """
-    return Step(_jit_step(model), window_of(model, sliding_window))
+    check_model(model)
+    return Step(model, sliding_window)
 
 
 class Step:
@@ -31,16 +36,23 @@ class Step:
     The jitted function's own attributes, such as `lower`, are available on it.
     """
 
-    def __init__(self, jitted: Any, window: int | None) -> None:
-        self._jitted = jitted
-        self._window = None if window is None else (window - 1, window - 1)
+    def __init__(self, model: Any, sliding_window: int | None) -> None:
+        self._sliding_window = sliding_window
+        self._graph: Any = None
+        self._by_structure: dict[Any, Any] = {}  # Of the state, since an older one may still come.
+        self._follow(model)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_jitted"), name)
+        if name.startswith("_") and "_jitted" not in vars(self):  # As when it is being copied.
+            raise AttributeError(name)
+        return getattr(self._current(), name)
 
     def __call__(
         self, state: Any, token_ids: Any, caches: Any, batch: Batch, logit_rows: Any = None
     ) -> tuple[jax.Array, Any]:
+        jitted = self._current()
+        if len(self._by_structure) > 1:
+            jitted = self._by_structure.get(jax.tree.structure(state), jitted)
         _checks.instance("batch", batch, Batch)
         if logit_rows is not None:
             logit_rows = _checks.int_array("logit_rows", logit_rows, 1)
@@ -50,11 +62,34 @@ class Step:
             largest = max(pools, key=lambda pool: pool.num_pages)
             check_writes(largest, batch)
             check_reads(largest, batch, window=self._window)
-        return self._jitted(state, token_ids, caches, batch, logit_rows)
+        return jitted(state, token_ids, caches, batch, logit_rows)
+
+    def _current(self) -> Any:
+        if self._watch.touched():
+            self._follow(self._watch.model)
+        return self._jitted
+
+    def _follow(self, model: Any) -> None:
+        window = window_of(model, self._sliding_window)
+        self._window = None if window is None else (window - 1, window - 1)
+        graph, state = nnx.split(model)
+        if graph != self._graph:
+            self._jitted = self._by_structure[jax.tree.structure(state)] = _jit_step(graph)
+        self._graph, self._watch = graph, AttributeWatch(model)
 
 
 def check_model(model: Any) -> None:
-    _checks.instance("model", model, nnx.Module)
+    if isinstance(model, str | os.PathLike):
+        raise TypeError(f"model must be an nnx.Module, got {model!r}; LLM loads a checkpoint")
+    if not isinstance(model, nnx.Module):
+        kind = type(model).__name__
+        is_linen = any(base.__module__ == "flax.linen.module" for base in type(model).__mro__)
+        raise TypeError(
+            f"model must be an nnx.Module, but {kind} is a Linen module, which holds no weights; "
+            "wrap it in an nnx.Module that keeps its parameters and calls its apply"
+            if is_linen
+            else f"model must be an nnx.Module, got {kind}"
+        )
     for method in "init_caches", "__call__", "logits":
         if not callable(getattr(model, method, None)):
             raise TypeError(
@@ -69,6 +104,7 @@ def trace_step(graph: Any, state: Any, page_size: int, **embeds: Any) -> tuple[A
 
 
 @jax.jit  # As a pytree the graph is compared, not hashed, so its attributes need no hash.
+@standard_modes()
 def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
     model = nnx.merge(graph, state)
     caches = model.init_caches(num_pages=1, page_size=batch.page_size)
@@ -76,10 +112,7 @@ def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embed
     return hidden, model.logits(hidden)
 
 
-def _jit_step(model: Any) -> Any:
-    check_model(model)
-    graph = nnx.graphdef(model)
-
+def _jit_step(graph: Any) -> Any:
     @functools.partial(jax.jit, donate_argnames="caches")
     def step(
         state: Any, token_ids: jax.Array, caches: Any, batch: Batch, logit_rows: Any = None

@@ -1,45 +1,52 @@
 """A continuation's text, decoded as it grows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"  # What half a character decodes to.
+from jax_paged_attn.serving.detokenizer import Detokenizer, Window
+from jax_paged_attn.serving.stops import StopSearch
+
+
+class _Progress(NamedTuple):
+    """It changes in one assignment, so that an interrupt cannot leave it half changed."""
+
+    tokens_read: int
+    window: Window | None  # None before the first token.
+    search: StopSearch
+    num_pieces: int
 
 
 class Text:
-    """Decodes new tokens after some that came before, since a token's spacing depends on those."""
+    """The text before the first stop string, as pieces that are only ever added to."""
 
-    def __init__(self, tokenizer: Any, prompt_len: int, stops: Sequence[str]) -> None:
-        self._tokenizer, self.stops = tokenizer, stops
-        # Where the context starts, where the unread tokens start, and the text up to there. They
-        # change in one assignment, so that an interrupt cannot part them.
-        self._read = 0, prompt_len, ""
+    def __init__(self, detokenizer: Detokenizer, prompt_len: int, stops: Sequence[str]) -> None:
+        self._detokenizer = detokenizer
+        self._progress = _Progress(prompt_len, None, StopSearch(tuple(stops)), 0)
+        self.pieces: list[str] = []
 
-    def has_stop(self, tokens: list[int]) -> bool:
-        text = self._whole(tokens, final=False)
-        return any(stop in text for stop in self.stops)
+    @property
+    def num_pieces(self) -> int:
+        """Those of `pieces` that count. An interrupt may have left one more."""
+        return self._progress.num_pieces
 
-    def visible(self, tokens: list[int], *, final: bool) -> str:
-        """The text before the first stop string. Until `final`, only what cannot change."""
-        text = self._whole(tokens, final=final)
-        if found := [at for stop in self.stops if (at := text.find(stop)) >= 0]:
-            return text[: min(found)]
-        begun = (n for stop in self.stops for n in range(len(stop)) if text.endswith(stop[:n]))
-        return text if final else text[: len(text) - max(begun, default=0)]
+    @property
+    def has_stop(self) -> bool:
+        return self._progress.search.found
 
-    def _whole(self, tokens: list[int], *, final: bool) -> str:
-        context, unread, text = self._read
-        if unread == len(tokens):
-            return text
-        before, after = self._decode(tokens[context:unread]), self._decode(tokens[context:])
-        new = after[len(before) :] if after.startswith(before) else self._decode(tokens[unread:])
-        if new.endswith(_BROKEN) and not final:
-            return text + new.rstrip(_BROKEN)
-        if new:
-            self._read = unread, len(tokens), text + new
-        return text + new
+    def read(self, tokens: list[int], end: int, *, final: bool) -> None:
+        """Catches up with `tokens[:end]`. With stop strings, call it for each token.
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        Until `final`, only text that cannot change is added.
+        """
+        start, window, search, num_pieces = self._progress
+        if search.found or (start == end and not final):
+            return
+        window = window or self._detokenizer.start(tokens, start)
+        window, new = self._detokenizer.read(window, tokens[start:end], final=final)
+        if search.stops:
+            if start < end and (special := self._detokenizer.hidden_spelling(tokens[end - 1])):
+                search, mark = search.mark(special)
+                new += mark
+            search, new = search.feed(new, final=final)
+        self.pieces[num_pieces:] = [new] if new else []
+        self._progress = _Progress(end, window, search, len(self.pieces))

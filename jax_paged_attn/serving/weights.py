@@ -6,22 +6,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_paged_attn._split import put, to_host
 from jax_paged_attn.nn.parallel import placements
 from jax_paged_attn.serving.projections import kernels_to_transpose, put_kernels_first
+from jax_paged_attn.serving.watch import AttributeWatch
 
 
 class Weights:
     """A model's state as a flat list of arrays, which `jit` takes much faster than a `State`.
 
-    Every array is committed to a device, and stays there, since a move would recompile.
+    Every array is committed to a device, and stays there, since a move would recompile. JAX
+    arrays are shared with the caller, as a second copy may not fit. NumPy arrays are copied.
     """
 
-    def __init__(self, model: Any, mesh: Any = None) -> None:
-        """`mesh` is that of the model's caches, if they have one."""
+    def __init__(self, model: Any, mesh: Any = None, before: "Weights | None" = None) -> None:
+        """`mesh` is that of the model's caches, if they have one.
+
+        `before` is for the same model with another structure. What it was given still holds.
+        """
         self.graph, self.model_state = nnx.split(model)
         self._structure: Any
         arrays, self._structure = jax.tree.flatten(self.model_state)
@@ -29,12 +35,11 @@ class Weights:
         self._placements = {".".join(map(str, path)): x for path, x in placements(model).items()}
         self.home = _home(arrays) if mesh is None else NamedSharding(mesh, PartitionSpec())
         self._transposed = kernels_to_transpose(model, arrays, self.home.device_set)
-        placed = map(self._placed, self._places, arrays)
+        kept = before._unchanged() if before else {}
+        values = map(kept.get, _identities(self.model_state), arrays)
+        placed = map(self._placed, self._places, map(_unshared, values))
         self.arrays = [self._flip(i, self.settle(x)) for i, x in enumerate(placed)]
-        nodes = jax.tree.leaves(
-            self.model_state, is_leaf=lambda node: isinstance(node, nnx.Variable)
-        )
-        self._variables = [node for node in nodes if isinstance(node, nnx.Variable)]
+        self._track(model, self.model_state)
         self._seen_values, self._seen_leaves = self._model_values(), arrays
 
     def model(self, arrays: list[jax.Array]) -> Any:
@@ -58,6 +63,16 @@ class Weights:
         """Leaves an array as it is if it is on the weights' devices, and else copies it to each."""
         there = isinstance(x, jax.Array) and x.sharding.device_set == self.home.device_set
         return put(x, x.sharding if there else self.home)
+
+    def structure_changed(self, model: Any) -> bool:
+        """Whether a module or a static attribute was replaced, so that steps must be traced anew."""
+        if not self._watch.touched():
+            return False
+        graph, state = nnx.split(model)
+        if graph != self.graph or jax.tree.structure(state) != self._structure:
+            return True
+        self._track(model, state)
+        return False
 
     def model_changed(self) -> bool:
         """Whether the model was updated in place since the weights were last set.
@@ -83,19 +98,28 @@ class Weights:
             self._places, jax.tree.leaves(self.model_state), self._seen_leaves, strict=True
         )
         changes = {name: leaf for name, leaf, seen in leaves if leaf is not seen}
-        changes.update(zip(_names(state), jax.tree.leaves(state), strict=True))
-        for name, new in changes.items():
+        given_values = dict(zip(_names(state), jax.tree.leaves(state), strict=True))
+        for name, new in (changes | given_values).items():
             if (place := self._places.get(name)) is None:
                 raise ValueError(f"state has {name}, which the model lacks")
             old = self.arrays[place]
+            if _is_deleted(new):
+                raise _deleted(name)
             shape = old.shape[::-1] if place in self._transposed else old.shape
-            placement, given, new = self._placements.get(name), new, self._placed(name, new)
+            placement, given, new = (
+                self._placements.get(name),
+                new,
+                self._placed(name, _unshared(new)),
+            )
             if placement and placement.parts and jnp.ndim(new) == old.ndim - 1:  # Stacked layers.
                 new = placement.arranged(to_host(new))
             if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
+                has = f"{name} as {jnp.result_type(given)}{list(jnp.shape(given))}"
+                had = f"{old.dtype}{list(shape)}"
                 raise ValueError(
-                    f"state has {name} as {jnp.result_type(given)}{list(jnp.shape(given))}, "
-                    f"but the model has {old.dtype}{list(shape)}"
+                    f"state has {has}, but the model has {had}"
+                    if name in given_values
+                    else f"the model now has {has}, but had {had}; make a new Engine"
                 )
             arrays[place] = self._flip(place, put(new, old.sharding))
         return arrays
@@ -104,13 +128,63 @@ class Weights:
         seen = self._model_values(), jax.tree.leaves(self.model_state)
         self.arrays, self._seen_values, self._seen_leaves = arrays, *seen
 
+    def check_alive(self) -> None:
+        if any(map(operator.methodcaller("is_deleted"), self.arrays)):
+            raise _deleted(next(n for n, i in self._places.items() if self.arrays[i].is_deleted()))
+
+    def _track(self, model: Any, state: Any) -> None:
+        self.model_state = state
+        self._variables = [node for node in _nodes(state) if isinstance(node, nnx.Variable)]
+        self._watch = AttributeWatch(model)
+
     def _model_values(self) -> list[Any]:
-        return [variable.get_raw_value() for variable in self._variables]
+        # The state is last, so that an array outside any `Variable` counts too.
+        return [*(variable.get_raw_value() for variable in self._variables), self.model_state]
+
+    def _unchanged(self) -> dict[tuple[int, int], jax.Array]:
+        """The engine's arrays for those leaves that the model has kept, in the model's layout."""
+        leaves, kept = jax.tree.leaves(self.model_state), {}
+        for (name, i), identity in zip(
+            self._places.items(), _identities(self.model_state), strict=True
+        ):
+            if _same(leaves[i], self._seen_leaves[i]):
+                if self.arrays[i].is_deleted():
+                    raise _deleted(name)
+                kept[identity] = self._flip(i, self.arrays[i])
+        return kept
+
+
+def _nodes(state: Any) -> list[Any]:
+    return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def _identities(state: Any) -> list[tuple[int, int]]:
+    """For each leaf. Unlike its path, this stays when its module is wrapped in another."""
+    return [(id(node), i) for node in _nodes(state) for i in range(len(jax.tree.leaves(node)))]
+
+
+def _unshared(x: Any) -> Any:
+    """A transfer may read a NumPy array later, and on a CPU it may use its memory for good."""
+    return x.copy() if isinstance(x, np.ndarray) else x
+
+
+def _is_deleted(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.is_deleted()
+
+
+def _deleted(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"the weight {name} has been deleted, probably by donation to a jitted function. The "
+        "engine shares the JAX arrays that it is given: call update_weights with the new state, "
+        "or give it a copy, jax.tree.map(jnp.copy, state)"
+    )
 
 
 def _same(new: Any, seen: Any) -> bool:
-    if new is seen or (isinstance(seen, jax.Array) and seen.is_deleted()):
+    if new is seen or _is_deleted(seen) or _is_deleted(new):
         return new is seen
+    if jnp.result_type(new) != jnp.result_type(seen):
+        return False
     if jnp.issubdtype(jnp.result_type(seen), jax.dtypes.prng_key):
         new, seen = jax.random.key_data(new), jax.random.key_data(seen)
     return bool(jnp.array_equal(new, seen, equal_nan=True))

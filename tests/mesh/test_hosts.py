@@ -57,7 +57,7 @@ def host(rank, port, folder):
     # Only the second host's kernels are wrong, and only its memory is short, but both raise.
     kernel_check.compare = lambda *_, **__: 2.0 * rank
     with pytest.raises(RuntimeError, match="away from the reference" if rank else "another host"):
-        engine._check_kernels(None)
+        engine._core.check_kernels(None)
     psutil.virtual_memory = lambda: types.SimpleNamespace(available=2 ** (32 - 22 * rank))
     with pytest.raises(ValueError, match="1 KiB is free"):
         jpa.Engine(engine._model, **SIZES)

@@ -3,15 +3,23 @@
 import copy
 import dataclasses
 import pickle
-import sys
-from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from tests.serving.toy import PROMPTS, VOCAB, Toy, assert_greedy, finish, greedy, make_engine
+from tests.serving.toy import (
+    PROMPTS,
+    VOCAB,
+    Toy,
+    assert_greedy,
+    finish,
+    greedy,
+    interrupted,
+    make_engine,
+)
 
 
 def test_continuous_batching_equals_recomputation(engine, model):
@@ -140,6 +148,10 @@ def test_a_model_that_takes_no_embeddings_refuses_them_when_they_are_added():
         ({"sliding_window": 0}, "sliding_window .* None"),
         ({"num_speculative_tokens": -1}, "num_speculative_tokens .* None"),
         ({"memory_fraction": 1.5}, "memory_fraction"),
+        ({"num_pages": 2**40}, "num_pages .* at most"),
+        ({"max_num_seqs": 10**9}, "max_num_seqs .* at most"),
+        ({"max_num_batched_tokens": 2**31}, "max_num_batched_tokens .* at most"),
+        ({"num_speculative_tokens": 10**9}, "num_speculative_tokens .* at most"),
     ],
 )
 def test_bad_options_are_refused(model, options, named):
@@ -179,30 +191,6 @@ def test_abort(engine, model, overlap):
     assert_greedy(model, PROMPTS[1], outputs[ids[2]])
 
 
-def interrupted(call, line):
-    """Raises KeyboardInterrupt at that line of the serving code. Says whether it got so far."""
-    folder, seen = str(Path(jpa.serving.__file__).parent), 0
-
-    def trace(frame, event, _):
-        nonlocal seen
-        if not frame.f_code.co_filename.startswith(folder):
-            return None
-        seen += event == "line"
-        if seen == line:
-            raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
-
-
 def test_ctrl_c_at_any_line_of_a_step_loses_nothing(engine):
     prompts, params = [PROMPTS[4], PROMPTS[0]], [greedy(2), greedy(4, n=2)]
     want = [out.token_ids for out in engine.generate(prompts, params)]
@@ -226,6 +214,32 @@ def test_ctrl_c_in_generate_leaves_an_idle_engine(engine, model):
         assert interrupted(lambda: engine.generate(PROMPTS, greedy()), line)
         assert (engine.num_unfinished, engine.num_free_pages) == (0, 16)
     assert_greedy(model, PROMPTS[1], engine.generate([PROMPTS[1]], greedy())[0])
+
+
+def test_a_step_takes_only_the_columns_of_a_wide_table_that_it_needs(monkeypatch):
+    widths = []
+
+    class Watched(Toy):
+        def __call__(self, token_ids, caches, batch):
+            widths.append(batch.page_table.shape[1])
+            return super().__call__(token_ids, caches, batch)
+
+    monkeypatch.setattr("jax_paged_attn.serving.shapes._CHEAP_TABLE", 2)
+    engine = make_engine(Watched(), max_num_seqs=1)
+    widths.clear()
+    (out,) = engine.generate([PROMPTS[2]], greedy())  # It outgrows two pages as it decodes.
+    assert widths == [2, 2, 16]
+    assert_greedy(Toy(), PROMPTS[2], out)
+
+
+def test_the_engine_and_rollout_work_in_jaxs_strictest_modes(engine, model):
+    params = jpa.SamplingParams(seed=1, top_k=5, top_p=0.9, max_tokens=4, n=2)
+    want = [out.token_ids for out in engine.generate([PROMPTS[2]], params)]
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        outputs = make_engine(model, max_num_seqs=2).generate([PROMPTS[2]], params)
+        rolled = jpa.rollout(model, [PROMPTS[2]], [7], jax.random.key(0), greedy())
+    assert [out.token_ids for out in outputs] == want
+    assert rolled.tokens[0].tolist() == engine.generate([PROMPTS[2]], greedy())[0].token_ids
 
 
 def test_counters(engine):

@@ -66,7 +66,7 @@ def calls_of(engine, embed_dim=None):
 
 
 def check_kernels(engine):
-    engine._check_kernels(None)
+    engine._core.check_kernels(None)
 
 
 def assert_found(engine, described):

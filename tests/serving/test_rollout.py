@@ -1,6 +1,7 @@
 """A whole generation inside one `jit`."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -8,6 +9,7 @@ from flax import nnx
 import jax_paged_attn as jpa
 from tests import oracle
 from tests.serving.toy import PROMPTS, Toy, greedy, logprobs_after
+from tests.serving.words import Counter
 
 LENGTHS = np.array([len(prompt) for prompt in PROMPTS])
 TOKENS = np.array([prompt + [10**6] * (32 - len(prompt)) for prompt in PROMPTS])
@@ -75,3 +77,22 @@ def test_under_jit_it_stays_on_the_device_and_matches_the_training_pass(compilat
 def test_bad_input_is_refused(model, tokens, lengths, options, named):
     with pytest.raises(ValueError, match=named):
         jpa.rollout(model, tokens, lengths, jax.random.key(0), jpa.SamplingParams(**options))
+
+
+def test_a_rollout_past_the_limit_is_refused(model):
+    with pytest.raises(ValueError, match="a rollout holds at most"):
+        jpa.rollout(model, [[1]], [1], jax.random.key(0), greedy(2**31))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_overflow_is_reported(transform):
+    class Overflowing(Counter):
+        def logits(self, hidden):
+            return super().logits(hidden).astype(np.float16) * 50_000
+
+    def run(model, key):
+        return jpa.rollout(model, jnp.array([[1]]), jnp.array([1]), key, greedy(1))
+
+    with pytest.warns(RuntimeWarning, match="logits of rollout hold NaN"):
+        transform(run)(Overflowing(), jax.random.key(0))
+        jax.effects_barrier()

@@ -1,6 +1,7 @@
 """The sampler, against filters written with a sort."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -70,6 +71,26 @@ def test_a_stream_depends_on_its_seed_and_count_and_on_no_other_row():
     assert (alone.tokens != run([params] * ROWS, [5] * ROWS, counts).tokens).any()
 
 
+def test_top_k_of_1_is_greedy_where_logits_tie():
+    logits = jnp.tile(jnp.array([3, 19.01, 19.04, -2], jnp.bfloat16), (64, 1))
+    each = [jpa.SamplingParams(temperature=0), *[jpa.SamplingParams(top_k=1)] * 63]
+    words = np.stack([Knobs.pack(params, seed) for seed, params in enumerate(each)])
+    assert draw(logits, words, np.zeros(64, np.int32)).tokens.tolist() == [1] * 64
+
+
+@pytest.mark.parametrize(
+    ("gap", "draws"), [(17.0, 1024), pytest.param(17.5, 4096, marks=pytest.mark.exhaustive)]
+)
+def test_the_far_tail_of_a_large_vocabulary_gets_its_share(gap, draws):
+    vocab, rows = 2**18, 32
+    logits = jnp.zeros((rows, vocab)).at[:, 1:].set(-gap)
+    words = np.stack([Knobs.pack(jpa.SamplingParams(), seed) for seed in range(rows)])
+    counts = (np.full(rows, count, np.int32) for count in range(draws // rows))
+    in_tail = sum(int((draw(logits, words, count).tokens > 0).sum()) for count in counts)
+    want = draws / (1 + np.exp(gap) / (vocab - 1))
+    assert abs(in_tail - want) < 2 * np.sqrt(want)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -78,7 +99,7 @@ def test_a_stream_depends_on_its_seed_and_count_and_on_no_other_row():
         *({"top_p": x} for x in (0, 1.1, np.nan)),
         *({"min_p": x} for x in (-0.1, 2)),
         *({"stop": x} for x in ("", [3], 3)),
-        *({"n": 0}, {"max_tokens": 0}, {"seed": -1}, {"cache_salt": 3}),
+        *({"n": 0}, {"n": 10**9}, {"max_tokens": 0}, {"seed": -1}, {"cache_salt": 3}),
     ],
     ids=str,
 )

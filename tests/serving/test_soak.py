@@ -2,12 +2,12 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving.intake import sibling_seed
+from jax_paged_attn.serving.sampling import gumbel
 from tests.serving.toy import Toy, logprobs_after
 
 VOCAB, NEAR_TIE = 12, 1e-4
@@ -46,8 +46,8 @@ def serve(engine, requests, rng):
 def margin(model, prompt, generation_seed, params, got, want):
     """How far apart two runs' tokens were, with the noise, where the runs first differ."""
     at = next(i for i, (a, b) in enumerate(zip(got, want, strict=False)) if a != b)
-    key = jax.random.wrap_key_data(np.array(divmod(generation_seed, 2**32), np.uint32))
-    noise = params.temperature * jax.random.gumbel(jax.random.fold_in(key, at), (VOCAB,))
+    seeds = np.array([divmod(generation_seed, 2**32)], np.uint32)
+    noise = params.temperature * gumbel(seeds, np.array([at]), VOCAB)[0]
     scores = logprobs_after(model, prompt + want[:at])[-1] + noise
     return abs(scores[got[at]] - scores[want[at]])
 

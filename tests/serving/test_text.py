@@ -1,39 +1,37 @@
-"""Streamed text, stop strings and chat."""
+"""Streamed text, and where it stops."""
 
 import itertools
-import json
 import random
 
 import pytest
 
 import jax_paged_attn as jpa
+from jax_paged_attn.serving.detokenizer import Detokenizer
 from jax_paged_attn.serving.text import Text
-from tests import oracle
-
-tokenizers = pytest.importorskip("tokenizers", reason="text needs the `models` extra")
-from tests import tiny  # noqa: E402
-
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
-    "{{ 'w7' if add_generation_prompt }}"
-)
+from tests.serving.toy import greedy, interrupted
+from tests.serving.words import CALL, Counter
 
 
 class Bytes:
-    """A token for each byte, and 256 as a special token."""
+    """A token for each byte, and 256 as a special token. It notes how much it is given."""
+
+    def __init__(self):
+        self.decoded = 0
 
     def decode(self, tokens, **_):
+        self.decoded += len(tokens)
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
-def grow(prompt, new, stops=()):
+def grow(prompt, new, stops=(), tokenizer=None):
     """The text after each token, up to a stop string."""
-    text, tokens, seen = Text(Bytes(), len(prompt), stops), list(prompt), []
+    text = Text(Detokenizer(tokenizer or Bytes()), len(prompt), stops)
+    tokens, seen = list(prompt), []
     for i, token in enumerate(new):
         tokens.append(token)
-        stopped = text.has_stop(tokens)
-        seen.append(text.visible(tokens, final=stopped or i == len(new) - 1))
-        if stopped:
+        text.read(tokens, len(tokens), final=i == len(new) - 1)
+        seen.append("".join(text.pieces))
+        if text.has_stop:
             break
     return seen
 
@@ -57,46 +55,57 @@ def test_streamed_text_only_grows_and_ends_as_a_whole_decoding_does():
         assert all(later.startswith(text) for text, later in itertools.pairwise(seen))
 
 
+def test_long_runs_of_broken_characters_end_as_a_whole_decoding_does():
+    rng, pieces = random.Random(0), [b"\xff", b"\x80", b"\xf0\x9f", "\ufffd".encode(), [256]]
+    for _ in range(200):
+        run = [token for piece in rng.choices(pieces, k=rng.randrange(30)) for token in piece]
+        new = [*run, *"🙂".encode(), *run]
+        assert grow(b"x", new)[-1] == Bytes().decode(new)
+
+
+@pytest.mark.parametrize("token", [ord("a"), 0xFF, 256])
+def test_a_token_takes_no_more_decoding_for_what_came_before(token):
+    tokenizer = Bytes()
+    grow([token] * 10_000, [token] * 1000, ["stop"], tokenizer)
+    assert tokenizer.decoded < 20 * 1000
+
+
 @pytest.fixture(scope="module")
-def llm(tmp_path_factory):
-    """A tiny checkpoint whose words are w0 to w49, each after a space."""
-    folder = tmp_path_factory.mktemp("llm")
-    words = tokenizers.models.WordLevel({f"▁w{i}": i for i in range(50)}, unk_token="▁w0")
-    tokenizer = tokenizers.Tokenizer(words)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    tokenizer.decoder = tokenizers.decoders.Metaspace()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return jpa.LLM(tiny.save(folder, "llama"), None, "reference", num_pages=8, max_num_seqs=1)
+def counting(llm):
+    sizes = {"num_pages": 8, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    return jpa.Engine(Counter(), tokenizer=llm.tokenizer, **sizes)
 
 
-def params(**options):
-    return jpa.SamplingParams(seed=0, max_tokens=8, ignore_eos=True, **options)
+@pytest.mark.parametrize(
+    ("options", "last", "text"),
+    [
+        ({"stop": "<|call|>"}, CALL, " w38 w39"),
+        ({"stop": "w39<|call|> w4"}, 41, " w38 "),
+        ({"stop": "9 w41"}, 41, " w38 w3"),  # As the text reads.
+        ({"stop": ["call", "w42"]}, 42, " w38 w39 w41 "),  # Part of a special token is not seen.
+        ({"stop_token_ids": [39]}, 39, " w38"),
+        ({"stop_token_ids": [39], "stop": "w38 never"}, 39, " w38"),
+    ],
+    ids=str,
+)
+def test_where_the_text_stops(counting, options, last, text):
+    parts = list(counting.stream([[37]], greedy(8, **options)))
+    (whole,) = counting.generate([[37]], greedy(8, **options))
+    for out in parts[-1], whole:
+        assert (out.token_ids, out.text) == (list(range(38, last + 1)), text)
+        assert out.finish_reason == "stop"
+    assert "".join(part.new_text for part in parts) == text
 
 
-def test_a_stream_adds_up_to_the_text_and_a_stop_string_cuts_both(llm):
-    (out,) = llm.generate("w3 w4", params())
-    assert out.text == "".join(f" w{token}" for token in out.token_ids)
-    assert "".join(part.new_text for part in llm.stream("w3 w4", params())) == out.text
-    stop = f"{out.token_ids[3]} w{out.token_ids[4]}"
-    parts = list(llm.stream("w3 w4", params(stop=stop)))
-    assert (parts[-1].token_ids, parts[-1].finish_reason) == (out.token_ids[:5], "stop")
-    assert "".join(part.new_text for part in parts) == out.text.partition(stop)[0]
-
-
-def test_chat_uses_the_template(llm):
-    messages = [{"role": "w1", "content": "w5 w6"}]
-    (want,) = llm.generate([[1, 5, 6, 7]], params())
-    outputs = llm.chat(messages, params()) + llm.chat([messages, messages], params())
-    assert [out.text for out in outputs] == [want.text] * 3
-    assert list(llm.stream_chat(messages, params()))[-1].text == want.text
-    for bad in "w1", [], [[]]:
-        with pytest.raises(ValueError, match="messages must be"):
-            llm.chat(bad)
-
-
-def test_the_decoder_takes_embeddings(llm):
-    prompt = jpa.Prompt([3, 0, 5], llm.model.embed.embedding[9:10], [False, True, False])
-    got, want = llm.generate([prompt, [3, 9, 5]], params())
-    assert got.logprobs == pytest.approx(want.logprobs, abs=1e-5 + oracle.SLACK.lse)
+@pytest.mark.parametrize("stop", [(), "w6 never"])
+def test_ctrl_c_at_any_line_of_the_last_step_loses_no_text(counting, stop):
+    for line in itertools.count(1):
+        counting.add_request([4], greedy(2, stop=stop))
+        outputs = counting.step()
+        got_there = interrupted(lambda seen=outputs: seen.extend(counting.step()), line)
+        while counting.num_unfinished:
+            outputs += counting.step()
+        assert "".join(out.new_text for out in outputs) == outputs[-1].text == " w5 w6", line
+        if not got_there:
+            break
+    assert line > 100

@@ -1,6 +1,8 @@
 """A small model that is not from `jpa.models`, and helpers for driving an engine."""
 
 import functools
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +65,30 @@ def finish(engine, **options):
     while engine.num_unfinished:
         outputs |= {out.request_id: out for out in engine.step(**options)}
     return outputs
+
+
+def interrupted(call, line):
+    """Raises KeyboardInterrupt at that line of the serving code. Says whether it got so far."""
+    folder, seen = str(Path(jpa.serving.__file__).parent), 0
+
+    def trace(frame, event, _):
+        nonlocal seen
+        if not frame.f_code.co_filename.startswith(folder):
+            return None
+        seen += event == "line"
+        if seen == line:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
 
 
 @functools.partial(jax.jit, static_argnums=0)

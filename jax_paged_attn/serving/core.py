@@ -1,0 +1,213 @@
+"""What an engine does for one thread at a time."""
+
+import functools
+import operator
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_paged_attn import _checks
+from jax_paged_attn.backends.target import find_target
+from jax_paged_attn.serving import sizing
+from jax_paged_attn.serving.audit import read_page
+from jax_paged_attn.serving.caches import kv_caches, mesh_of
+from jax_paged_attn.serving.call import Call
+from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.hosts import Hosts
+from jax_paged_attn.serving.intake import Intake
+from jax_paged_attn.serving.kernel_check import check_kernels
+from jax_paged_attn.serving.loop import Loop, Receipt
+from jax_paged_attn.serving.options import EngineOptions
+from jax_paged_attn.serving.request import RequestOutput, SamplingParams
+from jax_paged_attn.serving.runner import Runner
+from jax_paged_attn.serving.weights import Weights
+
+
+class EngineCore:
+    """The weights, the intake and the loop. `Engine` calls each method within a turn."""
+
+    def __init__(self, model: Any, options: EngineOptions) -> None:
+        self._options = options
+        self._model, weights = model, Weights(model, mesh_of(options.one_page(model)))
+        self._hosts = hosts = Hosts(weights.home)
+        self.limits = limits = sizing.choose_limits(
+            model,
+            weights.home.addressable_devices,
+            functools.partial(options.init_caches, model),
+            least=hosts.least,
+            **options.sizes,
+        )
+        prefix_caching, check_kv = options.enable_prefix_caching, options.check_kv
+        stored = [options.cache_options.get(name) for name in ("dtype", "k_scale", "v_scale")]
+        hosts.check_same("the engine's options", lambda: (limits, prefix_caching, check_kv, stored))
+        seed = hosts.first(secrets.randbits(64))
+        self._intake = Intake(weights, limits, options.eos_token_ids, options.tokenizer, seed)
+        runner = self._new_runner(weights)
+        self.loop = Loop(runner, limits, prefix_caching=prefix_caching, check_kv=check_kv)
+        self._checked_embed_dims: set[int | None] = set()  # Those whose steps have been checked.
+
+    def warm_up(self, embed_dim: int | None, progress: bool) -> None:
+        self._follow_model()
+        if embed_dim is not None:
+            self._intake.check_embed_dim("embed_dim", _checks.integer("embed_dim", embed_dim))
+        self.rebuild_pool()
+        runner = self.loop.runner
+        if find_target(runner.weights.arrays).platform != "cpu":
+            self.check_kernels(embed_dim)
+        with self.loop.transaction():
+            runner.warm_up(embed_dim, progress)
+            if self._options.check_kv:
+                read_page(kv_caches(runner.caches), np.int32(0))
+
+    def check_kernels(self, embed_dim: int | None) -> None:
+        if embed_dim not in self._checked_embed_dims:
+            runner = self.loop.runner
+            device = min(runner.weights.home.addressable_devices, key=operator.attrgetter("id"))
+            check_kernels(runner.trace_calls(embed_dim), device, self._hosts)
+            self._checked_embed_dims |= {None, embed_dim}
+
+    def new_call(self, prompts: list[Any], params: Sequence[SamplingParams | None]) -> Call:
+        make = self._intake.request
+        return Call(
+            self._agreed(
+                lambda: [make(f"prompts[{i}]", p, params[i], i) for i, p in enumerate(prompts)]
+            )
+        )
+
+    def add_request(self, token_ids: Any, params: SamplingParams | None) -> int:
+        (request,) = self._agreed(lambda: [self._intake.request("token_ids", token_ids, params)])
+        for generation in request:
+            generation.added_by = threading.current_thread()
+        with self.loop.transaction():
+            self.loop.add(request, self.loop.inbox)
+        return request[0].request_id
+
+    def abort(self, request_id: int) -> RequestOutput | None:
+        with self.loop.transaction():
+            ended = self.loop.abort(request_id)
+        return ended[0].output() if ended else None
+
+    def step(self, overlap: bool, receipts: list[Receipt]) -> list[RequestOutput]:
+        self._follow_model()
+        with self.loop.transaction():
+            self.loop.advance(overlap)
+            return self.loop.report(list(self.loop.inbox), receipts)
+
+    def take_back(self, receipts: list[Receipt]) -> None:
+        with self.loop.transaction():
+            self.loop.take_back(receipts)
+
+    def count_added_here(self) -> int:
+        thread = threading.current_thread()
+        return sum(request[0].added_by is thread for request in self.loop.requests.values())
+
+    def next_added_here(self, receipts: list[Receipt]) -> list[RequestOutput]:
+        """One at a time, so that closing the stream loses none."""
+        thread = threading.current_thread()
+        with self.loop.transaction():
+            first = next((g for g in self.loop.inbox if g.added_by is thread), None)
+            return self.loop.report([first] if first else [], receipts)
+
+    def start(self, call: Call) -> None:
+        if count := self.count_added_here():
+            raise RuntimeError(
+                f"this thread has {count} unfinished requests from add_request, whose output this "
+                "call would not return; step or abort them first"
+            )
+        self._follow_model()
+        with self.loop.transaction():
+            for request in call.requests:
+                self.loop.add(request, call.inbox)
+
+    def wait_for_news(self, call: Call) -> list[Generation]:
+        with self.loop.transaction():
+            if not call.inbox:  # Otherwise another thread has just run a step.
+                self.loop.advance(overlap=True)
+        return call.take_news()
+
+    def stream_step(self, call: Call) -> list[RequestOutput]:
+        self._follow_model()
+        # `abort` has returned the last output of one that it ended.
+        return [g.output() for g in self.wait_for_news(call) if g.finish_reason != "abort"]
+
+    def abandon(self, call: Call) -> None:
+        with self.loop.transaction():
+            for request in call.requests:
+                self.loop.abort(request[0].request_id)
+
+    def release_pool(self) -> None:
+        with self.loop.transaction():
+            self.loop.restart()
+            self.loop.runner.release_pool()
+
+    def rebuild_pool(self) -> None:
+        with self.loop.transaction():
+            self.loop.runner.ensure_pool()
+
+    def update_weights(self, state: Any) -> None:
+        self._follow_structure()
+        weights = self.loop.runner.weights
+        arrays = weights.checked(state)
+        with self.loop.transaction():
+            weights.set(arrays)
+            self.loop.restart()
+            self.loop.runner.release_pool()  # Its scales may come from the weights.
+
+    def _agreed(self, make: Callable[[], list[list[Generation]]]) -> list[list[Generation]]:
+        """Every host takes the requests, or every host raises and is as it was before."""
+        first_id, requests = self._intake.next_id, None
+        try:
+            try:
+                requests = make()
+            finally:
+                self._hosts.check_same(
+                    "the requests", lambda: requests and [x[0].identity() for x in requests]
+                )
+        except Exception:
+            self._intake.next_id = first_id
+            raise
+        return requests
+
+    def _follow_model(self) -> None:
+        """Takes up what was changed in the model itself, as by an optimiser.
+
+        Running requests keep their pages, or with an update at every step they would never end.
+        """
+        self._follow_structure()
+        weights = self.loop.runner.weights
+        if not weights.model_changed():
+            return
+        if self.loop.is_idle:
+            return self.update_weights({})
+        arrays = weights.checked({})
+        with self.loop.transaction():
+            weights.set(arrays)
+            self.loop.scheduler.forget_prefixes()
+
+    def _follow_structure(self) -> None:
+        """A model in which a module or an attribute was replaced needs steps of its own."""
+        model, old = self._model, self.loop.runner.weights
+        if not old.structure_changed(model):
+            return
+        weights = Weights(model, mesh_of(self._options.one_page(model)), before=old)
+        window = sizing.window_of(model, self._options.sliding_window)
+        same_pool = weights.home == old.home and window == self.limits.window
+        if not (same_pool and self._intake.follow(weights)):
+            raise RuntimeError(
+                "the model's devices, sliding window, vocabulary or dtype have changed since the "
+                "engine was made; make a new Engine"
+            )
+        with self.loop.transaction():
+            self.loop.runner.release_pool()
+            self._checked_embed_dims.clear()
+            self.loop.runner = self._new_runner(weights)
+            self.loop.restart()
+
+    def _new_runner(self, weights: Weights) -> Runner:
+        sizes = {"num_pages": self.limits.num_pages, "page_size": self.limits.page_size}
+        make_pool = functools.partial(self._options.init_caches, **sizes)
+        dtype, keep_writes = self._intake.embed_dtype, self._options.check_kv
+        return Runner(make_pool, weights, self.limits, dtype, keep_writes=keep_writes)

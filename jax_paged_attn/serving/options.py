@@ -1,0 +1,98 @@
+"""An engine's options, and all checks of them that need no weights."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_paged_attn import _checks
+from jax_paged_attn.serving import sizing
+from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.serving.step import check_model
+
+
+@dataclasses.dataclass(kw_only=True)
+class EngineOptions:
+    """`Engine`'s keywords, checked against a model, which may have shapes in place of weights."""
+
+    model: dataclasses.InitVar[Any]
+    num_pages: int | None
+    page_size: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int | None
+    eos_token_ids: Any
+    sliding_window: int | None
+    cache_options: Any
+    memory_fraction: float | None
+    enable_prefix_caching: bool
+    num_speculative_tokens: int | None
+    tokenizer: Any
+    check_kv: bool
+    compilation_cache_dir: Any
+
+    def __post_init__(self, model: Any) -> None:
+        check_model(model)
+        for name in "enable_prefix_caching", "check_kv":
+            setattr(self, name, _checks.flag(name, getattr(self, name)))
+        self.eos_token_ids = _checks.id_set("eos_token_ids", self.eos_token_ids)
+        self.cache_options = _copied_cache_options(self.cache_options)
+        if self.tokenizer is not None and not _can_decode(self.tokenizer):
+            raise TypeError(
+                "tokenizer must be a transformers tokenizer, as AutoTokenizer.from_pretrained "
+                f"gives; got {self.tokenizer!r:.80}"
+            )
+        if not isinstance(self.compilation_cache_dir, str | os.PathLike | None):
+            raise TypeError(
+                f"compilation_cache_dir must be a path, got {self.compilation_cache_dir!r:.80}"
+            )
+        sizing.requested_limits(model, **self.sizes)
+        caches = self.one_page(model)
+        if self.check_kv and not kv_caches(caches):
+            raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in sizing.OPTIONS}
+
+    def init_caches(self, model: Any, **sizes: int) -> Any:
+        return model.init_caches(**sizes, **self.cache_options)
+
+    def one_page(self, model: Any) -> Any:
+        """The shapes of a pool of one page."""
+        graph, state = nnx.split(model)
+        sizes = {"num_pages": 1, "page_size": sizing.page_size_of(self.page_size)}
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(state)):
+            return jax.eval_shape(lambda s: self.init_caches(nnx.merge(graph, s), **sizes), state)
+        return jax.eval_shape(lambda: self.init_caches(model, **sizes))
+
+    def warn_of_unused(self) -> None:
+        if self.num_pages is not None and self.memory_fraction is not None:
+            warnings.warn("memory_fraction has no effect, since num_pages is given", stacklevel=3)
+
+
+def switch(name: str, value: Any) -> bool:
+    """A flag that may also be 0, 1 or None."""
+    return bool(value) if isinstance(value, int | None) else _checks.flag(name, value)
+
+
+def _can_decode(tokenizer: Any) -> bool:
+    return callable(getattr(tokenizer, "decode", None)) and not isinstance(tokenizer, bytes)
+
+
+def _copied_cache_options(options: Any) -> dict[str, Any]:
+    """The pool is made again after each change of weights, when the caller's may have changed."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"cache_options must be a dict of keywords, got {options!r:.80}")
+    for name in "num_pages", "page_size":
+        if name in (options or {}):
+            raise TypeError(f"cache_options has {name}, which is an option of the engine itself")
+    return {
+        name: value.copy() if isinstance(value, np.ndarray | list) else value
+        for name, value in (options or {}).items()
+    }
