@@ -93,7 +93,8 @@ def test_verifying_a_draft_tree_equals_decoding_its_accepted_path(tmp_path):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type 'yarn'"),
+        ("gemma3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type 'yarn'"),
+        ("gemma3", {"hidden_activation": "relu"}, "hidden_activation='relu'"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("llama", {"mlp_bias": False}, "down_proj.bias"),
@@ -141,3 +142,84 @@ def test_pallas_kernels_get_bfloat16_by_default(tmp_path):
     model = jpa.models.from_pretrained(tiny.save(tmp_path, "qwen3"), implementation=backend)
     assert model.init_caches(num_pages=1, page_size=16)[0].dtype == jnp.bfloat16
     assert all(layer.attention.implementation == backend for layer in model.layers)
+
+
+SIZES = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_layers": 2}
+SIZES |= {"num_heads": 2, "num_kv_heads": 1, "head_dim": 4}
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("vocab_size", [0, 9.0, "9", True, None, 2**31]),
+        ("num_layers", [0, -1, 10**9]),
+        ("num_kv_heads", [3]),
+        ("max_position_embeddings", [0, 1e4]),
+        ("norm_epsilon", [-1e-5, np.nan, None, "1e-5"]),
+        ("rope_base", [0, [1e4]]),
+        ("rope_frequencies", [(), (1.0,), {1.0, 0.1}, {0: 1.0, 1: 0.1}, "12", (1.0, np.inf)]),
+        ("window_rope_frequencies", [(1.0,), b"12"]),
+        ("sliding_windows", [4, (4,), (4, 0), (4, 2.5), {4, 5}, {1: 4, 2: 4}, b"45", "45"]),
+        ("tie_embeddings", ["false", [False]]),
+        ("activation", ["relu", ["silu"]]),
+        ("attention_scale", [0, np.inf]),
+        ("embed_scale", [np.nan]),
+        ("final_soft_cap", [0, -3.0]),
+    ],
+)
+def test_a_bad_config_is_refused_by_its_field(field, values):
+    for value in values:
+        with pytest.raises((TypeError, ValueError), match=field):
+            jpa.models.DecoderConfig(**SIZES | {field: value})
+
+
+def test_a_config_holds_its_own_copy_of_lists_and_arrays():
+    windows, speeds = [4, None], np.array([1.0, 0.1])
+    config = jpa.models.DecoderConfig(**SIZES, sliding_windows=windows, rope_frequencies=speeds)
+    windows[0] = speeds[0] = 7
+    assert config in {
+        jpa.models.DecoderConfig(**SIZES, sliding_windows=(4, None), rope_frequencies=(1.0, 0.1))
+    }
+
+
+def test_the_decoder_refuses_wrong_containers(tmp_path):
+    with pytest.raises(TypeError, match="config must be a DecoderConfig, got dict"):
+        jpa.models.Decoder(SIZES, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="rngs must be a Rngs, got int"):
+        jpa.models.Decoder(jpa.models.DecoderConfig(**SIZES), rngs=0)
+    model = jpa.models.from_pretrained(tiny.save(tmp_path, "llama"))
+    caches = model.init_caches(num_pages=1, page_size=4)
+    batch = jpa.Batch.create([2], [2], [[0]], page_size=4)
+    for said, arguments in {
+        "token_ids must hold integers": ({1: 2, 3: 4}, caches, batch),
+        "caches must be the list from init_caches, got KVCache": ([1, 2], caches[0], batch),
+        "caches must be the list from init_caches, got dict": ([1, 2], {0: caches[0]}, batch),
+        r"caches\[1\] must be a KVCache, got NoneType": ([1, 2], [caches[0], None], batch),
+        "batch must be a Batch, got list": ([1, 2], batch, caches),
+    }.items():
+        with pytest.raises(TypeError, match=said):
+            model(*arguments)
+    with pytest.raises(TypeError, match="hidden must be an array, got tuple"):
+        model.logits((np.ones((2, 32)), caches))
+    with pytest.raises(ValueError, match=r"hidden must have shape .*hidden_size=32.*\[2, 1\]"):
+        model.logits(np.ones((2, 1)))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_jax_modes_change_nothing(name, tmp_path):
+    tiny.save(tmp_path, name)
+
+    def run():
+        model = jpa.models.from_pretrained(tmp_path, jnp.bfloat16, "reference")
+        caches = model.init_caches(num_pages=1, page_size=4)
+        batch = jpa.Batch.create([3], [3], [[0]], page_size=4)
+        extra = {"embeds": np.ones((3, 32), np.float32), "embed_mask": np.arange(3) == 1}
+
+        def logits(model, ids, caches, extra):
+            return model.logits(model(ids, caches, batch, **extra)[0])
+
+        return np.asarray(jax.jit(logits)(model, np.arange(3), caches, extra))
+
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        strict = run()
+    np.testing.assert_array_equal(strict, run(), strict=True)

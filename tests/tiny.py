@@ -55,6 +55,35 @@ CONFIGS = {
         "tie_word_embeddings": True,
     },
 }
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_TUNED_YARN = {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.3, "truncate": False}
+# Other configs for the same tensors.
+VARIANTS = {
+    "qwen2-yarn": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}),
+    "qwen3-yarn": ("qwen3", {"rope_scaling": _YARN}),
+    "qwen3-tuned-yarn": ("qwen3", {"rope_scaling": _YARN | _TUNED_YARN}),
+    "llama-mscale": ("llama", {"rope_scaling": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "llama-linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+}
+# As Google's from 4B up, it leaves RoPE's bases, the layers' pattern and more to the defaults.
+_TEXT_TOWER = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 6,
+    "head_dim": 16,
+    "sliding_window": 5,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    **{name: _COMMON[name] for name in ("vocab_size", "hidden_size", "intermediate_size")},
+}
+_VISION_TOWER = {
+    "model_type": "siglip_vision_model",
+    **dict.fromkeys(("hidden_size", "intermediate_size", "image_size"), 8),
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "patch_size"), 2),
+}
+# The prefixes of the text tower, its head and the rest: as published, and in transformers.
+MULTIMODAL_NAMES = {
+    "published": ("language_model.model.", "language_model.", ""),
+    "in-memory": ("model.language_model.", "", "model."),
+}
 PROMPT = [(7 * i * i + 3) % 50 for i in range(24)]
 
 
@@ -107,6 +136,35 @@ def save(folder, name, shards=1, edit=None, **overrides):
     if edit:
         edit(weights)
     (folder / "config.json").write_text(json.dumps(config | overrides))
+    return write(folder, weights, shards)
+
+
+def save_multimodal(folder, names="published", tied=True, **text_overrides):
+    """A Gemma 3 with a little of a vision tower."""
+    tower, head, rest = MULTIMODAL_NAMES[names]
+    defaults = {"num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": tied}
+    weights = {
+        tower + name.removeprefix("model.") if name.startswith("model.") else head + name: x
+        for name, x in tensors(_TEXT_TOWER | defaults).items()
+    }
+    for name in (
+        "vision_tower.vision_model.post_layernorm",
+        "multi_modal_projector.mm_soft_emb_norm",
+    ):
+        weights[f"{rest}{name}.weight"] = np.ones(8, np.float32)
+    config = {
+        "model_type": "gemma3",
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "mm_tokens_per_image": 4,
+        "text_config": _TEXT_TOWER | text_overrides,
+        "vision_config": _VISION_TOWER,
+    }
+    untied = {} if tied else {"tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config | untied))
+    return write(folder, weights)
+
+
+def write(folder, weights, shards=1):
     files = {key: f"model-{i % shards}.safetensors" for i, key in enumerate(weights)}
     if shards == 1:
         files = dict.fromkeys(weights, "model.safetensors")

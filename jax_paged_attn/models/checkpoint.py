@@ -1,6 +1,6 @@
 """Loading Hugging Face checkpoints into a `Decoder`."""
 
-from collections.abc import Sequence
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,32 +15,14 @@ from jax_paged_attn._split import Split
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.backends.target import find_target
-from jax_paged_attn.models import hub
-from jax_paged_attn.models.config import DecoderConfig, check_family, from_hugging_face
+from jax_paged_attn.models import files, hub
+from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.decoder import Decoder
-from jax_paged_attn.models.tensors import Joined
+from jax_paged_attn.models.families import decoder_config
+from jax_paged_attn.models.names import tensors_of
+from jax_paged_attn.models.tensors import Joined, Stored, same_values
 from jax_paged_attn.nn.parallel import placements
 from jax_paged_attn.nn.placement import Placement
-
-_INDEX = "model.safetensors.index.json"
-
-# The checkpoint's modules behind each of the decoder's. Several are joined along their outputs.
-_TOP_LEVEL = {"embed": "model.embed_tokens", "norm": "model.norm", "unembed": "lm_head"}
-_IN_LAYER = {
-    "attention_norm": ["input_layernorm"],
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "q_norm": ["self_attn.q_norm"],
-    "k_norm": ["self_attn.k_norm"],
-    "out": ["self_attn.o_proj"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-    "down": ["mlp.down_proj"],
-}
-_IN_GEMMA_LAYER = _IN_LAYER | {
-    "attention_out_norm": ["post_attention_layernorm"],
-    "mlp_norm": ["pre_feedforward_layernorm"],
-    "mlp_out_norm": ["post_feedforward_layernorm"],
-}
 
 
 def from_pretrained(
@@ -52,7 +34,9 @@ def from_pretrained(
     head_axis: str = "model",
     revision: str | None = None,
 ) -> Decoder:
-    """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3 or Gemma 3 text checkpoint in safetensors.
+    """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3 or Gemma 3 checkpoint in safetensors.
+
+    Of a multimodal Gemma 3, it loads the text tower.
 
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder.
@@ -61,36 +45,37 @@ def from_pretrained(
         implementation: As in `paged_attention`.
         mesh: Splits the model over `head_axis`. Each host reads only its own devices' shards.
         head_axis: An axis of `mesh`.
-        revision: A branch, tag or commit on the Hub.
+        revision: A branch, tag or commit on the Hub. A folder has none.
 
     Raises:
         NotImplementedError: The checkpoint asks for something that the decoder lacks.
+        ValueError: Its files contradict its config, or each other.
     """
+    options = dtype, implementation, mesh
     # The config and the mesh are checked before the large download.
-    model = abstract_model(
-        name_or_folder, dtype, implementation, mesh, head_axis=head_axis, revision=revision
-    )
-    config, dtype, split = model.config, model.dtype, Split.of(mesh, head_axis)
-    folder = hub.fetch(name_or_folder, _INDEX, "model*.safetensors", revision=revision)
-    tensors = _open_tensors(folder)
+    model = abstract_model(name_or_folder, *options, head_axis=head_axis, revision=revision)
+    folder = files.fetch_weights(name_or_folder, revision)
+    is_gemma, split = model.config.post_norms, Split.of(mesh, head_axis)
+    if is_gemma and model.dtype == jnp.float16:
+        warnings.warn(
+            "Gemma 3's activations can overflow float16, and then its logits are NaN; "
+            "use dtype='bfloat16' or 'float32'",
+            stacklevel=2,
+        )
 
     (graph, state), placed = nnx.split(model), placements(model)
-    is_gemma = config.post_norms
-    in_layer = _IN_GEMMA_LAYER if is_gemma else _IN_LAYER
-    params = [
-        (path, param, _tensor_names(path, in_layer)) for path, param in nnx.to_flat_state(state)
-    ]
-    _check_names({name for *_, names in params for name in names}, tensors, config.tie_embeddings)
-    for path, param, names in params:
+    params = dict(nnx.to_flat_state(state))
+    stored = tensors_of(list(params), _open_tensors(folder), model.config)
+    for (path, param), tensors in zip(params.items(), stored, strict=True):
         placement = split and placed.get(path, Placement(split, param.shape))
         shape = placement.plain_shape if placement else param.shape
-        value: Any = Joined(names, tensors, shape, transposed=path[-1] == "kernel")
+        value: Any = Joined(tensors, shape, param.dtype, transposed=path[-1] == "kernel")
         if is_gemma and path[-1] == "scale":  # It stores what a norm adds to 1.
-            value = value[(slice(None),)].astype(np.float32) + 1
+            value = value[(slice(None),)] + np.float32(1)
         if placement:
-            param.set_value(placement.load(value, dtype))
+            param.set_value(placement.load(value, param.dtype))
         else:
-            param.set_value(jax.device_put(value[(slice(None),) * len(shape)]).astype(dtype))
+            param.set_value(jax.device_put(value[(slice(None),) * len(shape)]))
     return nnx.merge(graph, state)
 
 
@@ -118,49 +103,36 @@ def abstract_model(
 
 
 def read_config(name_or_folder: hub.ModelName, *, revision: str | None = None) -> DecoderConfig:
-    folder = hub.fetch(name_or_folder, "config.json", revision=revision)
-    check_family(hub.read_json(folder / "config.json"))  # Before transformers looks for its class.
-    auto = hub.require("transformers").AutoConfig
-    return from_hugging_face(auto.from_pretrained(folder, trust_remote_code=False).to_dict())
+    folder = hub.fetch(name_or_folder, "config.json", files.ADAPTER, revision=revision)
+    files.refuse_adapter(folder, name_or_folder)
+    return decoder_config(folder)
 
 
 def _open_tensors(folder: Path) -> dict[str, Any]:
-    """The open file behind each tensor name."""
-    names = {"model.safetensors"}
-    if (folder / _INDEX).exists():
-        names = set(hub.read_json(folder / _INDEX)["weight_map"].values())
-    safetensors, files = hub.require("safetensors"), []
-    for name in sorted(names):
-        try:
-            files.append(safetensors.safe_open(folder / name, framework="numpy"))
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{folder / name} is damaged: {error}") from error
-    return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
+    """The open file behind each tensor name. Where two files have a tensor, they must agree."""
+    opened = {path: _open(path) for path in files.weight_files(folder)}
+    homes: dict[str, Path] = {}
+    for path, file in opened.items():
+        for name in file.keys():  # noqa: SIM118 (not a dict)
+            first = homes.setdefault(name, path)
+            if first != path and not same_values(Stored(name, opened[first]), Stored(name, file)):
+                raise ValueError(
+                    f"{first} and {path.name} disagree on {name}, so one is left from an earlier "
+                    "save; remove that save's files"
+                )
+    return {name: opened[path] for name, path in homes.items()}
 
 
-def _tensor_names(path: Sequence[Any], in_layer: dict[str, list[str]]) -> list[str]:
-    suffix = "bias" if path[-1] == "bias" else "weight"
-    if path[0] == "layers":
-        return [f"model.layers.{path[1]}.{module}.{suffix}" for module in in_layer[path[-2]]]
-    return [f"{_TOP_LEVEL[path[0]]}.{suffix}"]
-
-
-def _check_names(wanted: set[str], tensors: dict[str, Any], tied: bool) -> None:
-    if missing := sorted(wanted - tensors.keys()):
-        raise ValueError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-    # Older checkpoints store RoPE's frequencies, and some a second copy of a tied embedding.
-    extra = {name for name in tensors.keys() - wanted if not name.endswith("rotary_emb.inv_freq")}
-    if tied and "lm_head.weight" in extra:
-        head, embed = (
-            tensors[n].get_tensor(n) for n in ("lm_head.weight", "model.embed_tokens.weight")
-        )
-        if not np.array_equal(head, embed):
-            raise ValueError(
-                "tie_word_embeddings is set, but lm_head.weight differs from the embedding"
-            )
-        extra.remove("lm_head.weight")
-    if extra:
-        raise NotImplementedError(
-            f"the checkpoint has {len(extra)} tensors that its config has no use for, "
-            f"such as {min(extra)}"
-        )
+def _open(path: Path) -> Any:
+    safetensors = hub.require("safetensors")
+    try:
+        file = safetensors.safe_open(path, framework="numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is damaged, or is a Git LFS pointer; download it again ({error})"
+        ) from error
+    for name in file.keys():  # noqa: SIM118
+        dtype = file.get_slice(name).get_dtype()
+        if dtype.partition("_")[0] in ("F8", "F6", "F4"):  # NumPy cannot read these.
+            raise NotImplementedError(f"{name} is {dtype}; quantised weights are not supported")
+    return file

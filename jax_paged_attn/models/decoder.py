@@ -11,14 +11,19 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._split import Mesh, Split, cache_mesh
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.nn.attention import PagedAttention
+from jax_paged_attn.nn.head import vocabulary_logits
+from jax_paged_attn.nn.interception import keeps_adapters
 from jax_paged_attn.nn.linear import (
     matmul_precision,
+    project,
+    project_out,
     projection,
     split_columns,
     split_rows,
@@ -27,10 +32,21 @@ from jax_paged_attn.nn.parallel import SplitEmbed, replicate_the_rest
 from jax_paged_attn.nn.placement import Part
 
 
-def _norm(config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
+def _norm(
+    config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs, size: int | None = None
+) -> nnx.RMSNorm:
+    options: Any = {"param_dtype": dtype}
+    if config.float32_norms:
+        options = {"param_dtype": jnp.float32, "promote_dtype": _with_float32_factor}
     return nnx.RMSNorm(
-        config.hidden_size, epsilon=config.norm_epsilon, dtype=dtype, param_dtype=dtype, rngs=rngs
+        size or config.hidden_size, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs, **options
     )
+
+
+def _with_float32_factor(operands: Any, *, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    """Flax would round the factor to `dtype`, and 1 + 7/2048 is 1 in bfloat16."""
+    x, factor = operands
+    return jnp.asarray(x, dtype), jnp.asarray(factor, jnp.float32)
 
 
 def _with_embeds(x: jax.Array, embeds: jax.Array | None, mask: jax.Array | None) -> jax.Array:
@@ -43,6 +59,15 @@ def _with_embeds(x: jax.Array, embeds: jax.Array | None, mask: jax.Array | None)
     if len(chosen) != len(x):
         raise ValueError(f"embed_mask has {len(chosen)} rows, but the batch has {len(x)}")
     return jnp.where(chosen[:, None], embeds.astype(x.dtype), x)
+
+
+def _check_caches(caches: Any, layers: int) -> None:
+    if not isinstance(caches, Sequence):
+        raise TypeError(f"caches must be the list from init_caches, got {type(caches).__name__}")
+    for i, cache in enumerate(caches):
+        _checks.instance(f"caches[{i}]", cache, KVCache)
+    if len(caches) != layers:
+        raise ValueError(f"caches has {len(caches)} entries for {layers} layers")
 
 
 class _Block(nnx.Module):
@@ -75,9 +100,13 @@ class _Block(nnx.Module):
             rngs=rngs,
             **cache_mesh(split, None, None),
         )
+        if config.qk_norm and config.float32_norms:
+            self.attention.q_norm = _norm(config, dtype, rngs, config.head_dim)
+            self.attention.k_norm = _norm(config, dtype, rngs, config.head_dim)
         self.mlp_norm = _norm(config, dtype, rngs)
         gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, dtype, rngs)
-        self.gate_up = split_columns(gate_up, split, [Part(inner, 1)] * 2)
+        self._split, self._parts = split, (Part(inner, 1),) * 2
+        self.gate_up = split_columns(gate_up, split, self._parts)
         self.down = split_rows(
             projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs), split
         )
@@ -91,9 +120,9 @@ class _Block(nnx.Module):
 
         attended, cache = self.attention(self.attention_norm(x), cache, batch, **options)
         x = add(x, attended, self.attention_out_norm)
-        both = self.gate_up(self.mlp_norm(x))
-        gate, up = both if isinstance(both, list) else jnp.split(both, 2, axis=-1)
-        return add(x, self.down(self.activation(gate) * up), self.mlp_out_norm), cache
+        gate, up = project("gate_up", self.gate_up, self.mlp_norm(x), self._parts, self._split)
+        change = project_out(self.down, self.activation(gate) * up, self._split)
+        return add(x, change, self.mlp_out_norm), cache
 
 
 class Decoder(nnx.Module):
@@ -103,6 +132,7 @@ class Decoder(nnx.Module):
     that the axis does not divide is whole on each device.
     """
 
+    @standard_modes()
     def __init__(
         self,
         config: DecoderConfig,
@@ -113,6 +143,10 @@ class Decoder(nnx.Module):
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> None:
+        _checks.instance("config", config, DecoderConfig)
+        _checks.instance("rngs", rngs, nnx.Rngs)
+        self.config = config
+        self.dtype = dtype = _checks.float_dtype("dtype", dtype)
         split = Split.of(mesh, head_axis)
         if split is not None:
             split.check(**config._split_sizes)
@@ -122,8 +156,6 @@ class Decoder(nnx.Module):
             divides = split is not None and not config.vocab_size % split.size
             return SplitEmbed(embed, split) if split and divides else embed
 
-        self.config = config
-        self.dtype = _checks.float_dtype("dtype", dtype)
         self.embed = table()
         windows = config.sliding_windows or (None,) * config.num_layers
         self.layers = nnx.List(
@@ -174,6 +206,8 @@ class Decoder(nnx.Module):
             for i, layer in enumerate(self.layers)
         ]
 
+    @keeps_adapters
+    @standard_modes()
     def __call__(
         self,
         token_ids: Int[Array, " T"],
@@ -190,6 +224,7 @@ class Decoder(nnx.Module):
         Without `embed_mask`, all rows do. `mask` is `paged_attention`'s, for every layer.
         With `caches=None` there is no cache, and there are gradients.
         """
+        _checks.instance("batch", batch, Batch)
         ids = _checks.int_array("token_ids", token_ids, 1)
         if len(ids) != batch.max_tokens:
             raise ValueError(f"token_ids has {len(ids)} rows, but the batch has {batch.max_tokens}")
@@ -197,9 +232,7 @@ class Decoder(nnx.Module):
             real = ids[: np.asarray(batch.cu_q_lens)[-1]]
             _checks.below("token_ids", real, self.config.vocab_size, "the model's tokens")
         if caches is not None:
-            _checks.instance("caches", caches, Sequence)
-            if len(caches) != len(self.layers):
-                raise ValueError(f"caches has {len(caches)} entries for {len(self.layers)} layers")
+            _check_caches(caches, len(self.layers))
         x = self.embed(ids)
         if self.config.embed_scale is not None:
             x *= jnp.asarray(self.config.embed_scale, x.dtype)
@@ -211,19 +244,14 @@ class Decoder(nnx.Module):
             written.append(cache)
         return self.norm(x), None if caches is None else written
 
+    @keeps_adapters
+    @standard_modes()
     def logits(self, hidden: Float[Array, "*B hidden"]) -> Float[Array, "*B vocab"]:
         """In float32. On a mesh they are split as the vocabulary is."""
-        table = self.embed if self.unembed is None else self.unembed
-        precision = matmul_precision(self.dtype)
-        if isinstance(table, SplitEmbed):
-            logits = table.logits(hidden, precision)
-        else:
-            logits = jnp.einsum(
-                "...d,vd->...v",
-                hidden,
-                table.embedding[...],
-                precision=precision,
-                preferred_element_type=jnp.float32,
-            )
+        leading = {f"axis{i}": None for i in range(getattr(hidden, "ndim", 1) - 1)}
+        _checks.float_array("hidden", hidden, **leading, hidden_size=self.config.hidden_size)
+        tied = self.unembed is None
+        name, head = ("embed", self.embed) if tied else ("unembed", self.unembed)
+        logits = vocabulary_logits(name, head, hidden, matmul_precision(self.dtype), tied=tied)
         cap = self.config.final_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)

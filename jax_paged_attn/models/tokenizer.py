@@ -12,11 +12,27 @@ _FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.tx
 def load_tokenizer(name_or_folder: hub.ModelName, *, revision: str | None = None) -> Any:
     """The model's transformers tokenizer."""
     folder = hub.fetch(name_or_folder, *_FILES, revision=revision)
-    # Without these transformers may build an empty tokenizer, and say nothing.
-    if not any((folder / name).exists() for name in _VOCABULARIES):
-        raise FileNotFoundError(f"{name_or_folder} has no tokenizer.json; Engine takes token ids")
-    auto = hub.require("transformers").AutoTokenizer
-    return auto.from_pretrained(folder, trust_remote_code=False)
+    found = [name for name in _VOCABULARIES if (folder / name).exists()]
+    if not found:  # transformers may build an empty tokenizer, and say nothing.
+        raise FileNotFoundError(
+            f"{name_or_folder} has no tokenizer.json: save the model's tokenizer there, or give "
+            "token ids to an Engine"
+        )
+    transformers = hub.require("transformers")
+    utils = transformers.utils
+    if found == ["tokenizer.model"] and not (
+        utils.is_sentencepiece_available() and utils.is_protobuf_available()
+    ):
+        raise ImportError(
+            f"{name_or_folder} has tokenizer.model but no tokenizer.json: to read it, "
+            "pip install sentencepiece protobuf"
+        )
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, KeyError) as error:
+        raise ValueError(
+            f"transformers cannot make a tokenizer of {folder / found[0]}: {hub.one_line(error)}"
+        ) from error
 
 
 def read_eos_token_ids(

@@ -14,15 +14,26 @@ from tests import tiny
 
 ROWS = [0, 11, 23]
 
-logits = {}
-for name in tiny.CONFIGS:
+
+def logits_of(save, *args, rows=ROWS, **options):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            tiny.save(Path(folder), name), dtype=torch.float32, attn_implementation="eager"
+            save(Path(folder), *args, **options), dtype=torch.float32, attn_implementation="eager"
         )
-        rows = model(torch.tensor([tiny.PROMPT])).logits[0, ROWS]
-        logits[name] = rows.double().round(decimals=6).tolist()
+        chosen = model(torch.tensor([tiny.PROMPT])).logits[0, rows]
+        return chosen.double().round(decimals=6).tolist()
+
+
+logits = {name: logits_of(tiny.save, name) for name in tiny.CONFIGS}
+last = {
+    variant: logits_of(tiny.save, name, rows=-1, **overrides)
+    for variant, (name, overrides) in tiny.VARIANTS.items()
+}
+last["multimodal"] = logits_of(tiny.save_multimodal, rows=-1)
+assert last["multimodal"] == logits_of(tiny.save_multimodal, "in-memory", rows=-1)
+assert last["multimodal"] == logits_of(tiny.save_multimodal, rows=-1, final_logit_softcapping=1.0)
+last["multimodal-untied"] = logits_of(tiny.save_multimodal, rows=-1, tied=False)
 made = {"transformers": transformers.__version__, "torch": torch.__version__, "rows": ROWS}
 Path(__file__).with_name("tiny_logits.json").write_text(
-    json.dumps(made | {"logits": logits}) + "\n"
+    json.dumps(made | {"logits": logits, "last_logits": last}) + "\n"
 )

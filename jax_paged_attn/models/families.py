@@ -1,0 +1,169 @@
+"""How a Hugging Face config becomes a `DecoderConfig`, and what in one is refused."""
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax_paged_attn import _checks
+from jax_paged_attn.models import hub
+from jax_paged_attn.models.config import DecoderConfig
+from jax_paged_attn.models.rope import context_length, scaled_rope
+
+_FAMILIES = "llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma3_text"
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+# Wrappers rename a class freely, as to FSDPLlamaForCausalLM, but they keep its task.
+_OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
+
+# Settings that would change the model's mathematics, and the values of them that are implemented.
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "attn_logit_softcapping": (None,),  # transformers ignores it, so nothing could check it.
+    "use_bidirectional_attention": (None, False),
+    "quantization_config": (None,),
+    "rope_interleaved": (None, False),
+    "partial_rotary_factor": (None, 1),
+    "dual_chunk_attention_config": (None,),
+    "per_layer_config": (None, {}),
+    "is_causal": (None, True),
+}
+_SILU = {"hidden_act": ("silu", "swish")}
+_GELU = {"hidden_activation": ("gelu_pytorch_tanh",)}
+
+
+def decoder_config(folder: Path) -> DecoderConfig:
+    """Reads config.json with transformers, which knows each family's defaults and older forms."""
+    path = folder / "config.json"
+    _check_model(hub.read_json(path))  # Before transformers looks for its class.
+    auto, errors = hub.require("transformers").AutoConfig, hub.require("huggingface_hub.errors")
+    try:
+        config = auto.from_pretrained(folder, trust_remote_code=False).to_dict()
+    except (errors.StrictDataclassError, ArithmeticError, AttributeError, KeyError) as error:
+        raise ValueError(f"transformers refuses {path}: {hub.one_line(error)}") from error
+    _check_family(config)  # It may have chosen another.
+    if config["model_type"] == "gemma3":
+        config = _text_tower(config)
+    return _gemma(config) if config["model_type"] == "gemma3_text" else _llama(config)
+
+
+def _check_family(config: Mapping[str, Any]) -> None:
+    if (family := config.get("model_type")) not in _FAMILIES:
+        raise NotImplementedError(
+            f"model_type {family!r} is not supported; these are: {', '.join(_FAMILIES)}"
+        )
+
+
+def _check_model(config: Mapping[str, Any]) -> None:
+    _check_family(config)
+    if _OTHER_TASK.search(str(config.get("architectures"))):
+        raise NotImplementedError(
+            f"architectures {config['architectures']} is not supported; a causal language model is"
+        )
+    if config.get("auto_map"):
+        warnings.warn(
+            f"the code in the config's auto_map is not run; the model is a plain "
+            f"{config['model_type']}, as in transformers without trust_remote_code",
+            stacklevel=1,
+        )
+
+
+def _check_settings(settings: Mapping[str, Any], supported: Mapping[str, tuple[Any, ...]]) -> None:
+    for name, values in supported.items():
+        if (value := settings.get(name)) not in values:
+            raise NotImplementedError(f"{name}={value!r} in the config is not supported")
+
+
+def _text_tower(config: Mapping[str, Any]) -> dict[str, Any]:
+    """In transformers the head is the outer model's: tied by the outer config, and with no cap."""
+    _check_settings(config, _SUPPORTED)
+    text = config["text_config"]
+    if cap := text["final_logit_softcapping"]:
+        warnings.warn(
+            f"final_logit_softcapping={cap} is not applied, as in transformers' multimodal Gemma 3",
+            stacklevel=1,
+        )
+    tied = config.get("tie_word_embeddings", text["tie_word_embeddings"])
+    return text | {"tie_word_embeddings": tied, "final_logit_softcapping": None}
+
+
+def _llama(config: Mapping[str, Any]) -> DecoderConfig:
+    """And Mistral, Qwen2 and Qwen3, which differ from it only in options."""
+    _check_settings(config, _SILU)
+    family, rope = config["model_type"], config["rope_parameters"]
+    common = _common(config, rope)
+    bias = family in ("llama", "qwen3") and bool(config["attention_bias"])
+    return dataclasses.replace(
+        common,
+        max_position_embeddings=context_length(rope, common.max_position_embeddings),
+        qkv_bias=bias or family == "qwen2",
+        out_bias=bias,
+        mlp_bias=family == "llama" and bool(config["mlp_bias"]),
+        qk_norm=family == "qwen3",
+    )
+
+
+def _gemma(config: Mapping[str, Any]) -> DecoderConfig:
+    """Its `max_position_embeddings` is the length after scaling."""
+    _check_settings(config, _GELU)
+    ropes = config["rope_parameters"]
+    if "yarn" in (ropes[_FULL]["rope_type"], ropes[_SLIDING]["rope_type"]):
+        raise NotImplementedError("rope_type 'yarn' in a Gemma 3 config is not supported")
+    _check_settings(ropes[_SLIDING], _SUPPORTED)
+    common = _common(config, ropes[_FULL])
+    local = scaled_rope(common.head_dim, ropes[_SLIDING], common.max_position_embeddings)
+    scalar = _checks.positive_number("query_pre_attn_scalar", config["query_pre_attn_scalar"])
+    return dataclasses.replace(
+        common,
+        qkv_bias=bool(config["attention_bias"]),
+        out_bias=bool(config["attention_bias"]),
+        qk_norm=True,
+        window_rope_frequencies=local.frequencies,
+        attention_scale=scalar**-0.5,
+        activation="gelu",
+        post_norms=True,
+        float32_norms=True,
+        embed_scale=common.hidden_size**0.5,
+        final_soft_cap=config["final_logit_softcapping"],
+    )
+
+
+def _common(config: Mapping[str, Any], rope: Mapping[str, Any]) -> DecoderConfig:
+    for settings in config, rope:
+        _check_settings(settings, _SUPPORTED)
+    heads = _checks.integer("num_attention_heads", config["num_attention_heads"])
+    head_dim = _checks.integer("head_dim", config.get("head_dim") or config["hidden_size"] // heads)
+    scaled = scaled_rope(head_dim, rope, config["max_position_embeddings"])
+    return DecoderConfig(
+        vocab_size=config["vocab_size"],
+        hidden_size=config["hidden_size"],
+        intermediate_size=config["intermediate_size"],
+        num_layers=config["num_hidden_layers"],
+        num_heads=heads,
+        num_kv_heads=config["num_key_value_heads"],
+        head_dim=head_dim,
+        max_position_embeddings=config["max_position_embeddings"],
+        norm_epsilon=config["rms_norm_eps"],
+        rope_base=rope["rope_theta"],
+        rope_frequencies=None if rope["rope_type"] == "default" else scaled.frequencies,
+        # YaRN's gain is on all of both q and k, and so its square is on the scores.
+        attention_scale=None if scaled.gain == 1 else scaled.gain**2 * head_dim**-0.5,
+        tie_embeddings=bool(config["tie_word_embeddings"]),
+        sliding_windows=_windows(config),
+    )
+
+
+def _windows(config: Mapping[str, Any]) -> tuple[int | None, ...] | None:
+    window, family = config.get("sliding_window"), config["model_type"]
+    kinds = (
+        config.get("layer_types") or [_SLIDING if window else _FULL] * config["num_hidden_layers"]
+    )
+    # transformers gives Llama no window, and Mistral the same in every layer, whatever they list.
+    fixed = {"llama": _FULL, "mistral": _SLIDING if window else _FULL}
+    if family == "llama" and window:
+        raise NotImplementedError(f"sliding_window={window} in a Llama config is not supported")
+    if others := set(kinds) - ({fixed[family]} if family in fixed else {_FULL, _SLIDING}):
+        raise NotImplementedError(f"layer_types {min(others)!r} in the config is not supported")
+    return (
+        tuple(window if kind == _SLIDING else None for kind in kinds) if _SLIDING in kinds else None
+    )
