@@ -1,6 +1,7 @@
 """The attention layer for Flax Linen models."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,20 +11,24 @@ from flax import linen, nnx
 from jax.typing import DTypeLike
 
 from jax_paged_attn import nn
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._split import Mesh
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.nn import interception
+from jax_paged_attn.nn.arguments import switch
 from pallas_kernels.variant import At, Window
 
 __all__ = ["PagedAttention"]
+_PROJECTIONS = "out", "qkv"
 
 
 class PagedAttention(linen.Module):
     """`jpa.nn.PagedAttention`, with the same fields, methods and tree of parameters.
 
     The cache is an argument and a result, not a variable. With `deterministic=False`, dropout
-    draws from the `"dropout"` stream.
+    draws from the `"dropout"` stream. Without a mesh, `qkv` and `out` are `linen.Dense` modules.
     """
 
     features: int
@@ -57,25 +62,64 @@ class PagedAttention(linen.Module):
     mesh: Mesh | None = None
     head_axis: str = "model"
 
+    @standard_modes()
     def setup(self) -> None:
         def initial(key: jax.Array, name: str) -> Any:
             return nnx.to_pure_dict(nnx.state(self._build(key)))[name]
 
-        graph, state = nnx.split(self._abstract())
-        params = {name: self.param(str(name), initial, name) for name in state}
+        abstract = self._abstract()
+        graph, state = nnx.split(abstract)
+        params, projections = {}, {}
+        for name in map(str, state):
+            if name not in _PROJECTIONS:
+                params[name] = self.param(name, initial, name)
+                continue
+            if self.is_mutable_collection("params") and not self.has_variable("params", name):
+                # Now, so that whichever method initialises the layer makes all of it.
+                self.put_variable("params", name, initial(self.make_rng("params"), name))
+            projections[name] = self._projection(getattr(abstract, name))
+            setattr(self, name, projections[name])
         nnx.replace_by_pure_dict(state, linen.FrozenDict(params).unfreeze())
-        self._merged = lambda: nnx.merge(graph, state, copy=True)
+        self._parts = lambda: (nnx.merge(graph, state, copy=True), projections)
+
+    @linen.nowrap
+    def _projection(self, like: Any) -> linen.Module:
+        """A module of its own, where `linen.intercept_methods` and qwix look for one."""
+        if self.mesh is not None:
+            shapes = nnx.to_pure_dict(nnx.state(like))
+            return _SplitWeights(tuple((key, x.shape) for key, x in shapes.items()))
+        return linen.Dense(
+            like.out_features,
+            use_bias=like.use_bias,
+            dtype=like.dtype,
+            param_dtype=self.param_dtype,
+            precision=like.precision,
+        )
+
+    @linen.nowrap
+    def _merged(self, method: str) -> nn.PagedAttention:
+        """The NNX layer, with these parameters."""
+        layer, projections = self._parts()
+        for name, module in projections.items():
+            stored = self.get_variable("params", name, {})
+            if any(map(interception.is_adapter, stored)) and not interception.is_active():
+                raise interception.left_out(f"PagedAttention.{method}")
+            if self.mesh is None:
+                setattr(layer, name, nnx.static(functools.partial(module)))
+            else:
+                nnx.update(getattr(layer, name), module())
+        return layer
 
     def __call__(
         self, x: jax.Array, cache: KVCache | None, batch: Batch, **options: Any
     ) -> tuple[jax.Array, KVCache | None]:
-        return self._merged()(x, cache, batch, **self._with_rng(**options))
+        return self._merged("__call__")(x, cache, batch, **self._with_rng(**options))
 
     def write(self, x: jax.Array, cache: KVCache | None, batch: Batch, **options: Any) -> Any:
-        return self._merged().write(x, cache, batch, **options)
+        return self._merged("write").write(x, cache, batch, **options)
 
     def attend(self, x: jax.Array, cache: Any, batch: Batch, **options: Any) -> jax.Array:
-        return self._merged().attend(x, cache, batch, **self._with_rng(**options))
+        return self._merged("attend").attend(x, cache, batch, **self._with_rng(**options))
 
     @linen.nowrap
     def init_cache(self, **sizes: Any) -> KVCache:
@@ -83,8 +127,14 @@ class PagedAttention(linen.Module):
         return self._abstract().init_cache(**sizes)
 
     @linen.nowrap
-    def _with_rng(self, deterministic: bool = True, **options: Any) -> dict[str, Any]:
-        if deterministic or not options.get("dropout_rate", self.dropout_rate):
+    def _with_rng(self, deterministic: bool | None = None, **options: Any) -> dict[str, Any]:
+        """`deterministic` decides, if it is given, and otherwise `dropout_rng` does."""
+        if deterministic is None:
+            return {"dropout_rng": None} | options
+        if switch("deterministic", deterministic):
+            return options | {"dropout_rng": None}
+        has_rng = options.get("dropout_rng") is not None
+        if has_rng or not options.get("dropout_rate", self.dropout_rate):
             return options
         return options | {"dropout_rng": self.make_rng("dropout")}
 
@@ -96,3 +146,18 @@ class PagedAttention(linen.Module):
     @linen.nowrap
     def _abstract(self) -> nn.PagedAttention:
         return nnx.eval_shape(lambda: self._build(0))
+
+
+class _SplitWeights(linen.Module):
+    """The parameters of a projection that is split over a mesh."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @linen.compact
+    def __call__(self) -> dict[str, jax.Array]:
+        if interception.has_rule("dot_general"):
+            raise ValueError(
+                f"a qwix rule covers {'/'.join(self.path)}, but qwix cannot adapt a Linen layer "
+                "that has mesh=; give the mesh to init_cache alone, or use jpa.nn.PagedAttention"
+            )
+        return {name: self.param(name, linen.initializers.zeros, x) for name, x in self.shapes}

@@ -11,12 +11,23 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_same_split
 from jax_paged_attn._split import Mesh, Split, cache_mesh, gathered
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
-from jax_paged_attn.nn.linear import project, projection, split_columns, split_rows
+from jax_paged_attn.nn.arguments import (
+    MAX_FEATURES,
+    check_matrices,
+    check_not_lse,
+    check_rngs,
+    compute_dtype,
+    size,
+    switch,
+)
+from jax_paged_attn.nn.interception import keeps_adapters, shielded
+from jax_paged_attn.nn.linear import project, project_out, projection, split_columns, split_rows
 from jax_paged_attn.nn.parallel import replicate_the_rest
 from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.ops.attention import paged_attention
@@ -66,6 +77,7 @@ class PagedAttention(nnx.Module):
 
     _split: Split | None = None  # A layer may have been pickled without one.
 
+    @standard_modes()
     def __init__(
         self,
         features: int,
@@ -101,20 +113,26 @@ class PagedAttention(nnx.Module):
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> None:
-        def size(name: str, value: int | None, default: int) -> int:
-            return _checks.integer(name, default if value is None else value)
-
-        self.features = _checks.integer("features", features)
-        self.num_heads = _checks.integer("num_heads", num_heads)
-        self.num_kv_heads = size("num_kv_heads", num_kv_heads, num_heads)
-        self.head_dim = size("head_dim", head_dim, features // num_heads)
-        self.v_head_dim = size("v_head_dim", v_head_dim, self.head_dim)
+        self.features = _checks.integer("features", features, maximum=MAX_FEATURES)
+        self.num_heads = size("num_heads", num_heads)
+        self.num_kv_heads = size(
+            "num_kv_heads", num_heads if num_kv_heads is None else num_kv_heads
+        )
+        self.head_dim = size("head_dim", features // num_heads if head_dim is None else head_dim)
+        self.v_head_dim = size("v_head_dim", self.head_dim if v_head_dim is None else v_head_dim)
         if num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads {num_kv_heads} must divide num_heads {num_heads}")
         self._split = split = Split.of(mesh, head_axis)
         if split is not None:
             split.check(num_heads=num_heads, kv_heads=self.num_kv_heads)
         self.shares_kv = _checks.flag("shares_kv", shares_kv)
+        width, merged = sum(n * dim for n, dim in self._parts), self.num_heads * self.v_head_dim
+        check_matrices(qkv=(self.features, width), out=(merged, self.features))
+        use_bias, qk_norm = switch("use_bias", use_bias), switch("qk_norm", qk_norm)
+        out_bias = use_bias if use_out_bias is None else switch("use_out_bias", use_out_bias)
+        use_sinks = switch("use_sinks", use_sinks)
+        if not isinstance(norm_epsilon, int | float) or norm_epsilon:  # Flax's norms take 0.
+            _checks.positive_number("norm_epsilon", norm_epsilon)
         self.rotary_dim = (
             None if rotary_dim is None else check_rotary_dim(rotary_dim, self.head_dim)
         )
@@ -123,13 +141,15 @@ class PagedAttention(nnx.Module):
         )
         self.rope_interleaved = _checks.flag("rope_interleaved", rope_interleaved)
         self.scale = None if scale is None else _checks.positive_number("scale", scale)
-        self.is_causal = is_causal
+        self.is_causal = _checks.flag("is_causal", is_causal)
         self.local_window_size = _options.window(sliding_window, local_window_size)
         self.logits_soft_cap = _options.soft_cap(logits_soft_cap)
         self.alibi_slopes = _static_slopes(alibi_slopes, num_heads)
-        self.sqrt_alibi, self.score_mod, self.mask_mod = sqrt_alibi, score_mod, mask_mod
+        self.sqrt_alibi = _checks.flag("sqrt_alibi", sqrt_alibi)
+        self.score_mod, self.mask_mod = _mod("score_mod", score_mod), _mod("mask_mod", mask_mod)
         self.dropout_rate = _options.dropout_rate(dropout_rate) or 0.0
-        self.dtype = _checks.float_dtype("dtype", param_dtype if dtype is None else dtype)
+        self.dtype = compute_dtype(dtype, param_dtype)
+        check_rngs(rngs)
         self.implementation = named_backend(implementation)
 
         def linear(inputs: int, outputs: int, bias: bool) -> nnx.Linear:
@@ -144,10 +164,8 @@ class PagedAttention(nnx.Module):
                 rngs=rngs,
             )
 
-        width = sum(heads * dim for heads, dim in self._parts)
         self.qkv = split_columns(linear(features, width, use_bias), split, self._parts)
-        out_bias = use_bias if use_out_bias is None else use_out_bias
-        self.out = split_rows(linear(num_heads * self.v_head_dim, features, out_bias), split)
+        self.out = split_rows(linear(merged, features, out_bias), split)
         self.q_norm = norm() if qk_norm else None
         self.k_norm = norm() if qk_norm and not shares_kv else None
         self.sinks = nnx.Param(jnp.zeros(num_heads, param_dtype)) if use_sinks else None
@@ -189,6 +207,8 @@ class PagedAttention(nnx.Module):
             **cache_mesh(self._split, mesh, head_axis),
         )
 
+    @keeps_adapters
+    @standard_modes()
     def __call__(
         self,
         x: Float[Array, "T features"],
@@ -206,11 +226,14 @@ class PagedAttention(nnx.Module):
         `ragged_attention`, and override the layer's.
         """
         x = self._checked(x, cache, batch, writes=True)
-        q, *kv = project(self.qkv, x, self._parts)
-        written = self._store(kv, cache, batch, layer, rope_tables)
+        q, *kv = self._project(x)
+        implementation = options.get("implementation", self.implementation)
+        written = self._store(kv, cache, batch, layer, rope_tables, implementation)
         y = self._read(q, written, batch, layer, rope_tables, options)
         return y, None if cache is None else written
 
+    @keeps_adapters
+    @standard_modes()
     def write(
         self,
         x: Float[Array, "S features"],
@@ -222,9 +245,11 @@ class PagedAttention(nnx.Module):
     ) -> Any:
         """The first half of a call: the cache with the K and V of `x`, or for None `(k, v)`."""
         x = self._checked(x, cache, batch, writes=True)
-        kv = project(self.qkv, x, self._parts, range(1, 3))
-        return self._store(kv, cache, batch, layer, rope_tables)
+        kv = self._project(x, range(1, 3))
+        return self._store(kv, cache, batch, layer, rope_tables, self.implementation)
 
+    @keeps_adapters
+    @standard_modes()
     def attend(
         self,
         x: Float[Array, "T features"],
@@ -237,9 +262,9 @@ class PagedAttention(nnx.Module):
     ) -> Float[Array, "T features"]:
         """The second half: reads what `write` gave, here or in another layer; writes nothing."""
         x = self._checked(x, cache, batch, writes=False)
-        if not isinstance(cache, KVCache | tuple):
+        if not isinstance(cache, KVCache) and not (isinstance(cache, tuple) and len(cache) == 2):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
-        (q,) = project(self.qkv, x, self._parts, range(1))
+        (q,) = self._project(x, range(1))
         return self._read(q, cache, batch, layer, rope_tables, options)
 
     def _checked(self, x: jax.Array, cache: Any, batch: Batch, *, writes: bool) -> jax.Array:
@@ -252,6 +277,9 @@ class PagedAttention(nnx.Module):
         # In training, a padding row's NaN would reach the weights' gradients.
         return x if isinstance(cache, KVCache) else jnp.where(batch.token_mask[:, None], x, 0)
 
+    def _project(self, x: jax.Array, chosen: range | None = None) -> list[jax.Array]:
+        return project("qkv", self.qkv, x, self._parts, self._split, chosen)
+
     def _store(
         self,
         kv: Sequence[jax.Array],
@@ -259,6 +287,7 @@ class PagedAttention(nnx.Module):
         batch: Batch,
         layer: Any,
         tables: Tables,
+        implementation: Implementation,
     ) -> KVCache | Packed:
         k, v = self._heads(kv[0], self.k_norm, batch, tables), _in_heads(kv[1], self.v_head_dim)
         if cache is None:
@@ -270,7 +299,7 @@ class PagedAttention(nnx.Module):
             raise ValueError(
                 f"the layer has num_kv_heads={self.num_kv_heads}, but cache is {cache}"
             )
-        return write_heads(heads, cache, k, v, batch, layer, self.implementation)
+        return write_heads(heads, cache, k, v, batch, layer, implementation)
 
     def _read(
         self,
@@ -286,24 +315,38 @@ class PagedAttention(nnx.Module):
         options["sinks"] = None if self.sinks is None else self.sinks[...]
         if "sliding_window" in overrides:
             del options["local_window_size"]
-        if overrides.get("return_lse"):
-            raise TypeError("return_lse is not for a layer, which returns the projected output")
+        check_not_lse(overrides)
+        options |= self._dropout(overrides, cached=isinstance(keys, KVCache))
+        if isinstance(keys, KVCache):
+            out = shielded(paged_attention)(q, keys, batch, layer=layer, **options | overrides)
+            is_split = keys._split is not None
+        else:
+            mesh = cache_mesh(self._split, overrides.get("mesh"), overrides.get("head_axis"))
+            out = shielded(ragged_attention)(q, *keys, batch, **options | overrides | mesh)
+            is_split = mesh["mesh"] is not None
+        if is_split and self._split is None:
+            out = gathered(out)
+        return project_out(self.out, out.reshape(len(q), q.shape[1] * self.v_head_dim), self._split)
+
+    def _dropout(self, overrides: dict[str, Any], *, cached: bool) -> dict[str, Any]:
+        """Takes its two options out of `overrides`. With no key, there is no dropout."""
+        lacks_rng = "dropout_rate" in overrides and "dropout_rng" not in overrides
         rate, rng = (
             overrides.pop("dropout_rate", self.dropout_rate),
             overrides.pop("dropout_rng", None),
         )
-        if rng is not None and rate:
-            if isinstance(keys, KVCache):
-                raise ValueError("dropout_rng is only for the uncached form, with cache=None")
-            options |= {"dropout_rate": rate, "dropout_rng": rng}
-        if isinstance(keys, KVCache):
-            out = paged_attention(q, keys, batch, layer=layer, **options | overrides)
-        else:
-            options |= cache_mesh(self._split, None, None)
-            out = ragged_attention(q, *keys, batch, **options | overrides)
-        if self._split is None and isinstance(keys, KVCache) and keys._split:
-            out = gathered(out)
-        return self.out(out.reshape(len(q), q.shape[1] * self.v_head_dim))
+        rate = None if rate is None else _options.dropout_rate(rate)
+        if rate and lacks_rng:
+            raise ValueError(
+                f"dropout_rate is {rate}, so dropout_rng is needed; None is no dropout"
+            )
+        if rng is not None and not isinstance(rng, jax.Array | np.ndarray):
+            raise TypeError(f"dropout_rng must be a PRNG key, got {type(rng).__name__}")
+        if rng is None or not rate:
+            return {}
+        if cached:
+            raise ValueError("dropout_rng is only for the uncached form, with cache=None")
+        return {"dropout_rate": rate, "dropout_rng": rng}
 
     def _heads(self, x: jax.Array, norm: Any, batch: Batch, tables: Tables) -> jax.Array:
         x = _in_heads(x, self.head_dim)
@@ -331,6 +374,12 @@ def _in_heads(x: jax.Array, dim: int) -> jax.Array:
     return x.reshape(len(x), x.shape[1] // dim, dim)
 
 
+def _mod(name: str, mod: Any) -> Any:
+    if mod is not None and not callable(mod):
+        raise TypeError(f"{name} must be a function, got {mod!r}")
+    return mod
+
+
 def _static_slopes(slopes: Any, heads: int) -> tuple[float, ...] | None:
     if not _checks.is_concrete(slopes):
         raise TypeError("alibi_slopes is traced, but a layer's are static: make them outside jit")
@@ -349,8 +398,16 @@ def _frequencies(
         raise ValueError(
             f"RoPE needs an even head_dim, got {head_dim}; rope_base=None turns it off"
         )
-    if given is None:
-        given = rope_frequencies(head_dim, _checks.positive_number("rope_base", base))
-    speeds = np.asarray(given, np.float32)
+    if base is not None:
+        base = _checks.positive_number("rope_base", base)
+    if not _checks.is_concrete(given):
+        raise TypeError(
+            "rope_frequencies is traced, but a layer's are static: make them outside jit"
+        )
+    if given is None and base is not None:
+        given = rope_frequencies(head_dim, base)
+    speeds = _checks.real_array("rope_frequencies", given)
     _checks.float_array("rope_frequencies", speeds, pairs=head_dim // 2)
+    if not np.isfinite(speeds).all():
+        raise ValueError(f"rope_frequencies must be finite, got {speeds.tolist()}")
     return tuple(speeds.tolist())

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.latent_cache import LatentCache
-from jax_paged_attn.nn.linear import projection
+from jax_paged_attn.nn.interception import shielded
+from jax_paged_attn.nn.linear import apply, projection
 from jax_paged_attn.nn.yarn import Rope
 from jax_paged_attn.ops.indexer import lightning_index
 from jax_paged_attn.ops.latent import write_latent
@@ -58,7 +59,8 @@ class Indexer(nnx.Module):
         **reach: Any,
     ) -> tuple[Int[Array, "T top_k"], LatentCache | None]:
         """Each row's keys, and the cache with this step's. `reach` is causality and the window."""
-        q = self._rotated(self.q(q_input).reshape(len(x), self.heads, self.dim), batch)
+        q = apply("indexer.q", self.q, q_input, self.heads * self.dim)
+        q = self._rotated(q.reshape(len(x), self.heads, self.dim), batch)
         k = self._rotated(self.k_norm(self.k(x))[:, None], batch)[:, 0]
         if cache is None:
             (keys, batch), layer = _as_pages_of_one(jax.lax.stop_gradient(k), batch), None
@@ -67,7 +69,8 @@ class Indexer(nnx.Module):
         assert batch.page_table is not None
         top_k = min(self.top_k, batch.page_table.shape[1] * keys.page_size)
         weights = self.weights(x)
-        return lightning_index(q, weights, keys, batch, top_k=top_k, layer=layer, **reach), cache
+        choose = shielded(lightning_index)
+        return choose(q, weights, keys, batch, top_k=top_k, layer=layer, **reach), cache
 
     def _rotated(self, x: jax.Array, batch: Batch) -> jax.Array:
         turning, rest = jnp.split(x, [2 * len(self.rope.frequencies)], axis=-1)

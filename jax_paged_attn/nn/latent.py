@@ -10,15 +10,28 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_same_split
 from jax_paged_attn._split import Mesh, Split, cache_mesh, gathered
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.nn.arguments import (
+    MAX_FEATURES,
+    check_matrices,
+    check_not_lse,
+    check_rngs,
+    compute_dtype,
+    size,
+    switch,
+)
 from jax_paged_attn.nn.indexer import Indexer
+from jax_paged_attn.nn.interception import has_rule, keeps_adapters, shielded
 from jax_paged_attn.nn.linear import (
+    apply,
     matmul_precision,
     project,
+    project_out,
     projection,
     split_columns,
     split_rows,
@@ -68,6 +81,7 @@ class LatentAttention(SplitHeads):
         head_axis: An axis of `mesh`.
     """
 
+    @standard_modes()
     def __init__(
         self,
         features: int,
@@ -95,24 +109,42 @@ class LatentAttention(SplitHeads):
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> None:
-        self.features = _checks.integer("features", features)
-        self.num_heads = _checks.integer("num_heads", num_heads)
+        self.features = _checks.integer("features", features, maximum=MAX_FEATURES)
+        self.num_heads = size("num_heads", num_heads)
         self._split = split = Split.of(mesh, head_axis)
         if split is not None:
             split.check(num_heads=num_heads)
-        self.latent_dim = _checks.integer("latent_dim", latent_dim)
-        self.rope_dim = _checks.integer("rope_dim", rope_dim)
-        self.nope_dim = _checks.integer("nope_dim", nope_dim)
-        self.v_head_dim = _checks.integer("v_head_dim", v_head_dim)
+        self.latent_dim = size("latent_dim", latent_dim)
+        self.rope_dim = size("rope_dim", rope_dim)
+        self.nope_dim = size("nope_dim", nope_dim)
+        self.v_head_dim = size("v_head_dim", v_head_dim)
         if rope_dim % 2:
             raise ValueError(f"rope_dim must be even, got {rope_dim}")
+        compresses = q_latent_dim is not None
+        q_in = size("q_latent_dim", q_latent_dim) if compresses else self.features
+        use_bias = switch("use_bias", use_bias)
+        check_matrices(
+            q_down=(self.features, q_in if compresses else 0),
+            q=(q_in, self.num_heads * (self.nope_dim + self.rope_dim)),
+            kv_down=(self.features, self.latent_dim + self.rope_dim),
+            k_up=(self.latent_dim, self.num_heads * self.nope_dim),
+            v_up=(self.latent_dim, self.num_heads * self.v_head_dim),
+            out=(self.num_heads * self.v_head_dim, self.features),
+        )
+        if top_k is not None:
+            top_k = _checks.integer("top_k", top_k, maximum=_checks.INT32_MAX)
+            index_heads = size("index_heads", index_heads)
+            index_dim = size("index_dim", index_dim, rope_dim)
+            check_matrices(indexer=(max(q_in, self.features), index_heads * index_dim))
+        interleaves_index = _checks.flag("index_rope_interleaved", index_rope_interleaved)
         _checks.positive_number("norm_epsilon", norm_epsilon)
         rope = Rope.create(rope_dim, rope_base, rope_scaling)
         self.rope = nnx.static(rope)
         self.rope_interleaved = _checks.flag("rope_interleaved", rope_interleaved)
         default = (nope_dim + rope_dim) ** -0.5 * rope.score_gain
         self.scale = _checks.positive_number("scale", default if scale is None else scale)
-        self.dtype = _checks.float_dtype("dtype", param_dtype if dtype is None else dtype)
+        self.dtype = compute_dtype(dtype, param_dtype)
+        check_rngs(rngs)
         self.implementation = named_backend(implementation)
         common: dict[str, Any] = {"dtype": self.dtype, "param_dtype": param_dtype, "rngs": rngs}
 
@@ -120,8 +152,6 @@ class LatentAttention(SplitHeads):
             init = nnx.initializers.lecun_normal(batch_axis=0)
             return nnx.Param(init(rngs.params(), (num_heads, latent_dim, dim), param_dtype))
 
-        compresses = q_latent_dim is not None
-        q_in = _checks.integer("q_latent_dim", q_latent_dim) if compresses else features
         self.q_down = projection(features, q_in, use_bias, **common) if compresses else None
         self.q_norm = nnx.RMSNorm(q_in, epsilon=norm_epsilon, **common) if compresses else None
         self._q_parts = (Part(num_heads, nope_dim + rope_dim),)
@@ -140,11 +170,11 @@ class LatentAttention(SplitHeads):
             else Indexer(
                 features,
                 q_in,
-                heads=_checks.integer("index_heads", index_heads),
-                dim=_checks.integer("index_dim", index_dim, rope_dim),
-                top_k=_checks.integer("top_k", top_k),
+                heads=index_heads,
+                dim=index_dim,
+                top_k=top_k,
                 rope=rope,
-                interleaved=_checks.flag("index_rope_interleaved", index_rope_interleaved),
+                interleaved=interleaves_index,
                 **common,
             )
         )
@@ -169,6 +199,8 @@ class LatentAttention(SplitHeads):
         sizes |= {"k_scale": None, "v_scale": None, "dtype": self.dtype}
         return cache, LatentCache.create(latent_dim=self.indexer.dim, rope_dim=0, **sizes)
 
+    @keeps_adapters
+    @standard_modes()
     def __call__(
         self,
         x: Float[Array, "T features"],
@@ -185,8 +217,7 @@ class LatentAttention(SplitHeads):
         latents, keys = self._parts(cache)
         _checks.instance("batch", batch, Batch)
         _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
-        if options.get("return_lse"):
-            raise TypeError("return_lse is not for a layer, which returns the projected output")
+        check_not_lse(options)
         if "indices" in options:
             raise TypeError("indices is not for a layer, whose indexer chooses them; give it top_k")
         if cache is None:  # A padding row's NaN would reach the weights' gradients.
@@ -194,12 +225,14 @@ class LatentAttention(SplitHeads):
         own = {"scale": self.scale, "implementation": self.implementation}
         options = own | options
 
-        q_input = x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x))
-        (q,) = project(self.q, q_input, self._q_parts)
-        count = len(self.k_up[...])  # Inside a `shard_map`, this device's heads.
+        q_input = x if self.q_down is None else self.q_down(x)
+        q_input = q_input if self.q_norm is None else self.q_norm(q_input)
+        (q,) = project("q", self.q, q_input, self._q_parts, self._split)
+        count = self._heads_here()
         q = q.reshape(len(x), count, self.nope_dim + self.rope_dim)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
-        latent, k_rope = jnp.split(self.kv_down(x), [self.latent_dim], axis=-1)
+        both = apply("kv_down", self.kv_down, x, self.latent_dim + self.rope_dim)
+        latent, k_rope = jnp.split(both, [self.latent_dim], axis=-1)
         latent = self.kv_norm(latent)
         q_rope, k_rope = (
             self.rope(part, batch.positions, interleaved=self.rope_interleaved)
@@ -214,16 +247,28 @@ class LatentAttention(SplitHeads):
             heads = self._expanded((q_nope, q_rope), latent, k_rope, batch, indices, options)
         else:
             check_same_split(self._split, latents._pages)
-            latents = write_latent(latents, latent, k_rope[:, 0], batch, layer, self.implementation)
-            q_latent = self._times("thd,hcd->thc", q_nope, self.k_up)
-            mean = mla_attention(
+            implementation = options["implementation"]
+            latents = write_latent(latents, latent, k_rope[:, 0], batch, layer, implementation)
+            q_latent = self._absorbed("thd,hcd->thc", q_nope, "k_up")
+            mean = shielded(mla_attention)(
                 q_latent, q_rope, latents, batch, indices=indices, layer=layer, **options
             )
             if self._split is None and latents._pages._split:
                 mean = gathered(mean)
-            heads = self._times("thc,hcd->thd", mean, self.v_up)
-        y = self.out(heads.reshape(len(x), count * self.v_head_dim))
+            heads = self._absorbed("thc,hcd->thd", mean, "v_up")
+        y = project_out(self.out, heads.reshape(len(x), count * self.v_head_dim), self._split)
         return y, latents if keys is None else (latents, keys)
+
+    def _heads_here(self) -> int:
+        """Inside a `shard_map`, this device's."""
+        for name in "k_up", "v_up":
+            if isinstance(up := getattr(self, name), nnx.Module):
+                raise TypeError(
+                    f"{name} must be a parameter of [heads, latent_dim, dim], since a cached call "
+                    f"folds it into each head, but it is a {type(up).__name__}; add an adapter's "
+                    "product to it, or use qwix"
+                )
+        return self.k_up.shape[0]
 
     def _parts(self, cache: Any) -> tuple[Any, Any]:
         """The latents and the indexer's keys, each of which may be None."""
@@ -246,7 +291,7 @@ class LatentAttention(SplitHeads):
         indices: jax.Array | None,
         options: dict[str, Any],
     ) -> jax.Array:
-        k_nope, v = (self._times("tc,hcd->thd", latent, up) for up in (self.k_up, self.v_up))
+        k_nope, v = self._up(latent, "k_up"), self._up(latent, "v_up")
         # A sum, not a concatenation, so that the one rotated key follows heads that are split.
         k = jnp.pad(k_nope, ((0, 0), (0, 0), (0, self.rope_dim)))
         k += jnp.pad(k_rope, ((0, 0), (0, 0), (self.nope_dim, 0)))
@@ -257,9 +302,23 @@ class LatentAttention(SplitHeads):
             if (given := _options.check(batch, 1, mask=options.get("mask"))["mask"]) is not None:
                 mask = mask[:, : given.shape[1]] & given[:, :rows]
             options = options | {"mask": mask}
-        options = options | cache_mesh(self._split, None, None)
-        return ragged_attention(jnp.concatenate(q, axis=-1), k, v, batch, **options)
+        mesh = cache_mesh(self._split, options.get("mesh"), options.get("head_axis"))
+        out = shielded(ragged_attention)(jnp.concatenate(q, axis=-1), k, v, batch, **options | mesh)
+        return gathered(out) if self._split is None and mesh["mesh"] is not None else out
 
-    def _times(self, spec: str, x: jax.Array, up: nnx.Param) -> jax.Array:
-        kernel = up[...].astype(self.dtype)
-        return jnp.einsum(spec, x, kernel, precision=matmul_precision(self.dtype))
+    def _up(self, latent: jax.Array, name: str) -> jax.Array:
+        """Each head's key or value. This is the one product that qwix adapts."""
+        kernel = getattr(self, name)[...]
+        if not has_rule("einsum"):  # A cast would hide it: `k_up` and `v_up` may have one shape.
+            kernel = kernel.astype(self.dtype)
+        precision = matmul_precision(self.dtype)
+        heads = jnp.einsum("tc,hcd->thd", latent, kernel, precision=precision)
+        return heads.astype(latent.dtype)
+
+    def _absorbed(self, spec: str, x: jax.Array, name: str) -> jax.Array:
+        if has_rule("einsum"):
+            # `_up` is linear, so what it makes of the identity is the kernel, adapter included.
+            kernel = self._up(jnp.eye(self.latent_dim, dtype=self.dtype), name).swapaxes(0, 1)
+        else:
+            kernel = getattr(self, name)[...].astype(self.dtype)
+        return shielded(jnp.einsum)(spec, x, kernel, precision=matmul_precision(self.dtype))

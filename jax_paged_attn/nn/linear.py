@@ -1,16 +1,22 @@
 """Linear layers in which float32 means float32, on accelerators too."""
 
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 
 from jax_paged_attn._split import Split
-from jax_paged_attn.nn.parallel import SplitColumns, SplitRows
+from jax_paged_attn.nn.parallel import SplitColumns, SplitRows, to_shards, to_whole
 from jax_paged_attn.nn.placement import Part
+
+_ARGUMENTS = inspect.signature(nnx.Linear.__init__).parameters
+_ATTRIBUTES = {*_ARGUMENTS, "kernel", "bias"}
 
 
 def projection(
@@ -39,28 +45,73 @@ def split_columns(
 
 
 def split_rows(linear: nnx.Linear, split: Split | None) -> nnx.Linear | SplitRows:
+    """Call the result through `project_out`."""
     return linear if split is None else SplitRows(linear, split)
 
 
+def is_plain(linear: Any) -> bool:
+    """Whether a call is known to be `x @ kernel + bias`, and so may be computed in another way.
+
+    A wrapper, a subclass or a hook can be anything else. An interceptor, such as qwix, shows in the
+    attributes that it adds.
+    """
+    return (
+        type(linear) is nnx.Linear
+        and linear.dot_general is lax.dot_general
+        and linear.promote_dtype is _ARGUMENTS["promote_dtype"].default
+        and linear.preferred_element_type is None
+        and isinstance(linear.kernel, nnx.Variable)
+        and all(name in _ATTRIBUTES or name.startswith("_pytree__") for name in vars(linear))
+    )
+
+
 def project(
-    linear: nnx.Linear | SplitColumns,
+    name: str,
+    linear: Any,
     x: jax.Array,
     parts: Sequence[Part],
+    split: Split | None,
     chosen: range | None = None,
 ) -> list[jax.Array]:
-    """The columns of each of a fused projection's `parts`, or of the `chosen` ones alone."""
-    if isinstance(linear, SplitColumns):
-        return linear(x, chosen)
-    edges = np.cumsum([0, *(units * width for units, width in parts)])
-    if chosen is None:
-        return jnp.split(linear(x), edges[1:-1], axis=-1)
-    start, *cuts, stop = edges[chosen.start : chosen.stop + 1].tolist()
-    y = some_columns(linear, x, slice(start, stop))
-    return jnp.split(y, [cut - start for cut in cuts], axis=-1)
+    """The columns of each of a fused projection's `parts`, or of the `chosen` ones alone.
+
+    `linear` may be anything that a user has put in the projection's place.
+    """
+    if type(linear) is SplitColumns and linear.has_shards():
+        return linear.shards(x, chosen)
+    edges = np.cumsum([0, *(units * width for units, width in parts)]).tolist()
+    if chosen and not split and is_plain(linear) and linear.kernel.shape[-1] == edges[-1]:
+        start, *cuts, stop = edges[chosen.start : chosen.stop + 1]
+        y = _some_columns(linear, x, slice(start, stop))
+        return jnp.split(y, [cut - start for cut in cuts], axis=-1)
+    y = apply(name, linear, x, edges[-1])
+    runs = jnp.split(y, edges[1:-1], axis=-1) if split is None else to_shards(split, (*parts,), y)
+    return runs if chosen is None else runs[chosen.start : chosen.stop]
 
 
-def some_columns(linear: nnx.Linear, x: jax.Array, columns: slice) -> jax.Array:
+def project_out(linear: Any, x: jax.Array, split: Split | None) -> jax.Array:
+    """`linear(x)`, where the columns of `x` are split."""
+    if type(linear) is SplitRows and linear.has_shards():
+        return linear.shards(x)
+    return linear(x if split is None else to_whole(split, x))
+
+
+def apply(name: str, linear: Any, x: jax.Array, columns: int) -> jax.Array:
+    """`linear(x)`, whose width is checked, since a wrong one can pass for other heads."""
+    y = linear(x)
+    if getattr(y, "shape", None) != (len(x), columns):
+        got = list(y.shape) if hasattr(y, "shape") else f"a {type(y).__name__}"
+        raise ValueError(
+            f"{name} must give an array of [tokens={len(x)}, {columns}], but this "
+            f"{type(linear).__name__} gave {got}"
+        )
+    return y
+
+
+def _some_columns(linear: nnx.Linear, x: jax.Array, columns: slice) -> jax.Array:
     """`linear(x)[:, columns]`, without the arithmetic of the other columns."""
-    kernel = linear.kernel[...][:, columns].astype(linear.dtype)
-    y = jnp.dot(x.astype(linear.dtype), kernel, precision=linear.precision)
-    return y if linear.bias is None else y + linear.bias[...][columns].astype(linear.dtype)
+    bias = None if linear.bias is None else linear.bias[...][columns]
+    operands: Any = x, linear.kernel[...][:, columns], bias
+    x, kernel, bias = linear.promote_dtype(operands, dtype=linear.dtype)
+    y = jnp.dot(x, kernel, precision=linear.precision)
+    return y if bias is None else y + bias

@@ -4,6 +4,7 @@ Each is made from the plain Flax layer, whose values and names it takes. Each de
 spelled out in a `shard_map`, so the collectives are the same whatever the axis's type.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +15,13 @@ import numpy as np
 from flax import nnx
 from jax import P, lax
 
-from jax_paged_attn._split import Split
-from jax_paged_attn.nn.placement import Part, Placement
+from jax_paged_attn._modes import standard_modes
+from jax_paged_attn._split import Split, gathered
+from jax_paged_attn.nn import interception
+from jax_paged_attn.nn.placement import Part, Placement, own_runs
 
 Path = tuple[Any, ...]
+_LINEAR_HOOKS = "dot_general", "promote_dtype", "preferred_element_type"
 
 
 class _Placed(nnx.Module):
@@ -42,28 +46,108 @@ class _Placed(nnx.Module):
         return value
 
 
-class SplitColumns(_Placed):
-    """An `nnx.Linear` whose outputs are `parts`, each split over the devices. No collective."""
+class _SplitLinear(_Placed):
+    """Called, it is an `nnx.Linear` whose input and output are whole, so an adapter can wrap it.
+
+    Its `shards` method is the same without the gathers, for a layer that holds it directly.
+    """
+
+    kernel: Any
+    bias: Any
+    dtype: Any
+    precision: Any
+    dot_general = promote_dtype = preferred_element_type = None  # So that `set_attributes` tries.
+    _is_unsplit = False
+
+    @property
+    def _placement(self) -> Placement:
+        return dict(self.placements)["kernel"]
+
+    @property
+    def in_features(self) -> int:
+        return self._placement.plain_shape[0]
+
+    @property
+    def out_features(self) -> int:
+        return self._placement.plain_shape[1]
+
+    def has_shards(self) -> bool:
+        """Whether `shards` gives what a call does. Under a qwix rule it does not."""
+        for name in _LINEAR_HOOKS:
+            if getattr(self, name) is not None:
+                raise ValueError(
+                    f"{name} is set on a projection that is split over a mesh, whose devices each "
+                    "multiply their own shard; wrap it in a module, or replace it by an nnx.Linear"
+                )
+        return not self._is_unsplit and not interception.has_rule("dot_general")
+
+    def _as_one_matmul(self, x: jax.Array) -> jax.Array:
+        """For qwix, which knows a weight only as the very operand of a matmul."""
+        if self._placement.split.is_local:
+            raise ValueError(
+                "qwix cannot adapt a split projection inside a shard_map; call the layer outside "
+                "it, or wrap the projection in an nnx.LoRA"
+            )
+        if not self._is_unsplit:
+            self._take_plain_layout()
+        if self.kernel.shape != self._placement.plain_shape:
+            raise ValueError(
+                f"under qwix this kernel must be {list(self._placement.plain_shape)}, as without a "
+                f"mesh, but it is {list(self.kernel.shape)}; load gather_state's form of it"
+            )
+        x, kernel = gathered(jnp.asarray(x, self.dtype)), self.kernel[...].astype(self.dtype)
+        axes = ((x.ndim - 1,), (0,)), ((), ())
+        y = gathered(lax.dot_general(x, kernel, axes, precision=self.precision))
+        return y if self.bias is None else y + self.bias[...].astype(self.dtype)
+
+    def _take_plain_layout(self) -> None:
+        """Once, in the call in which qwix adds its parameters, which so suit any mesh or none.
+
+        The kernel stays split, but by its plain columns.
+        """
+        placed = []
+        for name, old in self.placements:
+            divides = name == "kernel" and not self.out_features % old.split.size
+            new = Placement(old.split, old.plain_shape, dim=1 if divides else None)
+            if (weight := getattr(self, name)) is not None:
+                value = weight[...]
+                plain = value if value.shape == old.plain_shape else old.joined(value)
+                weight.set_value(new.place(plain))
+            placed.append((name, new))
+        self.placements, self._is_unsplit = tuple(placed), True
+
+
+class SplitColumns(_SplitLinear):
+    """An `nnx.Linear` whose outputs are `parts`, each split over the devices."""
 
     def __init__(self, linear: nnx.Linear, split: Split, parts: Sequence[Part]) -> None:
         self.dtype, self.precision = linear.dtype, linear.precision
         self.kernel = self._place(split, "kernel", linear.kernel, parts=tuple(parts))
         self.bias = self._place(split, "bias", linear.bias, parts=tuple(parts))
 
-    def __call__(self, x: jax.Array, parts: range | None = None) -> list[jax.Array]:
-        """Each part's `[tokens, columns]`. A unit that several devices hold comes once for each."""
-        weights = []
-        for name, placement in self.placements:
-            value = self._weight(name)
+    @standard_modes()
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if not self.has_shards():
+            return self._as_one_matmul(x)
+        return self._placement.joined(_side_by_side(self._placement.split, self.shards(x)))
+
+    def shards(self, x: jax.Array, parts: range | None = None) -> list[jax.Array]:
+        """Each part's `[tokens, columns]`, with no collective.
+
+        A unit that several devices hold comes once for each.
+        """
+        placement, weights = self._placement, [self._weight("kernel")]
+        if self.bias is not None:
+            weights.append(self._weight("bias") if self.placements[1:] else self.bias[...])
+        for i, value in enumerate(weights):
             # `nnx.update` may have brought the state of a model without a mesh.
-            weights.append(
-                placement.place(value) if value.shape == placement.plain_shape else value
-            )
+            if value.shape == placement.plain_shape[i:]:
+                weights[i] = dataclasses.replace(placement, plain_shape=value.shape).place(value)
         parts = range(len(placement.parts)) if parts is None else parts
         return _columns(placement, parts, self.dtype, self.precision, x, weights)
 
 
-class SplitRows(_Placed):
+class SplitRows(_SplitLinear):
     """An `nnx.Linear` whose inputs are split over the devices. It ends in one all-reduce."""
 
     def __init__(self, linear: nnx.Linear, split: Split) -> None:
@@ -71,7 +155,14 @@ class SplitRows(_Placed):
         self.kernel = self._place(split, "kernel", linear.kernel, dim=0)
         self.bias = self._place(split, "bias", linear.bias)
 
+    @standard_modes()
     def __call__(self, x: jax.Array) -> jax.Array:
+        if not self.has_shards():
+            return self._as_one_matmul(x)
+        is_whole = self.split.is_local and x.shape[1] == self.in_features
+        return self.shards(self.split.own(x, 1) if is_whole else x)
+
+    def shards(self, x: jax.Array) -> jax.Array:
         y = _rows(self.split, self.precision, x.astype(self.dtype), self._weight("kernel"))
         return y if self.bias is None else y + self.bias[...].astype(self.dtype)
 
@@ -94,9 +185,12 @@ class SplitEmbed(_Placed):
     def __call__(self, ids: jax.Array) -> jax.Array:
         return _look_up(self.split, ids, self._weight("embedding"))
 
-    def logits(self, hidden: jax.Array, precision: str | None) -> jax.Array:
-        """In float32. They stay split, but inside a `shard_map` each device gets them all."""
-        return _logits(self.split, precision, hidden, self._weight("embedding"))
+    def attend(self, hidden: jax.Array, precision: str | None = "highest") -> jax.Array:
+        """Logits in float32. They stay split, but inside a `shard_map` each device gets all."""
+        table = self._weight("embedding")
+        return interception.shielded(_logits)(self.split, precision, hidden, table)
+
+    logits = attend
 
 
 def replicate_the_rest(module: nnx.Module, split: Split) -> None:
@@ -115,6 +209,30 @@ def placements(model: nnx.Module) -> dict[Path, Placement]:
         if isinstance(node, _Placed)
         for name, placement in node.placements
     }
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def to_shards(split: Split, parts: tuple[Part, ...], whole: jax.Array) -> list[jax.Array]:
+    """The output of any fused projection, in the form that `SplitColumns.shards` gives."""
+    return split.map(functools.partial(own_runs, split, parts), P(), split.spec(1))(whole)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def to_whole(split: Split, x: jax.Array) -> jax.Array:
+    """`[tokens, columns]` on each device, from its columns' shards."""
+
+    def gather(x: jax.Array) -> jax.Array:
+        return lax.all_gather(x, split.axis, axis=1, tiled=True, to="invarying")
+
+    return split.map(gather, split.spec(1), P())(x)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _side_by_side(split: Split, parts: list[jax.Array]) -> jax.Array:
+    """`[devices, tokens, columns]`, which is laid out as the fused kernel is."""
+    return split.map(lambda x: jnp.concatenate(x, axis=1)[None], split.spec(1), split.spec(0))(
+        parts
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -138,6 +256,7 @@ def _tied(placement: Placement, weights: jax.Array) -> jax.Array:
     return _with_summed_copies(placement, weights) if has_copies else weights
 
 
+@standard_modes()
 def _sum_copies(placement: Placement, _: None, gradient: jax.Array) -> tuple[jax.Array]:
     split = placement.split
 

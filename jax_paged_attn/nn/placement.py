@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import NamedSharding, P
+from jax import NamedSharding, P, lax
 from jax.typing import DTypeLike
 
 from jax_paged_attn import _compat
@@ -88,6 +88,10 @@ class Placement:
             plain[..., np.r_[tuple(self._columns(index))]] = shard
         return plain
 
+    def joined(self, arranged: jax.Array) -> jax.Array:
+        """`plain` on the devices, and whole on each: of the parameter, or of a product with it."""
+        return _joined(self, arranged)
+
     def _columns(self, shard: int) -> list[slice]:
         starts = itertools.accumulate((units * width for units, width in self.parts), initial=0)
         firsts = (
@@ -97,13 +101,33 @@ class Placement:
         return [slice(first, first + n) for first, n in zip(firsts, self.widths, strict=True)]
 
 
+def own_runs(split: Split, parts: tuple[Part, ...], plain: jax.Array) -> list[jax.Array]:
+    """Inside `Split.map`: this device's share of each part of the last axis."""
+    runs = jnp.split(plain, np.cumsum([units * width for units, width in parts])[:-1], axis=-1)
+    return [split.own(x, x.ndim - 1, part.width) for x, part in zip(runs, parts, strict=True)]
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _arranged(placement: Placement, plain: jax.Array) -> jax.Array:
-    split, parts = placement.split, placement.parts
+    split = placement.split
 
     def own(plain: jax.Array) -> jax.Array:
-        runs = jnp.split(plain, np.cumsum([units * width for units, width in parts])[:-1], axis=-1)
-        shares = [split.own(x, x.ndim - 1, part.width) for x, part in zip(runs, parts, strict=True)]
-        return jnp.concatenate(shares, axis=-1)[None]
+        return jnp.concatenate(own_runs(split, placement.parts, plain), axis=-1)[None]
 
     return split.map(own, P(), split.spec(0))(plain)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _joined(placement: Placement, arranged: jax.Array) -> jax.Array:
+    split = placement.split
+
+    def without_copies(shards: jax.Array, part: Part) -> jax.Array:
+        distinct = jnp.moveaxis(shards[:: max(split.size // part.units, 1)], 0, -2)
+        return distinct.reshape(*distinct.shape[:-2], part.units * part.width)
+
+    def join(own: jax.Array) -> jax.Array:
+        shards = lax.all_gather(own, split.axis, tiled=True, to="invarying")
+        runs = jnp.split(shards, np.cumsum(placement.widths)[:-1], axis=-1)
+        return jnp.concatenate(list(map(without_copies, runs, placement.parts)), axis=-1)
+
+    return split.map(join, split.spec(0), P())(arranged)

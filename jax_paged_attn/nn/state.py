@@ -15,6 +15,7 @@ def gather_state(model: nnx.Module) -> nnx.State:
 
     It is the form to save, since it suits any mesh or none. On several hosts, all must call it.
     """
+    _check_model(model)
     placed, state = placements(model), nnx.state(nnx.clone(model))
     for path, variable in nnx.to_flat_state(state):
         if isinstance(variable, nnx.Param):
@@ -29,6 +30,7 @@ def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
 
     The model may be an abstract one, from `nnx.eval_shape`.
     """
+    _check_model(model)
     _checks.instance("state", state, nnx.State)
     placed, own = placements(model), dict(nnx.to_flat_state(nnx.state(model)))
     result: list[Any] = []
@@ -45,10 +47,17 @@ def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
                 f"{list(now.shape)}"
             )
         sharding = now.sharding
-        if placed and not isinstance(now, jax.Array):
+        # An adapter that was added to a split model is on no device in particular.
+        if placed and not (isinstance(now, jax.Array) and now.committed):
             mesh, spec = next(iter(placed.values())).split.mesh, []
             if placement:
                 spec = [None] * (now.ndim - len(placement.shape)) + list(placement.spec)
             sharding = jax.NamedSharding(mesh, jax.P(*spec))
         result.append((path, variable.replace(put(value, sharding) if sharding else value)))
     return nnx.from_flat_state(result)
+
+
+def _check_model(model: Any) -> None:
+    """A state does not know its layout, so it would come back unchanged."""
+    if not any(isinstance(node, nnx.Module) for _, node in nnx.iter_graph(model)):
+        raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")

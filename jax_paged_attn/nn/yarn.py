@@ -20,8 +20,13 @@ class Rope(NamedTuple):
     score_gain: float = 1.0  # On whole scores.
 
     @classmethod
-    def create(cls, dim: int, base: float, scaling: Mapping[str, Any] | None) -> "Rope":
-        """`scaling` is the `rope_scaling` of a DeepSeek checkpoint's config.json."""
+    def create(
+        cls, dim: int, base: float, scaling: Mapping[str, Any] | None, *, truncate: bool = True
+    ) -> "Rope":
+        """`scaling` is the `rope_scaling` of a DeepSeek checkpoint's config.json.
+
+        `truncate` widens the ramp to whole pairs, as transformers' option of that name does.
+        """
         speeds = rope_frequencies(dim, _checks.positive_number("rope_base", base))
         if (yarn := _settings(scaling, base)) is None:
             return cls(tuple(speeds.tolist()))
@@ -34,8 +39,10 @@ class Rope(NamedTuple):
         def temperature(weight: float | None) -> float:
             return 1 + 0.1 * (weight or 0) * max(math.log(yarn["factor"]), 0)
 
-        fast = max(math.floor(pair_that_turns(yarn["beta_fast"])), 0)
-        slow = min(math.ceil(pair_that_turns(yarn["beta_slow"])), dim - 1)
+        fast, slow = pair_that_turns(yarn["beta_fast"]), pair_that_turns(yarn["beta_slow"])
+        if truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, dim - 1)
         slowed = np.clip((np.arange(dim // 2) - fast) / ((slow - fast) or 1e-3), 0, 1)
         speeds *= 1 - slowed + slowed / yarn["factor"]
         rotated, whole = yarn["mscale"], yarn["mscale_all_dim"]
@@ -52,11 +59,17 @@ def _settings(scaling: Mapping[str, Any] | None, base: float) -> dict[str, Any] 
         return None
     _checks.instance("rope_scaling", scaling, Mapping)
     given = {name: value for name, value in scaling.items() if value is not None}
-    kind = given.pop("rope_type", given.pop("type", "yarn"))
+    kind, *again = [given.pop(name) for name in ("rope_type", "type") if name in given] or ["yarn"]
+    if again and again != [kind]:
+        raise ValueError(f"rope_scaling has rope_type {kind!r}, but type {again[0]!r}")
     _checks.one_of("the type of rope_scaling", kind, ("yarn", "default"))
     if (theta := given.pop("rope_theta", base)) != base:
         raise ValueError(f"rope_scaling has rope_theta {theta}, but rope_base is {base}")
     if kind == "default":
+        if given:
+            raise ValueError(
+                f"rope_scaling has {list(given)}, which its type 'default' never reads"
+            )
         return None
     if missing := [name for name in _REQUIRED if name not in given]:
         raise ValueError(f"rope_scaling lacks {' and '.join(missing)}")

@@ -13,14 +13,15 @@ import psutil
 from flax import nnx
 from jax import lax
 
+from jax_paged_attn.nn.linear import is_plain
+
 _FEW_ROWS = 32
 _MOST_MEMORY = 0.25  # Of what is free, for the copies.
 
 
 def _linears(model: Any) -> list[nnx.Linear]:
-    nodes = (node for _, node in nnx.iter_graph(model))
-    plain = (n for n in nodes if type(n) is nnx.Linear and n.dot_general is lax.dot_general)
-    return [linear for linear in plain if isinstance(linear.kernel, nnx.Variable)]
+    """Only the plain ones: an interceptor would not know a transposed copy for the kernel."""
+    return [node for _, node in nnx.iter_graph(model) if is_plain(node)]
 
 
 def kernels_to_transpose(model: Any, arrays: Sequence[Any], devices: set[Any]) -> set[int]:
