@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 LAST = json.loads((Path(__file__).parent / "data/tiny_logits.json").read_text())["last_logits"]
 EMBED, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+COMMON_VARIANTS = "qwen2-yarn", "qwen3-tuned-yarn"
 
 
 def load(folder, dtype=jnp.float32, **options):
@@ -69,7 +70,13 @@ def qwen3(tmp_path_factory):
     return load(tiny.save(tmp_path_factory.mktemp("qwen3"), "qwen3"))
 
 
-@pytest.mark.parametrize("variant", tiny.VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(variant, marks=[] if variant in COMMON_VARIANTS else [pytest.mark.exhaustive])
+        for variant in tiny.VARIANTS
+    ],
+)
 def test_scaled_rope_matches_transformers(variant, tmp_path):
     name, overrides = tiny.VARIANTS[variant]
     assert_last_logits(load(tiny.save(tmp_path, name, **overrides)), variant)
@@ -85,6 +92,7 @@ def test_the_text_tower_of_a_multimodal_gemma_matches_transformers(tmp_path):
     assert capped == model.config
 
 
+@pytest.mark.exhaustive
 def test_a_multimodal_gemma_may_have_a_head_of_its_own(tmp_path):
     model = load(tiny.save_multimodal(tmp_path, tied=False))
     assert_last_logits(model, "multimodal-untied")
@@ -226,7 +234,7 @@ def test_weights_in_another_format_get_one_line_of_advice(file, advice, tmp_path
 
 def test_an_adapter_is_refused_alone_and_beside_weights(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    refused(NotImplementedError, "PEFT adapter.*merge_and_unload", load, tmp_path)
+    refused(NotImplementedError, "PEFT adapter.*merge_and_unload.*new folder$", load, tmp_path)
     refused(NotImplementedError, "remove adapter_config.json", load, tiny.save(tmp_path, "qwen3"))
 
 
@@ -237,6 +245,7 @@ def test_an_adapter_is_refused_alone_and_beside_weights(tmp_path):
         ("config.json", '{"model_type": "llama", "vocab_size": "many"}', "vocab_size"),
         ("config.json", '{"model_type": "llama", "rope_scaling": {"type": "linear"}}', "factor"),
         ("model.safetensors.index.json", "{}", "index.json has no weight_map"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": 1}}', "has no weight_map"),
         ("model.safetensors", "version 1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
     ],
 )
@@ -341,6 +350,25 @@ def test_gemmas_norms_keep_small_weights_in_bfloat16(tmp_path):
         np.testing.assert_array_equal(norm(x), want, strict=True)
     shapes = nnx.state(abstract_model(tmp_path, jnp.bfloat16))
     assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, shapes, nnx.state(model)))
+
+
+def test_the_parameter_tree_is_a_stored_format(tmp_path):
+    model = abstract_model(tiny.save(tmp_path, "gemma3", tie_word_embeddings=False))
+    shapes = {
+        ".".join(map(str, path)).removeprefix("layers.0."): x.shape
+        for path, x in nnx.to_flat_state(nnx.state(model))
+        if path[1] not in (1, 2)
+    }
+    assert shapes == {
+        **dict.fromkeys(["embed.embedding", "unembed.embedding"], (50, 32)),
+        **dict.fromkeys(["norm.scale", "attention_norm.scale", "mlp_norm.scale"], (32,)),
+        **dict.fromkeys(["attention_out_norm.scale", "mlp_out_norm.scale"], (32,)),
+        **dict.fromkeys(["attention.q_norm.scale", "attention.k_norm.scale"], (16,)),
+        "attention.qkv.kernel": (32, 128),
+        "attention.out.kernel": (64, 32),
+        "gate_up.kernel": (32, 96),
+        "down.kernel": (48, 32),
+    }
 
 
 def test_a_tree_whose_norms_are_bfloat16_factors_means_what_it_did(tmp_path):

@@ -160,7 +160,7 @@ SIZES |= {"num_heads": 2, "num_kv_heads": 1, "head_dim": 4}
         ("rope_frequencies", [(), (1.0,), {1.0, 0.1}, {0: 1.0, 1: 0.1}, "12", (1.0, np.inf)]),
         ("window_rope_frequencies", [(1.0,), b"12"]),
         ("sliding_windows", [4, (4,), (4, 0), (4, 2.5), {4, 5}, {1: 4, 2: 4}, b"45", "45"]),
-        ("tie_embeddings", ["false", [False]]),
+        ("tie_embeddings", ["false", [False], 2]),
         ("activation", ["relu", ["silu"]]),
         ("attention_scale", [0, np.inf]),
         ("embed_scale", [np.nan]),
@@ -182,10 +182,22 @@ def test_a_config_holds_its_own_copy_of_lists_and_arrays():
     }
 
 
+def test_a_decoder_too_large_to_make_is_refused_at_once():
+    wide = {"hidden_size": 2**15, "intermediate_size": 2**15}
+    for said, sizes in {
+        "embed a matrix of 1073741824 by 8": {"vocab_size": 2**30},
+        "gate_up a matrix of 8 by 2147483648": {"intermediate_size": 2**30},
+        "the model's weights would take": wide | {"num_layers": 4096},
+    }.items():
+        config = jpa.models.DecoderConfig(**SIZES | sizes)
+        with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match=said):
+            jpa.models.Decoder(config, rngs=nnx.Rngs(0))
+
+
 def test_the_decoder_refuses_wrong_containers(tmp_path):
     with pytest.raises(TypeError, match="config must be a DecoderConfig, got dict"):
         jpa.models.Decoder(SIZES, rngs=nnx.Rngs(0))
-    with pytest.raises(TypeError, match="rngs must be a Rngs, got int"):
+    with pytest.raises(TypeError, match=r"rngs must be an nnx\.Rngs.*got int"):
         jpa.models.Decoder(jpa.models.DecoderConfig(**SIZES), rngs=0)
     model = jpa.models.from_pretrained(tiny.save(tmp_path, "llama"))
     caches = model.init_caches(num_pages=1, page_size=4)
@@ -205,7 +217,7 @@ def test_the_decoder_refuses_wrong_containers(tmp_path):
         model.logits(np.ones((2, 1)))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.exhaustive), "gemma3"])
 def test_jax_modes_change_nothing(name, tmp_path):
     tiny.save(tmp_path, name)
 

@@ -1,12 +1,14 @@
 """A decoder's architecture."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_paged_attn import _checks
+from jax_paged_attn.nn.arguments import switch
 
 MAX_LAYERS = 4096
 
@@ -56,7 +58,7 @@ class DecoderConfig:
         check(_size, *_SIZES)
         check(_size, "max_position_embeddings", optional=True)
         check(lambda name, n: _checks.integer(name, n, maximum=MAX_LAYERS), "num_layers")
-        check(_checks.flag, *_FLAGS)
+        check(switch, *_FLAGS)
         check(_epsilon, "norm_epsilon")
         check(_checks.positive_number, *_NUMBERS, optional=True)
         check(self._frequencies, "rope_frequencies", "window_rope_frequencies", optional=True)
@@ -96,6 +98,5 @@ def _size(name: str, value: Any) -> int:
 
 
 def _epsilon(name: str, value: Any) -> float:
-    return (
-        0.0 if type(value) in (int, float) and not value else _checks.positive_number(name, value)
-    )
+    is_zero = isinstance(value, numbers.Real) and value is not False and value == 0
+    return 0.0 if is_zero else _checks.positive_number(name, value)

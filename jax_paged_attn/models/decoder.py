@@ -10,13 +10,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_paged_attn import _checks
+from jax_paged_attn import _checks, _limits
 from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._split import Mesh, Split, cache_mesh
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
 from jax_paged_attn.models.config import DecoderConfig
+from jax_paged_attn.nn.arguments import check_matrices, check_rngs
 from jax_paged_attn.nn.attention import PagedAttention
 from jax_paged_attn.nn.head import vocabulary_logits
 from jax_paged_attn.nn.interception import keeps_adapters
@@ -59,6 +60,15 @@ def _with_embeds(x: jax.Array, embeds: jax.Array | None, mask: jax.Array | None)
     if len(chosen) != len(x):
         raise ValueError(f"embed_mask has {len(chosen)} rows, but the batch has {len(x)}")
     return jnp.where(chosen[:, None], embeds.astype(x.dtype), x)
+
+
+def _check_size(config: DecoderConfig, dtype: jnp.dtype) -> None:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    check_matrices(embed=(config.vocab_size, hidden), gate_up=(hidden, 2 * inner))
+    tables = config.vocab_size * (1 if config.tie_embeddings else 2)
+    layer = 3 * inner + 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
+    weights = hidden * (tables + config.num_layers * layer)
+    _limits.check_fits("the model's weights", weights * dtype.itemsize)
 
 
 def _check_caches(caches: Any, layers: int) -> None:
@@ -144,9 +154,10 @@ class Decoder(nnx.Module):
         head_axis: str = "model",
     ) -> None:
         _checks.instance("config", config, DecoderConfig)
-        _checks.instance("rngs", rngs, nnx.Rngs)
+        check_rngs(rngs)
         self.config = config
         self.dtype = dtype = _checks.float_dtype("dtype", dtype)
+        _check_size(config, self.dtype)
         split = Split.of(mesh, head_axis)
         if split is not None:
             split.check(**config._split_sizes)

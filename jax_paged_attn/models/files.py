@@ -21,9 +21,11 @@ _INSTEAD = {
 def refuse_adapter(folder: Path, name: hub.ModelName) -> None:
     """transformers would apply it, and nothing says whether the weights beside it have it."""
     if (folder / ADAPTER).exists():
+        has_model = (folder / "config.json").exists()
+        other_way = f", or remove {ADAPTER} to load the weights beside it" if has_model else ""
         raise NotImplementedError(
             f"{name} holds a PEFT adapter: merge it with PEFT's merge_and_unload() and "
-            f"save_pretrained to a new folder, or remove {ADAPTER} to load the weights beside it"
+            f"save_pretrained to a new folder{other_way}"
         )
 
 
@@ -64,7 +66,7 @@ def _listed(folder: Path) -> list[str]:
 
 def _shards(index: Path) -> list[str]:
     files = hub.read_json(index).get("weight_map")
-    if not isinstance(files, dict):
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(f"{index} has no weight_map, from each tensor's name to its file")
     return sorted(set(files.values()))
 
