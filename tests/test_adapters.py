@@ -110,6 +110,7 @@ def test_both_halves_promote_as_a_replaced_linear_does():
     assert k.dtype == jnp.bfloat16
 
 
+@pytest.mark.exhaustive
 def test_latent_attention_keeps_an_adapter_on_every_projection():
     layer, merged = latent(top_k=3), latent(top_k=3)
     adapt(lora, layer, merged, "q_down", "q", "kv_down", "out")
@@ -283,6 +284,15 @@ def test_qwix_adapts_the_linen_layer():
     close(y, served(merged_into(attention(), variables["params"])))
     with pytest.raises(ValueError, match="write would leave out its qwix adapters"):
         layer.apply(variables, X, cache, BATCH, method="write")
+
+
+@pytest.mark.exhaustive
+def test_qwix_adapts_quantized_weights():
+    layer = with_qwix(attention(), qwix_lora(weight_qtype="int8"))
+    assert abs(served(layer) - served(attention())).max() > 0.1
+    close([in_halves(layer), as_in_an_engine(layer)], [served(layer)] * 2)
+    layer = with_qwix(latent(), qwix_lora(weight_qtype="int8"))
+    close(served(layer), layer(X, None, BATCH)[0])
 
 
 def test_qwix_quantizes_the_projections_and_not_attention():

@@ -1,4 +1,4 @@
-"""Adapters on split projections, against the same without a mesh."""
+"""Adapters on split projections, and JAX's modes, against the same without a mesh."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from tests.mesh.worker import AUTO, EXPLICIT, make_mesh, on_eight_devices
 from tests.test_adapters import (
     BATCH,
     FIELDS,
+    IDS,
     SIZES,
     X,
     adapt,
@@ -29,6 +30,8 @@ from tests.test_adapters import (
     served,
     with_qwix,
 )
+from tests.test_layer_arguments import in_nnx, served_and_trained
+from tests.test_modes import MODES, switched_on
 
 pytestmark = pytest.mark.slow
 KINDS = [EXPLICIT, pytest.param(AUTO, marks=pytest.mark.exhaustive)]
@@ -54,6 +57,7 @@ def test_a_lora_around_split_projections_serves_and_trains(kind):
     close(in_halves(split), served(plain), atol=5e-5)
 
 
+@pytest.mark.exhaustive
 @on_eight_devices
 def test_a_lora_on_latent_attention_in_a_users_shard_map():
     mesh = make_mesh(model=2)
@@ -120,3 +124,27 @@ def test_qwix_adapts_split_latent_attention(kind):
     split = with_qwix(latent(mesh=make_mesh(kind, model=2)), qwix_lora())
     assert "kernel_lora_a" in params_of(split)["q"]
     close(served(split), served(merged_into(latent(), params_of(split))), atol=5e-5)
+
+
+@pytest.mark.exhaustive
+@on_eight_devices
+def test_qwix_adapts_a_split_decoder():
+    qwix = pytest.importorskip("qwix")
+    model = decoder(make_mesh(EXPLICIT, model=4))
+    model = qwix.apply_lora_to_model(model, qwix_lora(), IDS, None, BATCH, rngs=nnx.Rngs(1))
+    assert "kernel_lora_a" in params_of(model)["layers"][0]["gate_up"]
+    close(logits(model), logits(merged_into(decoder(), params_of(model))), atol=5e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("make", [attention, latent])
+@on_eight_devices
+def test_jaxs_modes_change_nothing_on_a_mesh(make):
+    def results():
+        apply, *state = in_nnx(make(mesh=make_mesh(EXPLICIT, model=4)))
+        return jax.jit(lambda *state: served_and_trained(apply, *state, X))(*state)
+
+    want = results()
+    with switched_on(MODES):
+        got = results()
+    close(got, want, atol=5e-5)
