@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -79,7 +79,7 @@ def stored_dtype(name: str, dtype: Any) -> jnp.dtype:
 def _dtype(name: str, dtype: Any, allowed: tuple[jnp.dtype, ...]) -> jnp.dtype:
     try:
         parsed = None if dtype is None or isinstance(dtype, bytes) else jnp.dtype(dtype)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):  # NumPy evaluates a part of some strings.
         parsed = None
     if parsed is None or parsed not in allowed:
         narrow = "" if allowed == _FLOATS else f", or of 8 bits ({', '.join(map(str, EIGHT_BIT))})"
@@ -146,7 +146,7 @@ def scales(name: str, x: Any, heads: int, layers: int | None = None) -> Any:
 
 def as_array(name: str, x: Any, of: str) -> Any:
     """From an array, a number or nested sequences `of` numbers: a NumPy array if it is concrete."""
-    if isinstance(x, (*_TEXT, Mapping, Set)):
+    if isinstance(x, (*_TEXT, Mapping, Set, Iterator)):
         raise TypeError(f"{name} must hold {of}, in an array or a list; got a {type(x).__name__}")
     try:
         return np.asarray(x) if is_concrete(x) else jnp.asarray(x)

@@ -55,19 +55,24 @@ def check_same_split(split: Split | None, cache: KVCache) -> None:
         )
 
 
-def _used_entries(batch: Batch, seq: int | None = None, window: Window | None = None) -> np.ndarray:
-    """Which entries of the table hold keys: of one sequence, or of all that have queries.
+def _used_entries(
+    batch: Batch, seq: int | None = None, window: Window | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The table's columns up to the last in use, and which of their entries hold keys.
 
-    Pages behind the window of every query do not count.
+    Those are the keys of one sequence, or of all that have queries. Pages behind the window of
+    every query do not count.
     """
     q_lens, kv_lens = np.diff(np.asarray(batch.cu_q_lens)), np.asarray(batch.kv_lens)
     chosen = q_lens > 0 if seq is None else np.arange(batch.max_seqs) == seq
     assert batch.page_table is not None and batch.page_size is not None
-    starts = np.arange(batch.page_table.shape[1]) * batch.page_size
-    used = starts < np.where(chosen, kv_lens, 0)[:, None]
+    keys = np.where(chosen, kv_lens, 0)
+    table = np.asarray(batch.page_table)[:, : -(-int(keys.max()) // batch.page_size)]
+    starts = np.arange(table.shape[1]) * batch.page_size
+    used = starts < keys[:, None]
     if window is not None and window[0] is not None:
         used &= starts + batch.page_size > (kv_lens - q_lens - window[0])[:, None]
-    return used
+    return table, used
 
 
 def check_reads(
@@ -76,8 +81,7 @@ def check_reads(
     """The pages of one sequence, or of all that have queries, lie in the pool."""
     if not _checks.is_concrete(batch):
         return
-    table, kv_lens = np.asarray(batch.page_table), np.asarray(batch.kv_lens)
-    used = _used_entries(batch, seq, window)
+    (table, used), kv_lens = _used_entries(batch, seq, window), np.asarray(batch.kv_lens)
     for row, column in np.argwhere(used & ((table < 0) | (table >= cache.num_pages)))[:1]:
         raise ValueError(
             f"page_table row {row} needs entry {column} for kv_len {kv_lens[row]}, but it is "
@@ -97,8 +101,8 @@ def check_prefix(batch: Batch, prefix_len: Any, window: Window | None) -> Any:
     for seq in active[kv_lens[active] < length][:1]:
         raise ValueError(f"prefix_len is {length}, but sequence {seq} has only {kv_lens[seq]} keys")
     assert batch.page_size is not None
-    table = np.where(_used_entries(batch, window=window), np.asarray(batch.page_table), -1)
-    pages = table[active, : -(-length // batch.page_size)]
+    table, used = _used_entries(batch, window=window)
+    pages = np.where(used, table, -1)[active, : -(-length // batch.page_size)]
     for row, column in np.argwhere((pages >= 0) & (pages != pages.max(axis=0, initial=-1)))[:1]:
         raise ValueError(
             f"prefix_len is {length}, but entry {column} of page_table is {pages[row, column]} for "
@@ -126,6 +130,7 @@ def check_writes(cache: KVCache, batch: Batch) -> None:
             f"page_table (or slots) writes slot {offset} of page {page} twice: from rows {rows[0]} "
             f"and {rows[1]}, of sequences {seq_ids[rows[0]]} and {seq_ids[rows[1]]}"
         )
-    pages = np.sort(np.where(_used_entries(batch), np.asarray(batch.page_table), -1), axis=1)
+    table, used = _used_entries(batch)
+    pages = np.sort(np.where(used, table, -1), axis=1)
     for row, column in np.argwhere((pages[:, 1:] == pages[:, :-1]) & (pages[:, 1:] >= 0))[:1]:
         raise ValueError(f"page_table row {row} lists page {pages[row, column]} twice")

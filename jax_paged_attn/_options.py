@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_paged_attn import _checks, _compat
-from jax_paged_attn._rows import MAX_KV_LEN
+from jax_paged_attn._limits import MAX_KV_LEN
 from jax_paged_attn.batch import Batch
 from pallas_kernels import mods
 from pallas_kernels.variant import Window
@@ -107,7 +107,7 @@ def _mask(mask: Any, batch: Batch) -> Any:
     if mask is None:
         return None
     if not isinstance(mask, jax.Array | jax.ShapeDtypeStruct):
-        mask = np.asarray(mask)
+        mask = _checks.as_array("mask", mask, "booleans")
     if mask.dtype != bool:
         raise TypeError(f"mask must hold booleans, got {mask.dtype}; numbers go in bias")
     if mask.ndim != 2 or mask.shape[0] != batch.max_tokens:
@@ -121,7 +121,7 @@ def _mask(mask: Any, batch: Batch) -> Any:
 def _bias(bias: Any, batch: Batch, heads: int) -> Any:
     if bias is None:
         return None
-    shared = np.shape(bias)[1:2] == (1,)
+    shared = getattr(bias, "shape", ())[1:2] == (1,)
     _checks.float_array(
         "bias", bias, tokens=batch.max_tokens, heads=1 if shared else heads, keys=None
     )

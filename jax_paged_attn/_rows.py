@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_paged_attn import _checks
-
-MAX_KV_LEN = 2**30  # Leaves room in int32 for a position plus a block.
+from jax_paged_attn._limits import MAX_KV_LEN, MAX_SEQS, MAX_TABLE_ENTRIES, MAX_TOKENS, check_table
 
 
 def namespace(*trees: Any) -> Any:
@@ -21,10 +20,19 @@ def namespace(*trees: Any) -> Any:
 
 def lengths(name: str, values: Any) -> Any:
     array = _checks.int_array(name, values, 1)
+    if len(array) > MAX_SEQS:
+        raise ValueError(f"{name} has {len(array)} entries, but a batch has at most {MAX_SEQS}")
     if _checks.is_concrete(array):
         for i in np.flatnonzero((array < 0) | (array > MAX_KV_LEN))[:1]:
             raise ValueError(f"{name}[{i}] is {array[i]}, but must be from 0 to {MAX_KV_LEN}")
     return array
+
+
+def total(q_lens: np.ndarray) -> int:
+    """The `max_tokens` that fits exactly."""
+    if (tokens := int(q_lens.sum(dtype=np.int64))) > MAX_TOKENS:
+        raise ValueError(f"q_lens add up to {tokens}, but a batch has at most {MAX_TOKENS} rows")
+    return tokens
 
 
 def offsets(counts: Any) -> Any:
@@ -38,11 +46,11 @@ def check_seqs(seqs: int, **arrays: Any) -> None:
             raise ValueError(f"{name} has {len(array)} entries, but there are {seqs} sequences")
 
 
-def padded_size(name: str, given: int | None, needed: int, what: str) -> int:
+def padded_size(name: str, given: int | None, needed: int, what: str, maximum: int) -> int:
     """`given`, or else the next power of two."""
     if given is None:
         return 1 << max(needed - 1, 0).bit_length()
-    if _checks.integer(name, given) < needed:
+    if _checks.integer(name, given, maximum=maximum) < needed:
         raise ValueError(f"{name} is {given}, but the batch has {needed} {what}")
     return int(given)
 
@@ -70,9 +78,9 @@ def sequences(cu_q_lens: Any, kv_lens: Any, tokens: int, *, decode_only: bool) -
 
 
 def rectangular_table(
-    page_table: Any, kv: np.ndarray, page_size: int, max_pages: int | None = None
+    page_table: Any, kv: np.ndarray, page_size: int, seqs: int, max_pages: int | None
 ) -> np.ndarray:
-    """Rows of any length, padded with -1 to `max_pages` or else to a power of two."""
+    """Rows of any length, padded with -1 to `seqs` by `max_pages`, or else by a power of two."""
     if not _checks.is_concrete(page_table):
         raise TypeError("page_table must be concrete here; under jit use Batch.from_arrays")
     if isinstance(page_table, list | tuple):
@@ -83,9 +91,10 @@ def rectangular_table(
     widths = np.array([len(row) for row in rows], int)
     _check_enough_pages(widths, kv, page_size)
     longest = int(widths.max(initial=1))
-    width = padded_size("max_pages", max_pages, longest, "pages in a row")
-    padded = np.full((len(rows), width), -1, np.int32)
-    for target, row in zip(padded, rows, strict=True):
+    width = padded_size("max_pages", max_pages, longest, "pages in a row", MAX_TABLE_ENTRIES)
+    _check_shape(seqs, width, page_size)
+    padded = np.full((seqs, width), -1, np.int32)
+    for target, row in zip(padded, rows, strict=False):
         target[: len(row)] = row
     return padded
 
@@ -93,29 +102,41 @@ def rectangular_table(
 def table(page_table: Any, kv: Any, page_size: int) -> Any:
     if isinstance(page_table, list | tuple) and _checks.is_concrete(page_table, kv):
         longest = max((np.size(row) for row in page_table), default=0)
-        page_table = rectangular_table(page_table, kv, page_size, max(longest, 1))
+        page_table = rectangular_table(page_table, kv, page_size, len(kv), max(longest, 1))
     pages = _checks.int_array("page_table", page_table, 2)
     check_seqs(len(kv), page_table=pages)
-    if not 0 < pages.shape[1] * page_size <= MAX_KV_LEN:
-        raise ValueError(
-            f"page_table rows span {pages.shape[1] * page_size} tokens, "
-            f"but must span from 1 to {MAX_KV_LEN}"
-        )
+    _check_shape(len(pages), pages.shape[1], page_size)
+    return pages
+
+
+def check_covers(pages: Any, kv: Any, page_size: int) -> None:
     if _checks.is_concrete(kv):
         _check_enough_pages(np.full(len(kv), pages.shape[1]), kv, page_size)
-    return pages
 
 
 def replacement_table(page_table: Any, kv: Any, page_size: int, width: int) -> Any:
     """Padded with -1 to the batch's sequences, and to at least `width`, so that shapes hold."""
+    if not isinstance(page_table, list | tuple):
+        page_table = _checks.int_array("page_table", page_table, 2)
     if _checks.is_concrete(page_table, kv):
         kv = np.asarray(kv)
         listed = kv[: max(len(page_table), len(np.trim_zeros(kv, "b")))]
         pages = table(page_table, listed, page_size)
+        check_covers(pages, listed, page_size)
     else:
         pages = _checks.int_array("page_table", page_table, 2)
+    check_table(len(kv), max(width, pages.shape[1]))
     missing = (0, max(len(kv) - len(pages), 0)), (0, max(width - pages.shape[1], 0))
     return namespace(pages).pad(pages, missing, constant_values=-1)
+
+
+def _check_shape(seqs: int, width: int, page_size: int) -> None:
+    if not 0 < width * page_size <= MAX_KV_LEN:
+        raise ValueError(
+            f"page_table rows span {width * page_size} tokens (max_pages={width} of "
+            f"page_size={page_size}), but must span from 1 to {MAX_KV_LEN}"
+        )
+    check_table(seqs, width)
 
 
 def _check_enough_pages(widths: np.ndarray, kv: np.ndarray, page_size: int) -> None:

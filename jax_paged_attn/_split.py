@@ -10,7 +10,7 @@ import numpy as np
 from jax import NamedSharding, P, lax
 from jax.sharding import AbstractMesh, Sharding
 
-from jax_paged_attn import _compat
+from jax_paged_attn import _checks, _compat
 
 Mesh = jax.sharding.Mesh | AbstractMesh
 
@@ -26,6 +26,8 @@ class Split:
     def of(cls, mesh: Mesh | None, axis: str, name: str = "head_axis") -> "Split | None":
         """From a caller's arguments. None for no mesh."""
         if mesh is None:
+            if axis is not None:
+                _checks.instance(name, axis, str)
             return None
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
@@ -117,7 +119,8 @@ class Split:
 
 def cache_mesh(split: Split | None, mesh: Mesh | None, head_axis: str | None) -> dict[str, Any]:
     """For an `init_cache`: the keywords of `create`, from its own and from its layer's split."""
-    axis = head_axis or (split.axis if split else "model")
+    axis = (split.axis if split else "model") if head_axis is None else head_axis
+    Split.of(mesh, axis)
     if split is None:
         return {"mesh": mesh, "head_axis": axis}
     if mesh not in (None, split.mesh) or axis != split.axis:

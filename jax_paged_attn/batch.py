@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jax_paged_attn import _checks, _rows
+from jax_paged_attn._limits import MAX_SEQS, MAX_TOKENS
+from jax_paged_attn._modes import standard_modes
 
 Mode = Literal["mixed", "decode", "extend"]
 Ints = ArrayLike | Sequence[int]
@@ -63,15 +65,16 @@ class Batch:
         q, kv = _rows.lengths("q_lens", q_lens), _rows.lengths("kv_lens", kv_lens)
         _rows.check_seqs(len(q), kv_lens=kv)
         page_size = _checks.integer("page_size", page_size)
-        table = _rows.rectangular_table(page_table, kv, page_size, max_pages)
-        seqs = _rows.padded_size("max_seqs", max_seqs, len(q), "sequences")
+        tokens = _rows.total(q) if max_tokens is None else _max_tokens(max_tokens)
+        seqs = _rows.padded_size("max_seqs", max_seqs, len(q), "sequences", MAX_SEQS)
+        table = _rows.rectangular_table(page_table, kv, page_size, seqs, max_pages)
         q, kv = (np.pad(x, (0, seqs - len(x))) for x in (q, kv))
         return cls.from_arrays(
             _rows.offsets(q),
             kv,
-            np.pad(table, ((0, seqs - len(table)), (0, 0)), constant_values=-1),
+            table,
             page_size=page_size,
-            max_tokens=int(q.sum()) if max_tokens is None else max_tokens,
+            max_tokens=tokens,
             mode=mode,
             positions=positions,
         )
@@ -108,7 +111,7 @@ class Batch:
         if max_tokens is None:
             if not _checks.is_concrete(q):
                 raise TypeError("max_tokens is required when q_lens is traced")
-            max_tokens = int(q.sum())
+            max_tokens = _rows.total(q)
         return cls._build(
             _rows.offsets(q), q if kv_lens is None else kv_lens, None, None, max_tokens
         )
@@ -126,6 +129,10 @@ class Batch:
         Move data in and out with `pack` and `unpack`. `kv_lens` defaults to each row's count.
         """
         mask = _checks.bool_array("valid", valid, 2)
+        if mask.size > MAX_TOKENS:
+            raise ValueError(
+                f"valid has {mask.size} entries, but a batch has at most {MAX_TOKENS} rows"
+            )
         q = mask.sum(axis=1, dtype=np.int32)
         return cls._build(
             _rows.offsets(q),
@@ -138,6 +145,7 @@ class Batch:
         )
 
     @classmethod
+    @standard_modes()
     def _build(
         cls,
         cu_q_lens: Any,
@@ -149,21 +157,25 @@ class Batch:
         positions: Any = None,
         slots: Any = None,
         valid: Any = None,
+        is_own_table: bool = False,  # Then it is a batch's already, and is shared, not copied.
     ) -> "Batch":
         _checks.one_of("mode", mode, ("mixed", "decode", "extend"))
         if (page_table is None) != (page_size is None):
             raise ValueError("page_table and page_size go together: give both or neither")
-        tokens = _checks.integer("max_tokens", max_tokens, minimum=0)
+        tokens = _max_tokens(max_tokens)
         cu, kv = _rows.sequences(cu_q_lens, kv_lens, tokens, decode_only=mode == "decode")
         rows = _rows.Rows.of(cu, kv, tokens)
         table = None
         if page_size is not None:
             page_size = _checks.integer("page_size", page_size)
-            table = _rows.table(page_table, kv, page_size)
+            table = page_table if is_own_table else _rows.table(page_table, kv, page_size)
+            _rows.check_covers(table, kv, page_size)
             slots = (
                 rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
             )
-        seen = rows.positions if positions is None else rows.given("positions", positions, 0)
+        seen = rows.positions
+        if positions is not None:
+            seen = rows.given("positions", _checks.positions("positions", positions), 0)
         arrays = jax.device_put((cu, kv, table, seen, slots, rows.seq_ids, valid))
         return cls(*arrays, page_size, mode, positions is not None)  # type: ignore[call-arg]
 
@@ -182,13 +194,14 @@ class Batch:
     @property
     def token_mask(self) -> Bool[Array, " tokens"]:
         """True for real rows. They come before all padding rows."""
-        return jnp.arange(self.max_tokens) < self.cu_q_lens[-1]
+        return jnp.arange(self.max_tokens, dtype=jnp.int32) < self.cu_q_lens[-1]
 
     @property
     def last_tokens(self) -> Int[Array, " seqs"]:
         """The row of each sequence's last query; 0 if it has none."""
         return jnp.where(self.q_lens > 0, self.cu_q_lens[1:] - 1, 0)
 
+    @standard_modes()
     def advance(self, active: ArrayLike | Sequence[bool] | None = None) -> "Batch":
         """The next decode step, with the same structure, so that `scan` can carry it.
 
@@ -218,8 +231,10 @@ class Batch:
             self.max_tokens,
             self.mode,
             valid=valid,
+            is_own_table=True,
         )
 
+    @standard_modes()
     def with_page_table(self, table: Table, page_size: int | None = None) -> "Batch":
         """The same step in other pages, for layers with a pool of their own.
 
@@ -248,18 +263,20 @@ class Batch:
         slots = xp.where(xp.asarray(self.slots) < 0, -1, batch.slots)
         return dataclasses.replace(batch, slots=jax.device_put(slots))
 
+    @standard_modes()
     def pack(self, x: Shaped[Array, "B S ..."]) -> Shaped[Array, "tokens ..."]:
         """From `from_padded`'s layout to rows. Padding rows are 0."""
-        valid, x = self._padded_layout("pack"), jnp.asarray(x)
+        valid, x = self._padded_layout("pack"), _any_array("x", x)
         if x.shape[:2] != valid.shape:
             raise ValueError(f"x must start with axes {list(valid.shape)}, got {list(x.shape)}")
         (source,) = jnp.nonzero(valid.ravel(), size=valid.size, fill_value=valid.size)
         flat = x.reshape(valid.size, *x.shape[2:])
         return flat.at[source].get(mode="fill", fill_value=0)
 
+    @standard_modes()
     def unpack(self, y: Shaped[Array, "tokens ..."]) -> Shaped[Array, "B S ..."]:
         """The inverse of `pack`. Entries that were not valid are 0."""
-        valid, y = self._padded_layout("unpack"), jnp.asarray(y)
+        valid, y = self._padded_layout("unpack"), _any_array("y", y)
         if y.shape[:1] != (valid.size,):
             raise ValueError(f"y must have {valid.size} rows, got shape {list(y.shape)}")
         row = jnp.where(valid, jnp.cumsum(valid).reshape(valid.shape) - 1, valid.size)
@@ -283,6 +300,17 @@ class Batch:
             fields += [f"max_pages={self.page_table.shape[-1]}", f"page_size={self.page_size}"]
         nbytes = sum(x.size * x.dtype.itemsize for x in leaves)
         return f"Batch({', '.join(fields)}, mode={self.mode!r}, {nbytes:,} bytes)"
+
+
+def _max_tokens(value: Any) -> int:
+    return _checks.integer("max_tokens", value, minimum=0, maximum=MAX_TOKENS)
+
+
+def _any_array(name: str, x: Any) -> jax.Array:
+    array = x if isinstance(x, jax.Array) else _checks.as_array(name, x, "numbers")
+    if not isinstance(array, jax.Array) and array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must hold numbers, got {array.dtype}")
+    return jnp.asarray(array)
 
 
 def _is_deleted(x: Any) -> bool:

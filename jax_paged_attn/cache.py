@@ -13,6 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _compat
+from jax_paged_attn._limits import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, check_fits
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._parts import by_head, on_each_part
 from jax_paged_attn._split import Mesh, Split
 from jax_paged_attn._units import in_units
@@ -72,9 +74,11 @@ class KVCache:
         """
         form = PageFormat(
             _checks.integer("page_size", page_size),
-            _checks.integer("num_kv_heads", num_kv_heads),
-            _checks.integer("head_dim", head_dim),
-            _checks.integer("v_head_dim", head_dim if v_head_dim is None else v_head_dim),
+            _checks.integer("num_kv_heads", num_kv_heads, maximum=MAX_HEADS),
+            _checks.integer("head_dim", head_dim, maximum=MAX_HEAD_DIM),
+            _checks.integer(
+                "v_head_dim", head_dim if v_head_dim is None else v_head_dim, maximum=MAX_HEAD_DIM
+            ),
             _checks.stored_dtype("dtype", dtype),
         )
         split = Split.of(mesh, head_axis)
@@ -84,10 +88,16 @@ class KVCache:
     def _zeros(
         cls, form: PageFormat, num_pages: int, num_layers: int | None, split: Split | None = None
     ) -> "KVCache":
-        layers = None if num_layers is None else _checks.integer("num_layers", num_layers)
+        layers = num_layers
+        if layers is not None:
+            layers = _checks.integer("num_layers", layers, maximum=MAX_LAYERS)
         pages = _checks.integer("num_pages", num_pages) * (layers or 1)
         _check_slots(pages, form.page_size)
         cache = cls._without_pools(form, layers, split)
+        if split is None or _is_one_host(split.mesh):
+            row = (cache._format.k_width + cache._format.v_width) * form.dtype.itemsize
+            nbytes = pages * form.page_size * row * (split.size if split else 1)
+            check_fits(f"a cache of num_pages={num_pages}", nbytes)
         return cache._with_pools((_zero_pools if split is None else _zero_parts)(cache, pages))
 
     @classmethod
@@ -101,6 +111,7 @@ class KVCache:
         return cls(none, none, shard, layers, None, None, split, -(-split.size // form.kv_heads))
 
     @classmethod
+    @standard_modes()
     def from_pages(
         cls,
         k_pages: Any,
@@ -151,6 +162,7 @@ class KVCache:
         dim = 2 if not latent and (split.is_local or cache._copies == 1) else None
         return cache._with_pools(_parts_of(cache, (split.place(k, dim), split.place(v, dim))))
 
+    @standard_modes()
     def with_scales(self, k_scale: Scales = None, v_scale: Scales = None) -> "KVCache":
         """The same stored values under other scales. None keeps a scale as it is."""
 
@@ -174,6 +186,7 @@ class KVCache:
         default = 1.0 if self.dtype.itemsize == 1 else None
         return self.with_scales(*(default if x is None else x for x in (k_scale, v_scale)))
 
+    @standard_modes()
     def to_pages(self, layout: Layout = "HND") -> tuple[jax.Array, jax.Array]:
         """The inverse of `from_pages`. On a mesh the pages stay split, unless heads have copies."""
         _checks.one_of("layout", layout, ("HND", "NHD"))
@@ -295,6 +308,13 @@ class KVCache:
 
     def _to_heads(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._format.heads(k, self.head_dim), self._format.heads(v, self.v_head_dim)
+
+
+def _is_one_host(mesh: Mesh) -> bool:
+    return isinstance(mesh, jax.sharding.Mesh) and all(
+        device.platform == "cpu" and device.process_index == jax.process_index()
+        for device in mesh.devices.flat
+    )
 
 
 def _zero_pools(part: KVCache, pages: int) -> Pair:

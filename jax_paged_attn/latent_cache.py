@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_paged_attn import _checks
+from jax_paged_attn._limits import MAX_HEAD_DIM
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._split import Mesh, Split
 from jax_paged_attn._units import in_units
 from jax_paged_attn.cache import KVCache
@@ -54,8 +56,8 @@ class LatentCache:
         form = PageFormat(
             _checks.integer("page_size", page_size),
             1,
-            _checks.integer("rope_dim", rope_dim, 0),
-            _checks.integer("latent_dim", latent_dim),
+            _checks.integer("rope_dim", rope_dim, 0, maximum=MAX_HEAD_DIM),
+            _checks.integer("latent_dim", latent_dim, maximum=MAX_HEAD_DIM),
             _checks.stored_dtype("dtype", dtype),
             latent=True,
         )
@@ -63,6 +65,7 @@ class LatentCache:
         return cls._scaled(pages, k_scale, v_scale)
 
     @classmethod
+    @standard_modes()
     def from_pages(
         cls,
         latent_pages: Any,
@@ -97,6 +100,7 @@ class LatentCache:
 
     @classmethod
     def _scaled(cls, pages: KVCache, k_scale: Scale, v_scale: Scale) -> "LatentCache":
+        _checks.scales("v_scale", v_scale, 1, pages.num_layers)  # Under its own name.
         either = v_scale if k_scale is None else k_scale
         return cls(pages._first_scales(either, either if v_scale is None else v_scale))
 

@@ -9,12 +9,15 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jax_paged_attn import _checks, _options
+from jax_paged_attn._limits import MAX_KV_LEN, check_fits
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._rows import Rows
 from jax_paged_attn.batch import Batch, Ints, Table
 
 __all__ = ["draft_tree", "spans", "start_rows"]
 
 
+@standard_modes()
 def draft_tree(
     batch: Batch, parents: Ints, max_kv_len: int | None = None
 ) -> tuple[Bool[Array, "T keys"], Batch]:
@@ -33,7 +36,10 @@ def draft_tree(
     if max_kv_len is None:
         paged = batch.page_table is not None and batch.page_size is not None
         max_kv_len = batch.page_table.shape[1] * batch.page_size if paged else batch.max_tokens  # type: ignore[union-attr, operator]
-    _options.check_width("max_kv_len", _checks.integer("max_kv_len", max_kv_len), batch)
+    max_kv_len = _checks.integer("max_kv_len", max_kv_len, maximum=MAX_KV_LEN)
+    _options.check_width("max_kv_len", max_kv_len, batch)
+    # Each round below holds three masks.
+    check_fits(f"a mask of max_kv_len={max_kv_len}", (3 * batch.max_tokens + 4) * max_kv_len)
     parent = rows.given("parents", parents, -1)
     row = np.arange(batch.max_tokens)
     nth = row - jnp.asarray(batch.cu_q_lens)[rows.seq_ids]
@@ -41,7 +47,7 @@ def draft_tree(
         for i in np.flatnonzero((parent < -1) | (parent >= np.asarray(nth)))[:1]:
             raise ValueError(f"parents[{i}] is {parent[i]}, but must be from -1 to {nth[i] - 1}")
 
-    key, position = np.arange(max_kv_len), jnp.asarray(rows.positions)
+    key, position = jnp.arange(max_kv_len, dtype=jnp.int32), jnp.asarray(rows.positions)
     mask = (key == position[:, None]) | (key < (position - nth)[:, None])
     jump = jnp.where((parent >= 0) & (parent < nth), row - nth + parent, row)
     depth = (jump != row).astype(jnp.int32)
@@ -52,12 +58,14 @@ def draft_tree(
     return mask & rows.real[:, None], moved
 
 
+@standard_modes()
 def start_rows(batch: Batch, starts: Table) -> Bool[Array, "T keys"]:
     """Hides key `j` of sequence `s` from the queries at positions `starts[s, j]` and later."""
     rows = _rows(batch)
     return rows.positions[:, None] < _by_row("starts", starts, batch, rows)
 
 
+@standard_modes()
 def spans(batch: Batch, span_ids: Table) -> Bool[Array, "T keys"]:
     """Causal, except that the tokens of a span, such as an image, see each other both ways.
 

@@ -64,7 +64,10 @@ def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str |
         for value in (x.aval for x in (*equation.invars, *equation.outvars)):
             if value.shape not in ((), _SHAPE):
                 return "is not elementwise"
-            if value.dtype.name not in _DTYPES:
+            # Under x64 a Python number has 64 bits here, but a kernel is traced without it.
+            if value.dtype.name not in _DTYPES and not (
+                value.weak_type and value.dtype.kind in "if"
+            ):
                 return f"computes in {value.dtype}, and the kernels take {', '.join(_DTYPES)}"
     return None
 

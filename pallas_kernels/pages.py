@@ -126,3 +126,20 @@ class Pages:
             return self.page(seq, index), 0
         per_page = jnp.int32(self.format.page_size // chunk)
         return self.page(seq, lax.div(index, per_page)), lax.rem(index, per_page) * chunk
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClampedPages(Pages):
+    """Pages whose `table` is the caller's `[seqs, max_pages]`, with any integers in it.
+
+    An id is clamped when it is looked up, so the rest of the table is never read.
+    """
+
+    first_page: jax.Array  # The layer's part of the pool.
+    num_pages: int = dataclasses.field(metadata={"static": True})
+    only_seq: jax.Array | None = None  # The row that stands for every sequence.
+
+    def page(self, seq: jax.Array, column: jax.Array) -> jax.Array:
+        row = seq if self.only_seq is None else self.only_seq
+        return self.first_page + jnp.clip(self.table[row, column], 0, self.num_pages - 1)

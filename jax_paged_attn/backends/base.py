@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import Array, Float
 
+from jax_paged_attn import _checks
 from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.target import Target
 from pallas_kernels.pages import PageFormat, Pair, scatter
@@ -29,6 +30,7 @@ class Backend(abc.ABC):
 
     def unsupported(self, call: Call) -> str | None:
         """Why this backend cannot serve the call, or None if it can."""
+        _checks.instance("call", call, Call)
         return None
 
     @abc.abstractmethod

@@ -85,7 +85,8 @@ class Call:
 
         They are dequantised.
         """
-        k, v = self.cache._gather(self.page_table[seq], self.layer)
+        pages = self.page_table[_checks.int_array("seq", seq, 0)]
+        k, v = self.cache._gather(pages, self.layer)
         return (jnp.concatenate([v, k], axis=-1) if self.latent else k), v
 
 

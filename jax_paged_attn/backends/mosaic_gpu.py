@@ -42,6 +42,7 @@ class MosaicGPU(PallasBackend):
                 raise ValueError(f"{name} must be 64 or 128, got {getattr(self, name)}")
 
     def unsupported(self, call: Call) -> str | None:
+        _checks.instance("call", call, Call)
         target = call.target
         if not self.interpret and target.platform != "gpu":
             return f"the target is {target.device_kind}, not a GPU; interpret=True runs anywhere"

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_paged_attn import _checks
-from jax_paged_attn._rows import MAX_KV_LEN
+from jax_paged_attn._limits import MAX_KV_LEN
+from jax_paged_attn._modes import kernel_modes, standard_modes
 from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.target import Target
@@ -57,6 +58,7 @@ class MosaicTPU(PallasBackend):
                 )
 
     def unsupported(self, call: Call) -> str | None:
+        _checks.instance("call", call, Call)
         if not self.interpret and call.target.platform != "tpu":
             return (
                 f"the target is {call.target.device_kind}, not a TPU; interpret=True runs anywhere"
@@ -143,10 +145,23 @@ class MosaicTPU(PallasBackend):
         from pallas_kernels.tpu.write import write
 
         kernel = functools.partial(write, chip=chip, block=block, interpret=self.interpret)
-        return _differentiated_as_scatter(kernel)(pools, rows, slots)
+        return _transformed_as_scatter(kernel)(pools, rows, slots)
 
 
-def _differentiated_as_scatter(kernel: Any) -> Any:
-    write = jax.custom_jvp(lambda *operands: kernel(*operands))
+def _transformed_as_scatter(kernel: Any) -> Any:
+    """The kernel can be neither differentiated nor mapped."""
+
+    @jax.custom_batching.custom_vmap
+    def mappable(*operands: Any) -> Pair:
+        with kernel_modes():
+            return jax.jit(kernel)(*operands)
+
+    @mappable.def_vmap
+    @standard_modes()
+    def _(size: int, is_mapped: Any, *operands: Any) -> Any:
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
+        return jax.vmap(scatter, axes, axis_size=size)(*operands), (True, True)
+
+    write = jax.custom_jvp(lambda *operands: mappable(*operands))
     write.defjvp(functools.partial(jax.jvp, scatter))
     return write

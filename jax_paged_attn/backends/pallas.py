@@ -5,10 +5,13 @@ from typing import Any, ClassVar
 
 import jax
 
-from jax_paged_attn import _checks
+from jax_paged_attn import _checks, _compat
+from jax_paged_attn._modes import kernel_modes
+from jax_paged_attn.backends.base import Result
 from jax_paged_attn.backends.call import OPTIONS, Call
-from jax_paged_attn.backends.tiled import TiledBackend
+from jax_paged_attn.backends.tiled import TiledBackend, flat_pages_of
 from pallas_kernels import mods
+from pallas_kernels.pages import Pages
 
 _HEAD_SIZES = dict.fromkeys(["head_dim", "v_head_dim"], (64, 80, 96, 128, 192, 256))
 _LATENT_SIZES = {"rope_dim": (32, 64), "latent_dim": (128, 256, 512)}
@@ -46,6 +49,20 @@ class PallasBackend(TiledBackend):
             if mod and (reason := mods.why_not_in_a_kernel(mod, takes_scores=name == "score_mod")):
                 return f"{name} {reason}"
         return None
+
+    def _attend(self, call: Call, mode: str) -> Result:
+        """Under `vmap` the kernels run once for each element, since Pallas cannot map them."""
+        attend = super()._attend
+
+        @jax.custom_batching.sequential_vmap
+        def one_by_one(call: Call) -> Result:
+            with kernel_modes(), _compat.without_vma_checks():
+                return jax.jit(attend, static_argnums=1)(call, mode)
+
+        return one_by_one(call)
+
+    def _pages(self, call: Call, only_seq: jax.Array | None = None) -> Pages:
+        return flat_pages_of(call, only_seq)
 
     def _settled(self, result: Any) -> Any:
         """An interpreter runs jax operations, and hangs if the caller's fill the queue first."""

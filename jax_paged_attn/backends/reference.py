@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_paged_attn import _checks
 from jax_paged_attn.backends.base import Backend, Result
 from jax_paged_attn.backends.call import OPTIONS, Call
 from pallas_kernels import dropout
@@ -21,6 +22,7 @@ class Reference(Backend):
     supported_options: ClassVar[frozenset[str]] = OPTIONS
 
     def extend(self, call: Call) -> Result:
+        _checks.instance("call", call, Call)
         out, lse, _ = dense_attention(call)
         return out.astype(call.result_dtype), lse
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_heads_whole
 from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call, describe_call
@@ -60,10 +61,11 @@ def select(implementation: Implementation, call: Call) -> Backend:
         message = f"attention falls back from {kernels.name} to the slower xla: {reason}"
         if message not in _warned:
             _warned.add(message)
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)  # Past the operation and its decorator.
     return BY_NAME["xla"]
 
 
+@standard_modes()
 def explain(
     q: jax.Array, cache: KVCache | LatentCache, batch: Batch, **options: Any
 ) -> dict[str, str | None]:
@@ -79,6 +81,8 @@ def explain(
     if isinstance(cache, LatentCache):
         cache, indices = cache._pages, options.pop("indices", None)
         options.setdefault("scale", 1)
+    if indices is not None and not isinstance(indices, jax.ShapeDtypeStruct):
+        indices = _checks.int_array("indices", indices, 2)
     call = dataclasses.replace(describe_call(q, cache, batch, **options), indices=indices)
     call = shard_shapes(call)
     backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_paged_attn import _checks
+from jax_paged_attn._limits import MAX_BLOCK
 from jax_paged_attn.backends.base import Backend, Result
 from jax_paged_attn.backends.call import OPTIONS, Call
-from pallas_kernels.pages import Pages, round_up
+from pallas_kernels.pages import ClampedPages, Pages, round_up
 from pallas_kernels.softmax import Attended, merge
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import PerHead, PerRow, PerScore, Variant
@@ -39,7 +40,7 @@ class TiledBackend(Backend):
         _checks.flag("batch_invariant", self.batch_invariant)
         for name in "block_q", "block_kv":
             if getattr(self, name) is not None:
-                _checks.integer(name, getattr(self, name))
+                _checks.integer(name, getattr(self, name), maximum=MAX_BLOCK)
 
     @abc.abstractmethod
     def _decode_kernel(
@@ -50,6 +51,9 @@ class TiledBackend(Backend):
     def _prefill_kernel(
         self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
     ) -> Attended: ...
+
+    def _pages(self, call: Call, only_seq: jax.Array | None = None) -> Pages:
+        return pages_of(call, only_seq)
 
     def _can_decode(self, call: Call) -> bool:
         return not self.batch_invariant
@@ -71,12 +75,15 @@ class TiledBackend(Backend):
         return call.prefix_len is not None and not self.batch_invariant
 
     def extend(self, call: Call) -> Result:
+        _checks.instance("call", call, Call)
         return self._attend(call, "extend")
 
     def decode(self, call: Call) -> Result:
+        _checks.instance("call", call, Call)
         return self._attend(call, "decode")
 
     def mixed(self, call: Call) -> Result:
+        _checks.instance("call", call, Call)
         return self._attend(call, "mixed")
 
     def _attend(self, call: Call, mode: str) -> Result:
@@ -92,7 +99,7 @@ class TiledBackend(Backend):
         return out, lse
 
     def _split(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
-        kernels, pages, shape = self._kernels(call, mode), pages_of(call), call.q.shape[:2]
+        kernels, pages, shape = self._kernels(call, mode), self._pages(call), call.q.shape[:2]
         long = seqs.q_len > 1
         if "prefill" in kernels:
             chosen = seqs.where(long) if "decode" in kernels else seqs
@@ -119,7 +126,7 @@ class TiledBackend(Backend):
 
         # The others may have freed pages behind their window that this one still needs.
         earliest = jnp.where(active, seqs.kv_len - seqs.q_len, max_kv_len(call)).argmin()
-        pages = pages_of(call, call.page_table[earliest][None])
+        pages = self._pages(call, earliest)
         stop_row = seqs.first_row + seqs.q_len
         q_pos = jnp.arange(len(call.q), dtype=jnp.int32) + (seqs.kv_len - stop_row)[batch.seq_ids]
         lowest = jnp.where(batch.token_mask, q_pos, max_kv_len(call)).min()
@@ -168,8 +175,29 @@ def max_kv_len(call: Call) -> int:
     return call.page_table.shape[1] * call.cache.page_size
 
 
-def pages_of(call: Call, table: jax.Array | None = None) -> Pages:
-    cache, table = call.cache, call.page_table if table is None else table
+def pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
+    """For tiled XLA, at a cost that does not follow the table's width."""
+    if call.consecutive_pages:
+        return flat_pages_of(call, only_seq)
+    cache, table = call.cache, call.page_table
+    return ClampedPages(
+        cache._k,
+        cache._v,
+        table,
+        table.shape[1],
+        cache._format,
+        first_page=cache._read_ids(jnp.int32(0), call.layer),
+        num_pages=cache.num_pages,
+        only_seq=only_seq,
+    )
+
+
+def flat_pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
+    """For a Pallas kernel, which checks no id."""
+    cache, table = (
+        call.cache,
+        call.page_table if only_seq is None else call.page_table[only_seq][None],
+    )
     ids = cache._read_ids(table[:, 0] if call.consecutive_pages else table, call.layer).ravel()
     return Pages(cache._k, cache._v, ids, table.shape[1], cache._format, call.consecutive_pages)
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.selection import (
     BY_NAME,
@@ -63,6 +64,14 @@ def check(
     Raises:
         NotImplementedError: If the backend takes no case at all.
     """
+    if on_skip is not None and not callable(on_skip):
+        raise TypeError(f"on_skip must be a function, got {on_skip!r}")
+    return _findings(named_backend(implementation), on_skip)
+
+
+def _findings(
+    implementation: Backend | None, on_skip: Callable[[Skipped], None] | None
+) -> Iterator[Finding]:
     skipped: list[Skipped] = []
     for step in plan(implementation):
         outcome = run(*step) if isinstance(step, Run) else step
@@ -75,6 +84,7 @@ def check(
         warnings.warn(f"{skipped[0].backend} was not checked on: {cases}", stacklevel=2)
 
 
+@standard_modes()
 def plan(implementation: Implementation) -> list[Run | Skipped]:
     """For each case, who refuses it and who runs it. Nothing is compiled."""
     if (asked := named_backend(implementation)) is not None:
@@ -110,6 +120,7 @@ def _assign(case: Case, candidates: list[Backend]) -> Iterator[Run | Skipped]:
             return
 
 
+@standard_modes()
 def run(case: Case, backend: Backend) -> Finding | Skipped:
     try:
         if case.gradients:

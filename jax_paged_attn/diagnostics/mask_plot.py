@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_paged_attn import _checks
+from jax_paged_attn._limits import MAX_HEADS, MAX_PLOTTED_WEIGHTS
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.diagnostics import drawing
@@ -59,10 +60,15 @@ def plot_mask(batch: Batch, *, head: int = 0, ax: "Axes | None" = None, **option
 
 def _weights(batch: Batch, longest: int, head: int, options: dict[str, Any]) -> np.ndarray:
     """From the reference, so that no rule is spelled out again. All share one page of zeros."""
-    head = _checks.integer("head", head, minimum=0)
+    head = _checks.integer("head", head, minimum=0, maximum=MAX_HEADS - 1)
     if head >= (heads := _num_heads(options) or head + 1):
         raise ValueError(f"head is {head}, but the options are for heads 0 to {heads - 1}")
     size = max(longest, 1)
+    if batch.max_tokens * heads * size > MAX_PLOTTED_WEIGHTS:
+        raise ValueError(
+            f"batch has {batch.max_tokens} rows of {size} keys, for {heads} heads, but a plot "
+            f"takes at most {MAX_PLOTTED_WEIGHTS} weights"
+        )
     cache = KVCache.create(num_pages=1, page_size=size, num_kv_heads=1, head_dim=1)
     in_one_page = batch.with_page_table(np.zeros((batch.max_seqs, 1), np.int32), size)
     q = jnp.zeros((batch.max_tokens, heads, 1), cache.dtype)
@@ -73,6 +79,6 @@ def _num_heads(options: dict[str, Any]) -> int | None:
     """None if no option says."""
     for name in _PER_HEAD:
         if options.get(name) is not None:
-            return np.size(options[name])
-    shape = np.shape(options.get("bias", ()))
+            return _checks.real_array(name, options[name]).size
+    shape = getattr(options.get("bias"), "shape", ())
     return shape[1] if len(shape) == 3 and shape[1] > 1 else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jax_paged_attn import _checks
+from jax_paged_attn._limits import MAX_PLOTTED_PAGES
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.diagnostics import drawing
 
@@ -46,6 +47,7 @@ def plot_page_table(
     pages = needed if num_pages is None else _checks.integer("num_pages", num_pages)
     if pages < needed:
         raise ValueError(f"num_pages is {pages}, but the batch uses page {needed - 1}")
+    _check_drawable("num_pages is", pages)
     seqs = entries[-1].seq + 1
     longest = max(entry.column for entry in entries) + 1
     columns = max(longest, min(pages, 16), math.isqrt(2 * pages))
@@ -71,6 +73,11 @@ def plot_page_table(
     return ax
 
 
+def _check_drawable(what: str, pages: int) -> None:
+    if pages > MAX_PLOTTED_PAGES:
+        raise ValueError(f"{what} {pages}, but a plot takes at most {MAX_PLOTTED_PAGES}")
+
+
 def _entries(batch: Batch) -> list[_Entry]:
     q_lens, kv_lens = drawing.lengths(batch)
     if batch.page_table is None or batch.page_size is None:
@@ -78,6 +85,7 @@ def _entries(batch: Batch) -> list[_Entry]:
     if not kv_lens.any():
         raise ValueError("batch has no keys, so there are no pages to draw")
     size, entries = batch.page_size, []
+    _check_drawable("the pages that batch lists number", int((-(-kv_lens // size)).sum()))
     for seq, (q_len, kv_len) in enumerate(zip(q_lens.tolist(), kv_lens.tolist(), strict=True)):
         pages = np.asarray(batch.page_table)[seq, : -(-kv_len // size)]
         for column, page in enumerate(pages.tolist()):

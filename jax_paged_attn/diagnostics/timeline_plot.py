@@ -29,10 +29,10 @@ def plot_timeline(steps: Sequence[StepRecord]) -> tuple["Axes", "Axes", "Axes"]:
         Its three axes: what each request did, the tokens in each batch, and the pool's pages.
     """
     _checks.instance("steps", steps, Sequence)
-    if not steps:
-        raise ValueError("steps is empty: run the engine inside `with record_steps(engine)`")
     for step in steps:
         _checks.instance("each of steps", step, StepRecord)
+    if not steps:
+        raise ValueError("steps is empty: run the engine inside `with record_steps(engine)`")
     rows = sorted({(r.request_id, r.continuation) for step in steps for r in step.requests})
     heights = [np.clip(0.26 * len(rows), 1.2, 6), 0.9, 0.9]
     _, (requests, tokens, pages) = drawing.matplotlib("pyplot").subplots(

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_prefix, check_reads
 from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.backends.selection import Implementation, select
@@ -31,6 +32,7 @@ def paged_attention(
 def paged_attention(
     q: jax.Array, cache: KVCache, batch: Batch, *, return_lse: Literal[True], **options: Any
 ) -> tuple[jax.Array, jax.Array]: ...
+@standard_modes()
 def paged_attention(  # type: ignore[misc]
     q: Shaped[Array, "T Hq D"],
     cache: KVCache,
@@ -101,6 +103,7 @@ def paged_attention(  # type: ignore[misc]
     return infer(select(implementation, call), call)
 
 
+@standard_modes()
 def shared_prefix_attention(
     q: Shaped[Array, "T Hq D"],
     cache: KVCache,
@@ -123,6 +126,7 @@ def shared_prefix_attention(
     return infer(select(implementation, call), call)
 
 
+@standard_modes()
 def merge_attention(
     out_a: Float[Array, "*B Dv"],
     lse_a: Float[Array, "*B"],
@@ -133,7 +137,7 @@ def merge_attention(
 
     A side whose LSE is -inf is ignored, whatever its output holds.
     """
-    shape = jnp.shape(out_a)
+    shape = getattr(out_a, "shape", ())
     axes = {f"axis{i}": size for i, size in enumerate(shape[:-1])}
     for name, out in ("out_a", out_a), ("out_b", out_b):
         _checks.float_array(name, out, **axes, v_head_dim=shape[-1] if shape else None)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._parts import check_view, on_each_part
 from jax_paged_attn._split import gathered
 from jax_paged_attn.batch import Ints
@@ -18,6 +19,7 @@ from pallas_kernels.pages import Pair, scatter
 Cache = TypeVar("Cache", KVCache, LatentCache)
 
 
+@standard_modes()
 def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) -> Cache:
     """A cache whose page `dst[i]` is page `src[i]` of `source`, in every layer.
 
@@ -79,6 +81,7 @@ def _split_as(cache: KVCache, pages: KVCache) -> Pair:
     return moved._k, moved._v
 
 
+@standard_modes()
 def copy_slots(cache: Cache, src: Ints, dst: Ints) -> Cache:
     """The same as `copy_pages` for single tokens: it keeps the accepted path of a draft tree.
 

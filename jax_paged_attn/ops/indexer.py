@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jax_paged_attn import _checks
+from jax_paged_attn._limits import MAX_TOP_K, check_fits
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_reads
-from jax_paged_attn._rows import MAX_KV_LEN
 from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.shards import on_every_device
 from jax_paged_attn.backends.tiled import max_kv_len, pages_of, sequences_of, variant_of
@@ -22,6 +23,7 @@ from pallas_kernels.xla.block import Config
 from pallas_kernels.xla.indexer import choose_keys
 
 
+@standard_modes()
 def lightning_index(
     q: Float[Array, "T H D"],
     weights: Float[Array, "T H"],
@@ -53,8 +55,8 @@ def lightning_index(
     _checks.instance("batch", batch, Batch)
     if cache.rope_dim:
         raise ValueError(f"cache must have rope_dim=0 to hold an indexer's keys, got {cache}")
-    if _checks.integer("top_k", top_k) > MAX_KV_LEN:
-        raise ValueError(f"top_k must be at most {MAX_KV_LEN}, got {top_k}")
+    top_k = _checks.integer("top_k", top_k, maximum=MAX_TOP_K)
+    check_fits(f"indices of top_k={top_k}", 4 * batch.max_tokens * top_k)
     _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, latent_dim=cache.latent_dim)
     _checks.float_array("weights", weights, tokens=batch.max_tokens, heads=q.shape[1])
     # A score sums over the heads, so on a mesh every device has them all and makes the same choice.
@@ -71,7 +73,7 @@ def lightning_index(
         layer=layer,
     )
     check_reads(call.cache, batch, window=call.local_window_size)
-    return _choose(*lax.stop_gradient((call, jnp.asarray(weights))), int(top_k))
+    return _choose(*lax.stop_gradient((call, jnp.asarray(weights))), top_k)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_heads_whole, check_operands, check_reads, check_writes
 from jax_paged_attn._parts import by_head, on_each_part
 from jax_paged_attn._split import gathered
@@ -57,6 +58,7 @@ def write_kv(
     return write_heads(cache.num_kv_heads, cache, k, v, batch, layer, implementation)
 
 
+@standard_modes()
 def write_heads(
     heads: int,
     cache: KVCache,
@@ -108,6 +110,7 @@ def _report(watcher: Callable[[Any], None], cache: KVCache, k: Any, v: Any, laye
     return cache._split.map(functools.partial(jax.debug.callback, watcher), P(), None)(whole)
 
 
+@standard_modes()
 def read_kv(
     cache: KVCache, batch: Batch, seq: ArrayLike, layer: ArrayLike | None = None
 ) -> tuple[Float[Array, "kv_len Hkv D"], Float[Array, "kv_len Hkv Dv"]]:
@@ -121,10 +124,14 @@ def read_kv(
     if _checks.is_concrete(index) and not 0 <= index < batch.max_seqs:
         raise ValueError(f"seq is {index}, but the batch has sequences 0 to {batch.max_seqs - 1}")
     assert batch.page_table is not None
-    k, v = by_head(KVCache._gather, cache, batch.page_table[index], layer, dim=1)
     if _checks.is_concrete(batch, index):
         check_reads(cache, batch, int(index))
-        kv_len = np.asarray(batch.kv_lens)[index]
+        kv_len = int(np.asarray(batch.kv_lens)[index])
+        # A power of two, so that few gathers are compiled.
+        width = 1 << (max(kv_len - 1, 0) // cache.page_size).bit_length()
+        pages = np.asarray(batch.page_table)[index, :width]
+        k, v = by_head(KVCache._gather, cache, pages, layer, dim=1)
         return k[:kv_len], v[:kv_len]
+    k, v = by_head(KVCache._gather, cache, jnp.asarray(batch.page_table)[index], layer, dim=1)
     live = (jnp.arange(len(k)) < batch.kv_lens[index])[:, None, None]
     return jnp.where(live, k, 0), jnp.where(live, v, 0)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_reads
 from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.selection import Implementation, select
@@ -46,6 +47,7 @@ def read_latent(
     return latent[:, 0], k_rope[:, 0]
 
 
+@standard_modes()
 def mla_attention(
     q_latent: Float[Array, "T H C"],
     q_rope: Float[Array, "T H R"],

@@ -6,10 +6,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn.batch import Batch
 from pallas_kernels.formats import EIGHT_BIT, largest
 
 
+@standard_modes()
 def calibrate_scale(
     x: Float[Array, "T H D"], dtype: DTypeLike, batch: Batch | None = None, per_head: bool = False
 ) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks, _options
+from jax_paged_attn._limits import check_fits
+from jax_paged_attn._modes import standard_modes
 from jax_paged_attn._operands import check_reads
 from jax_paged_attn._split import Mesh, Split, divides
 from jax_paged_attn.backends.base import Backend
@@ -18,7 +21,13 @@ from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.reference import dense_attention
 from jax_paged_attn.backends.selection import Implementation, select
 from jax_paged_attn.backends.shards import on_each_shard
-from jax_paged_attn.backends.tiled import TiledBackend, pages_of, sequences_of, variant_of
+from jax_paged_attn.backends.tiled import (
+    TiledBackend,
+    max_kv_len,
+    pages_of,
+    sequences_of,
+    variant_of,
+)
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
@@ -32,6 +41,7 @@ from pallas_kernels.xla.backward import backward
 _ONLY_WITH_A_CACHE = "q_scale", "output_scale", "out_dtype", "layer"
 
 
+@standard_modes()
 def ragged_attention(
     q: Float[Array, "T Hq D"],
     k: Float[Array, "S Hkv D"],
@@ -68,6 +78,8 @@ def ragged_attention(
     """
     call = _describe(q, k, v, batch, options, Split.of(mesh, head_axis))
     split = call.cache._split
+    if dropout_rng is not None:
+        _check_key(dropout_rng)
     if rate := _options.dropout_rate(dropout_rate):
         if dropout_rng is None:
             raise ValueError(f"dropout_rate is {rate}, so dropout_rng is needed")
@@ -78,6 +90,7 @@ def ragged_attention(
         return backend._settled(_attend(backend, split, _unpaged(call, batch), k, v))
 
 
+@standard_modes()
 def attention_weights(
     q: Float[Array, "T Hq D"], keys: KVCache | Float[Array, "S Hkv D"], batch: Batch, **options: Any
 ) -> Float[Array, "T Hq keys"]:
@@ -89,10 +102,18 @@ def attention_weights(
     if isinstance(keys, KVCache):
         call = describe_call(q, keys, batch, **options)
         check_reads(keys, batch, window=call.local_window_size)
+        _check_weights_fit(call)
         return _weights(keys._split, call)
     split = Split.of(options.pop("mesh", None), options.pop("head_axis", "model"))
+    _checks.float_array("keys", keys, keys=None, num_kv_heads=None, head_dim=None)
     call = _describe(q, keys, keys, batch, options, split)
+    _check_weights_fit(call)
     return _weights(call.cache._split, _unpaged(call, batch), keys, keys)[..., : len(keys)]
+
+
+def _check_weights_fit(call: Call) -> None:
+    shape = [*call.q.shape[:2], max_kv_len(call)]
+    check_fits(f"attention weights of shape {shape}", 4 * math.prod(shape))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -101,6 +122,14 @@ def _weights(split: Split | None, call: Call, *kv: jax.Array) -> jax.Array:
         return dense_attention(_in_pages(call, *kv) if kv else call)[2]
 
     return on_each_shard(weights, split, call, *kv)
+
+
+def _check_key(key: Any) -> None:
+    """Typed, or raw as from `jax.random.PRNGKey`."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
+    is_typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not ((is_typed and not shape) or (dtype == np.uint32 and len(shape) == 1)):
+        raise TypeError(f"dropout_rng must be one PRNG key, as from jax.random.key; got {key!r}")
 
 
 def _dropout_seeds(key: jax.Array, heads: int, split: Split | None) -> jax.Array:
@@ -203,11 +232,13 @@ def _attend_shard(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> A
 _with_gradients = jax.custom_vjp(run, nondiff_argnums=(0,))
 
 
+@standard_modes()
 def _forward(backend: Backend, call: Call) -> tuple[Attended, Any]:
     result = run(backend, dataclasses.replace(call, return_lse=True))
     return result if call.return_lse else result._replace(lse=None), (call, result)
 
 
+@standard_modes()
 def _backward(backend: Backend, saved: Any, cotangents: Attended) -> tuple[Call]:
     call, result = saved
     d_lse = jnp.zeros_like(result.lse) if cotangents.lse is None else cotangents.lse

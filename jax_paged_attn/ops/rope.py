@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn import _checks
+from jax_paged_attn._modes import standard_modes
 
 
 def rope_frequencies(rotary_dim: int, base: float) -> np.ndarray:
@@ -24,6 +25,7 @@ def check_rotary_dim(rotary_dim: int, head_dim: int) -> int:
     return int(rotary_dim)
 
 
+@standard_modes()
 def apply_rope(
     x: Float[Array, "T H D"],
     positions: ArrayLike | Sequence[int],
@@ -47,16 +49,21 @@ def apply_rope(
         tables: `(cos, sin)` in place of either, each `[positions, pairs]`. Their width sets
             `rotary_dim`. Under `jit`, a position past their end takes the nearest row.
     """
-    positions = _checks.int_array("positions", positions, 1)
+    positions = _checks.positions("positions", positions)
     _checks.float_array("x", x, tokens=len(positions), heads=None, head_dim=None)
-    if tables is not None and (frequencies is not None or len(tables) != 2):
-        raise ValueError("tables must be (cos, sin), and stands in place of frequencies")
+    _checks.flag("interleaved", interleaved)
+    if base is not None or frequencies is tables is None:
+        base = _checks.positive_number("base", base)
+    if tables is not None:
+        check_tables("tables", tables)
+        if frequencies is not None:
+            raise ValueError("tables must be (cos, sin), and stands in place of frequencies")
     if rotary_dim is None:
         rotary_dim = x.shape[-1] if tables is None else 2 * np.shape(tables[0])[-1]
     dim = check_rotary_dim(rotary_dim, x.shape[-1])
     if tables is None:
         if frequencies is None:
-            frequencies = rope_frequencies(dim, _checks.positive_number("base", base))
+            frequencies = rope_frequencies(dim, base)
         cos, sin = _from_frequencies(frequencies, positions, dim // 2)
     else:
         cos, sin = _from_tables(tables, positions, dim // 2)
@@ -70,8 +77,17 @@ def apply_rope(
     return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), x[..., dim:]], axis=-1)
 
 
+def check_tables(name: str, tables: Any) -> None:
+    if not isinstance(tables, tuple | list) and not getattr(tables, "shape", ()):
+        raise TypeError(f"{name} must be (cos, sin), got a {type(tables).__name__}")
+    if len(tables) != 2:
+        raise ValueError(f"{name} must be (cos, sin), but has {len(tables)} entries")
+    for table in tables:
+        _checks.float_array(name, table, positions=None, pairs=None)
+
+
 def _from_frequencies(frequencies: Any, positions: Any, pairs: int) -> list[Array]:
-    speeds = jnp.asarray(frequencies, jnp.float32)
+    speeds = _checks.real_array("frequencies", frequencies)
     _checks.float_array("frequencies", speeds, pairs=pairs)
     angles = jnp.asarray(positions, jnp.float32)[:, None, None] * speeds
     return [jnp.cos(angles), jnp.sin(angles)]
