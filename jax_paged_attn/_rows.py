@@ -19,9 +19,10 @@ def namespace(*trees: Any) -> Any:
 
 
 def lengths(name: str, values: Any) -> Any:
-    array = _checks.int_array(name, values, 1)
-    if len(array) > MAX_SEQS:
-        raise ValueError(f"{name} has {len(array)} entries, but a batch has at most {MAX_SEQS}")
+    array = _checks.as_array(name, values, "integers")
+    if array.size > MAX_SEQS:
+        raise ValueError(f"{name} has {array.size} entries, but a batch has at most {MAX_SEQS}")
+    array = _checks.int_array(name, array, 1)
     if _checks.is_concrete(array):
         for i in np.flatnonzero((array < 0) | (array > MAX_KV_LEN))[:1]:
             raise ValueError(f"{name}[{i}] is {array[i]}, but must be from 0 to {MAX_KV_LEN}")
@@ -86,7 +87,7 @@ def rectangular_table(
     if isinstance(page_table, list | tuple):
         rows = [_checks.int_array(f"page_table row {i}", x, 1) for i, x in enumerate(page_table)]
     else:
-        rows = list(_checks.int_array("page_table", page_table, 2))
+        rows = list(_int_table(page_table))
     check_seqs(len(kv), page_table=rows)
     widths = np.array([len(row) for row in rows], int)
     _check_enough_pages(widths, kv, page_size)
@@ -103,7 +104,7 @@ def table(page_table: Any, kv: Any, page_size: int) -> Any:
     if isinstance(page_table, list | tuple) and _checks.is_concrete(page_table, kv):
         longest = max((np.size(row) for row in page_table), default=0)
         page_table = rectangular_table(page_table, kv, page_size, len(kv), max(longest, 1))
-    pages = _checks.int_array("page_table", page_table, 2)
+    pages = _int_table(page_table)
     check_seqs(len(kv), page_table=pages)
     _check_shape(len(pages), pages.shape[1], page_size)
     return pages
@@ -117,17 +118,25 @@ def check_covers(pages: Any, kv: Any, page_size: int) -> None:
 def replacement_table(page_table: Any, kv: Any, page_size: int, width: int) -> Any:
     """Padded with -1 to the batch's sequences, and to at least `width`, so that shapes hold."""
     if not isinstance(page_table, list | tuple):
-        page_table = _checks.int_array("page_table", page_table, 2)
+        page_table = _int_table(page_table)
     if _checks.is_concrete(page_table, kv):
         kv = np.asarray(kv)
         listed = kv[: max(len(page_table), len(np.trim_zeros(kv, "b")))]
         pages = table(page_table, listed, page_size)
         check_covers(pages, listed, page_size)
     else:
-        pages = _checks.int_array("page_table", page_table, 2)
+        pages = _int_table(page_table)
     check_table(len(kv), max(width, pages.shape[1]))
     missing = (0, max(len(kv) - len(pages), 0)), (0, max(width - pages.shape[1], 0))
     return namespace(pages).pad(pages, missing, constant_values=-1)
+
+
+def _int_table(page_table: Any) -> Any:
+    """Its size is checked before it is copied."""
+    array = _checks.as_array("page_table", page_table, "integers")
+    if array.ndim == 2:
+        check_table(*array.shape)
+    return _checks.int_array("page_table", array, 2)
 
 
 def _check_shape(seqs: int, width: int, page_size: int) -> None:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jax_paged_attn import _checks, _rows
-from jax_paged_attn._limits import MAX_SEQS, MAX_TOKENS
+from jax_paged_attn._limits import MAX_KV_LEN, MAX_SEQS, MAX_TOKENS
 from jax_paged_attn._modes import standard_modes
 
 Mode = Literal["mixed", "decode", "extend"]
@@ -64,7 +64,7 @@ class Batch:
             raise TypeError("Batch.create needs concrete lengths; under jit use Batch.from_arrays")
         q, kv = _rows.lengths("q_lens", q_lens), _rows.lengths("kv_lens", kv_lens)
         _rows.check_seqs(len(q), kv_lens=kv)
-        page_size = _checks.integer("page_size", page_size)
+        page_size = _page_size(page_size)
         tokens = _rows.total(q) if max_tokens is None else _max_tokens(max_tokens)
         seqs = _rows.padded_size("max_seqs", max_seqs, len(q), "sequences", MAX_SEQS)
         table = _rows.rectangular_table(page_table, kv, page_size, seqs, max_pages)
@@ -97,7 +97,7 @@ class Batch:
         `slots` overrides where each row is written: `page * page_size + offset`, or negative for
         nowhere.
         """
-        page_size = _checks.integer("page_size", page_size)
+        page_size = _page_size(page_size)
         return cls._build(
             cu_q_lens, kv_lens, page_table, page_size, max_tokens, mode, positions, slots
         )
@@ -128,11 +128,12 @@ class Batch:
 
         Move data in and out with `pack` and `unpack`. `kv_lens` defaults to each row's count.
         """
-        mask = _checks.bool_array("valid", valid, 2)
+        mask = _checks.as_array("valid", valid, "booleans")
         if mask.size > MAX_TOKENS:
             raise ValueError(
                 f"valid has {mask.size} entries, but a batch has at most {MAX_TOKENS} rows"
             )
+        mask = _checks.bool_array("valid", mask, 2)
         q = mask.sum(axis=1, dtype=np.int32)
         return cls._build(
             _rows.offsets(q),
@@ -167,7 +168,7 @@ class Batch:
         rows = _rows.Rows.of(cu, kv, tokens)
         table = None
         if page_size is not None:
-            page_size = _checks.integer("page_size", page_size)
+            page_size = _page_size(page_size)
             table = page_table if is_own_table else _rows.table(page_table, kv, page_size)
             _rows.check_covers(table, kv, page_size)
             slots = (
@@ -241,7 +242,7 @@ class Batch:
         `table` is padded to this batch's sizes. Slots follow the new table, even where `slots=`
         chose the old ones, but a row that was not written stays so.
         """
-        page_size = _checks.integer("page_size", self.page_size if page_size is None else page_size)
+        page_size = _page_size(self.page_size if page_size is None else page_size)
         width = (
             0
             if self.page_table is None or page_size != self.page_size
@@ -300,6 +301,10 @@ class Batch:
             fields += [f"max_pages={self.page_table.shape[-1]}", f"page_size={self.page_size}"]
         nbytes = sum(x.size * x.dtype.itemsize for x in leaves)
         return f"Batch({', '.join(fields)}, mode={self.mode!r}, {nbytes:,} bytes)"
+
+
+def _page_size(value: Any) -> int:
+    return _checks.integer("page_size", value, maximum=MAX_KV_LEN)
 
 
 def _max_tokens(value: Any) -> int:
