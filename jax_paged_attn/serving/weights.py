@@ -65,7 +65,7 @@ class Weights:
         return put(x, x.sharding if there else self.home)
 
     def structure_changed(self, model: Any) -> bool:
-        """Whether a module or a static attribute was replaced, so that steps must be traced anew."""
+        """Whether a module or a static attribute was replaced, which calls for new steps."""
         if not self._watch.touched():
             return False
         graph, state = nnx.split(model)
@@ -113,6 +113,8 @@ class Weights:
             )
             if placement and placement.parts and jnp.ndim(new) == old.ndim - 1:  # Stacked layers.
                 new = placement.arranged(to_host(new))
+            if old.dtype == jnp.float32 and old.ndim == 1 and _is_half(new):
+                new = new.astype(old.dtype)  # A 16-bit model may keep its norms in float32.
             if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
                 has = f"{name} as {jnp.result_type(given)}{list(jnp.shape(given))}"
                 had = f"{old.dtype}{list(shape)}"
@@ -166,6 +168,10 @@ def _identities(state: Any) -> list[tuple[int, int]]:
 def _unshared(x: Any) -> Any:
     """A transfer may read a NumPy array later, and on a CPU it may use its memory for good."""
     return x.copy() if isinstance(x, np.ndarray) else x
+
+
+def _is_half(x: Any) -> bool:
+    return jnp.result_type(x) in (jnp.bfloat16, jnp.float16)
 
 
 def _is_deleted(x: Any) -> bool:

@@ -13,8 +13,7 @@ from flax import nnx
 import jax_paged_attn as jpa
 from jax_paged_attn.backends import call as call_module
 from jax_paged_attn.ops import dispatch
-from jax_paged_attn.serving import engine as engine_module
-from jax_paged_attn.serving import kernel_check
+from jax_paged_attn.serving import core, kernel_check
 from tests.conftest import emulated
 from tests.emulator.backend import recording_launches
 from tests.serving.toy import Toy, make_engine
@@ -76,7 +75,7 @@ def assert_found(engine, described):
 
 def test_warm_up_checks_the_kernels_on_an_accelerator(monkeypatch, capsys, compilations):
     gpu = types.SimpleNamespace(platform="gpu")
-    monkeypatch.setattr(engine_module, "find_target", lambda *_: gpu)
+    monkeypatch.setattr(core, "find_target", lambda *_: gpu)
     wrong = small_engine(Direct(plain(OneKeyShort())))
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"away from the reference.*OneKeyShort"):
@@ -85,7 +84,7 @@ def test_warm_up_checks_the_kernels_on_an_accelerator(monkeypatch, capsys, compi
     right.warmup()
     assert "2/2" in capsys.readouterr().err
     compilations.clear()
-    monkeypatch.setattr(engine_module, "check_kernels", None)
+    monkeypatch.setattr(core, "check_kernels", None)
     right.warmup()
     assert compilations == []
 

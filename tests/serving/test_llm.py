@@ -19,9 +19,9 @@ def params(**options):
     return jpa.SamplingParams(**{"seed": 0, "max_tokens": 8, "ignore_eos": True} | options)
 
 
-def same(outputs):
-    """What tells prompts apart, as tokens alone may not."""
-    return [(out.token_ids, pytest.approx(out.logprobs, abs=1e-4)) for out in outputs]
+def drawn(outputs):
+    """Tokens alone may not tell two prompts apart."""
+    return [(out.token_ids, out.logprobs) for out in outputs]
 
 
 def test_a_stream_adds_up_to_the_text_and_a_stop_string_cuts_both(llm):
@@ -61,10 +61,10 @@ def test_the_decoder_takes_embeddings(llm):
     ids=" ".join,
 )
 def test_vllms_spellings_are_honoured(llm, keywords):
-    want = same(llm.generate([RENDERED], params(max_tokens=3)))
-    assert same(llm.chat(MESSAGES, use_tqdm=False, **keywords)) == want
-    assert same(llm.generate([RENDERED], use_tqdm=False, **keywords)) == want
-    assert same(list(llm.stream_chat(MESSAGES, **keywords))[-1:]) == want
+    want = drawn(llm.generate([RENDERED], params(max_tokens=3)))
+    assert drawn(llm.chat(MESSAGES, use_tqdm=False, **keywords)) == want
+    assert drawn(llm.generate([RENDERED], use_tqdm=False, **keywords)) == want
+    assert drawn(list(llm.stream_chat(MESSAGES, **keywords))[-1:]) == want
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,9 @@ def test_vllms_spellings_are_honoured(llm, keywords):
     ids=str,
 )
 def test_keywords_reach_the_template_that_reads_them(llm, keywords, prompt):
-    assert same(llm.chat(MESSAGES, params(), **keywords)) == same(llm.generate([prompt], params()))
+    assert drawn(llm.chat(MESSAGES, params(), **keywords)) == drawn(
+        llm.generate([prompt], params())
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,10 +103,10 @@ def test_a_keyword_that_nothing_reads_is_refused(llm, keywords, named):
 
 
 def test_vllms_dicts_are_the_prompts_that_they_hold(llm):
-    want = same(llm.generate([[BOS, 3, 4]], params()))
+    want = drawn(llm.generate([[BOS, 3, 4]], params()))
     for prompt in {"prompt": "w3 w4"}, {"prompt_token_ids": [BOS, 3, 4]}:
-        assert same(llm.generate(prompt, params())) == want
-        assert same(llm.generate([prompt], params())) == want
+        assert drawn(llm.generate(prompt, params())) == want
+        assert drawn(llm.generate([prompt], params())) == want
 
 
 def test_other_containers_are_not_taken_for_their_keys(llm):
@@ -140,7 +142,7 @@ def test_a_lone_surrogate_is_named(llm):
 def test_a_rendered_template_gets_one_bos(llm):
     text = llm.tokenizer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
     with warnings.catch_warnings(action="error"):
-        assert same(llm.generate(text, params())) == same(llm.chat(MESSAGES, params()))
+        assert drawn(llm.generate(text, params())) == drawn(llm.chat(MESSAGES, params()))
     with pytest.warns(UserWarning, match="two BOS") as caught:
         llm.generate([llm.tokenizer.encode(text)], params())
     assert caught[0].filename == __file__

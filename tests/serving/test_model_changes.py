@@ -35,15 +35,14 @@ def swap_layers(model):
     model.layers[0], model.layers[1] = model.layers[1], model.layers[0]
 
 
-def test_the_engine_serves_the_model_as_it_is_now(compilations):
+def test_the_engine_serves_the_model_as_it_is_now():
     model = Toy()
     engine = small_engine(model)
     before = generate(engine)
     for change, compiles in (replace_a_param, False), (swap_layers, False), (wrap_in_lora, True):
         change(model)
-        compilations.clear()
-        after = generate(engine)
-        assert compiles or compilations == []
+        runner, after = engine._loop.runner, generate(engine)
+        assert (engine._loop.runner is not runner) == compiles
         assert after.token_ids != before.token_ids
         assert_greedy(model, PROMPT, after)
         before = after
@@ -108,3 +107,8 @@ def test_donated_weights_are_named_and_the_next_update_goes_on(restored):
         restored.step()
     restored.update_weights(state)
     assert_greedy(Toy(seed=1), PROMPT, finish(restored)[request])
+
+
+def test_a_float32_vector_takes_16_bit_values(restored):
+    restored.update_weights({"head": {"bias": 100 * jax.nn.one_hot(7, VOCAB, dtype=jnp.bfloat16)}})
+    assert generate(restored).token_ids == [7] * 6
