@@ -14,9 +14,9 @@ from tests.conftest import make_backend
 
 EXHAUSTIVE = pytest.mark.exhaustive
 MODES = {
-    "x64": lambda: jax.enable_x64(True),
-    "strict_rank": lambda: jax.numpy_rank_promotion("raise"),
-    "strict_dtype": lambda: jax.numpy_dtype_promotion("strict"),
+    "x64": ("jax_enable_x64", True),
+    "strict_rank": ("jax_numpy_rank_promotion", "raise"),
+    "strict_dtype": ("jax_numpy_dtype_promotion", "strict"),
 }
 OTHER_BACKENDS = "xla", "mosaic_tpu", "mosaic_gpu", "emulated-sm_90a"
 ALL = (*MODES, "vmap")
@@ -38,9 +38,11 @@ def with_programs(every, in_ci):
 
 @contextlib.contextmanager
 def switched_on(modes):
+    """For the whole process, as users do it: an interpreter's own threads see them too."""
     with contextlib.ExitStack() as stack:
-        for name in MODES.keys() & modes:
-            stack.enter_context(MODES[name]())
+        for option, value in (MODES[name] for name in MODES.keys() & modes):
+            stack.callback(jax.config.update, option, getattr(jax.config, option))
+            jax.config.update(option, value)
         yield
 
 
@@ -53,14 +55,14 @@ def prepared(program, backend, modes):
 
 
 @functools.cache
-def plain_results(program, backend):
+def plain_results(program, backend, transform):
     function, (first, *rest) = program(backend)
-    jitted = jax.jit(function)
-    return [jax.block_until_ready(jitted(x, *rest)) for x in (first, first[::-1])]
+    function = transform(function)
+    return [jax.block_until_ready(function(x, *rest)) for x in (first, first[::-1])]
 
 
 def assert_unchanged(program, backend, modes, transform=jax.jit):
-    want = plain_results(program, backend)
+    want = plain_results(program, backend, transform)
     want = jax.tree.map(lambda *x: np.stack(x), *want) if "vmap" in modes else want[0]
     with switched_on(modes):
         function, args = prepared(program, backend, modes)
