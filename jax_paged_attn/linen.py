@@ -101,7 +101,7 @@ class PagedAttention(linen.Module):
         """The NNX layer, with these parameters."""
         layer, projections = self._parts()
         for name, module in projections.items():
-            stored = self.get_variable("params", name, {})
+            stored: Any = self.get_variable("params", name, {})
             if any(map(interception.is_adapter, stored)) and not interception.is_active():
                 raise interception.left_out(f"PagedAttention.{method}")
             if self.mesh is None:

@@ -170,17 +170,20 @@ def logits(model):
     return model.logits(model(IDS, model.init_caches(**SIZES), BATCH)[0])
 
 
-def adapt_decoder(model, merged):
+def adapt_decoder(model, merged, around_table):
     adapt(lora, model.layers[0], merged.layers[0], "gate_up", "down")
-    head = nnx.Linear(16, 32, use_bias=False, rngs=nnx.Rngs(0))
+    table, head = model.unembed, nnx.Linear(16, 32, use_bias=False, rngs=nnx.Rngs(0))
     head.kernel[...] = merged.unembed.embedding[...].T
     model.unembed, delta = lora(head)
+    if around_table:
+        model.unembed.base_module = table
     merged.unembed.embedding[...] += delta.T
 
 
-def test_a_decoder_keeps_adapters_on_its_mlp_and_its_head():
+@pytest.mark.parametrize("around_table", [False, True])
+def test_a_decoder_keeps_adapters_on_its_mlp_and_its_head(around_table):
     model, merged = decoder(tie_embeddings=False), decoder(tie_embeddings=False)
-    adapt_decoder(model, merged)
+    adapt_decoder(model, merged, around_table)
     close(logits(model), logits(merged))
 
 
@@ -200,7 +203,10 @@ def test_a_head_is_asked_for_its_logits_or_refused():
     for model.unembed in Doubled(32, 16, rngs=nnx.Rngs(0)), nnx.Sequential(table):
         with pytest.raises(TypeError, match=r"unembed is a \w+, .* give it a method attend"):
             model.logits(X)
-    model.embed, model.unembed = model.unembed, None
+    model.unembed = nnx.LoRA(16, 2, 1, base_module=table, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="unembed is a LoRA from 16 to 1 features"):
+        model.logits(X)
+    model.embed, model.unembed = nnx.Sequential(table), None
     with pytest.raises(TypeError, match="embed is a Sequential"):
         model.logits(X)
 

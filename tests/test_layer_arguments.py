@@ -24,6 +24,7 @@ KEY = np.zeros(2, np.uint32)
         (attention, {"mask_mod": np.ones((6, 6), bool)}, "mask_mod must be a function"),
         (attention, {"dtype": jnp.float32, "param_dtype": jnp.int8}, "param_dtype"),
         (attention, {"num_heads": 2**16, "head_dim": 2**16}, "qkv a matrix of 16 by"),
+        (latent, {"index_heads": {}}, "index_heads"),
         (latent, {"use_bias": "no"}, "use_bias"),
         (latent, {"num_heads": 2**16, "latent_dim": 2**16}, "k_up a matrix of"),
         (latent, {"rope_scaling": {"rope_type": "default", "factor": 4}}, "never reads"),
@@ -40,6 +41,7 @@ def test_a_bad_field_is_refused(make, fields, message):
     ("make", "options", "message"),
     [
         (attention, {"window": 2}, "window"),
+        (attention, {"rope_tables": {}}, "rope_tables must be"),
         (attention, {"dropout_rate": 0.5}, "dropout_rng is needed"),
         (attention, {"dropout_rng": 0}, "dropout_rng must be a PRNG key"),
         (attention, {"return_lse": True}, "return_lse is not for a layer"),

@@ -33,7 +33,7 @@ from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.ops.attention import paged_attention
 from jax_paged_attn.ops.kv import write_heads
 from jax_paged_attn.ops.ragged import ragged_attention
-from jax_paged_attn.ops.rope import apply_rope, check_rotary_dim, rope_frequencies
+from jax_paged_attn.ops.rope import apply_rope, check_rotary_dim, check_tables, rope_frequencies
 from pallas_kernels.variant import At, Window
 
 Packed = tuple[Float[Array, "S Hkv D"], Float[Array, "S Hkv Dv"]]  # K and V, with no cache.
@@ -351,7 +351,9 @@ class PagedAttention(nnx.Module):
     def _heads(self, x: jax.Array, norm: Any, batch: Batch, tables: Tables) -> jax.Array:
         x = _in_heads(x, self.head_dim)
         x = x if norm is None else norm(x)
-        if tables is None and self.rope_frequencies is None:
+        if tables is not None:
+            check_tables("rope_tables", tables)
+        elif self.rope_frequencies is None:
             return x
         return apply_rope(
             x,

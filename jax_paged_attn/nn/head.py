@@ -14,13 +14,17 @@ def vocabulary_logits(
     name: str, head: Any, hidden: Float[Array, "*B hidden"], precision: str | None, *, tied: bool
 ) -> Float[Array, "*B vocab"]:
     """In float32. `head` is a table or, unless it is `tied` to the input, a layer to call."""
+    if not tied and type(head) is nnx.LoRA and _holds_table(head):
+        # Its own call would look `hidden` up in the table.
+        logits = vocabulary_logits(name, head.base_module, hidden, precision, tied=False)
+        return logits + _low_rank_logits(name, head, hidden, precision, logits.shape[-1])
     attend = getattr(head, "attend", None)
     function = getattr(attend, "__func__", None)
     is_stock = function in (nnx.Embed.attend, SplitEmbed.attend)
     if attend is not None and not is_stock:
         return attend(hidden).astype(jnp.float32)
     if not is_stock and not hasattr(head, "embedding"):
-        if tied or any(isinstance(x, nnx.Embed | SplitEmbed) for _, x in nnx.iter_graph(head)):
+        if tied or _holds_table(head):
             raise _needs_attend(name, head)
         return head(hidden).astype(jnp.float32)
     # An untied table is never called, so whatever its `__call__` adds would be lost.
@@ -37,6 +41,25 @@ def vocabulary_logits(
         precision=precision,
         preferred_element_type=jnp.float32,
     )
+
+
+def _holds_table(head: Any) -> bool:
+    return any(isinstance(node, nnx.Embed | SplitEmbed) for _, node in nnx.iter_graph(head))
+
+
+def _low_rank_logits(
+    name: str, lora: nnx.LoRA, hidden: Array, precision: str | None, vocab: int
+) -> Array:
+    sizes = lora.in_features, lora.out_features
+    if sizes != (hidden.shape[-1], vocab):
+        raise ValueError(
+            f"{name} is a LoRA from {sizes[0]} to {sizes[1]} features, but logits need one from "
+            f"the hidden size, {hidden.shape[-1]}, to the vocabulary, {vocab}"
+        )
+    operands: Any = hidden, lora.lora_a[...], lora.lora_b[...]
+    x, a, b = lora.promote_dtype(operands, dtype=lora.dtype)
+    low = jnp.matmul(x, a, precision=precision)
+    return jnp.matmul(low, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _needs_attend(name: str, head: Any) -> TypeError:

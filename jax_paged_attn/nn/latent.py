@@ -131,10 +131,13 @@ class LatentAttention(SplitHeads):
             v_up=(self.latent_dim, self.num_heads * self.v_head_dim),
             out=(self.num_heads * self.v_head_dim, self.features),
         )
+        # A checkpoint with no indexer may give None for its sizes.
+        if top_k is not None or index_heads is not None:
+            index_heads = size("index_heads", index_heads)
+        if top_k is not None or index_dim is not None:
+            index_dim = size("index_dim", index_dim, 1 if top_k is None else rope_dim)
         if top_k is not None:
             top_k = _checks.integer("top_k", top_k, maximum=_checks.INT32_MAX)
-            index_heads = size("index_heads", index_heads)
-            index_dim = size("index_dim", index_dim, rope_dim)
             check_matrices(indexer=(max(q_in, self.features), index_heads * index_dim))
         interleaves_index = _checks.flag("index_rope_interleaved", index_rope_interleaved)
         _checks.positive_number("norm_epsilon", norm_epsilon)
@@ -159,8 +162,8 @@ class LatentAttention(SplitHeads):
         self.q = split_columns(q, split, self._q_parts)
         self.kv_down = projection(features, latent_dim + rope_dim, use_bias, **common)
         self.kv_norm = nnx.RMSNorm(latent_dim, epsilon=norm_epsilon, **common)
-        self.k_up = self.by_head(split, "k_up", up(nope_dim))
-        self.v_up = self.by_head(split, "v_up", up(v_head_dim))
+        self.k_up = self._by_head(split, "k_up", up(nope_dim))
+        self.v_up = self._by_head(split, "v_up", up(v_head_dim))
         self.out = split_rows(
             projection(num_heads * v_head_dim, features, use_bias, **common), split
         )

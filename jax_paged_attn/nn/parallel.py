@@ -170,7 +170,7 @@ class SplitRows(_SplitLinear):
 class SplitHeads(_Placed):
     """For a layer with parameters of its own whose first axis is the heads."""
 
-    def by_head(self, split: Split | None, name: str, plain: nnx.Param) -> nnx.Param:
+    def _by_head(self, split: Split | None, name: str, plain: nnx.Param) -> nnx.Param:
         """What to assign to the attribute `name`."""
         return plain if split is None else self._place(split, name, plain, dim=0)
 
@@ -189,8 +189,6 @@ class SplitEmbed(_Placed):
         """Logits in float32. They stay split, but inside a `shard_map` each device gets all."""
         table = self._weight("embedding")
         return interception.shielded(_logits)(self.split, precision, hidden, table)
-
-    logits = attend
 
 
 def replicate_the_rest(module: nnx.Module, split: Split) -> None:

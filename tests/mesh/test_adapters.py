@@ -79,7 +79,7 @@ def test_a_lora_on_latent_attention_in_a_users_shard_map():
 @on_eight_devices
 def test_a_split_decoder_keeps_adapters_on_its_mlp_and_its_head(kind):
     split, merged = (decoder(m, tie_embeddings=False) for m in (make_mesh(kind, model=4), None))
-    adapt_decoder(split, merged)
+    adapt_decoder(split, merged, around_table=True)
     close(logits(split), logits(merged), atol=5e-5)
 
 
