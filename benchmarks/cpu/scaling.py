@@ -83,8 +83,8 @@ def short_sequences(max_model_len: int) -> Job:
 
 
 def samples(n: int) -> Job:
-    engine = jpa.Engine(Echo(), num_pages=1024)
-    return lambda: timed(lambda: engine.generate([[1] * 20], greedy(4, n=n)))
+    engine = jpa.Engine(Echo(), num_pages=2048, max_num_seqs=256, max_model_len=64)
+    return lambda: timed(lambda: engine.generate([[1] * 20], greedy(16, n=n)))
 
 
 def streamed_token(tokenizer: Renumbered, token: int, at: int) -> Job:

@@ -19,6 +19,7 @@ from jax_paged_attn.serving.generation import Generation
 from jax_paged_attn.serving.hosts import Hosts
 from jax_paged_attn.serving.intake import Intake
 from jax_paged_attn.serving.kernel_check import check_kernels
+from jax_paged_attn.serving.limits import MAX_EMBED_DIM
 from jax_paged_attn.serving.loop import Loop, Receipt
 from jax_paged_attn.serving.options import EngineOptions
 from jax_paged_attn.serving.request import RequestOutput, SamplingParams
@@ -52,7 +53,8 @@ class EngineCore:
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
         self._follow_model()
         if embed_dim is not None:
-            self._intake.check_embed_dim("embed_dim", _checks.integer("embed_dim", embed_dim))
+            embed_dim = _checks.integer("embed_dim", embed_dim, maximum=MAX_EMBED_DIM)
+            self._intake.check_embed_dim("embed_dim", embed_dim)
         self.rebuild_pool()
         runner = self.loop.runner
         if find_target(runner.weights.arrays).platform != "cpu":

@@ -6,6 +6,7 @@ import dataclasses
 MAX_N = 2**16
 MAX_REQUEST_TOKENS = 2**28  # `n` times the prompt's length, since each continuation has a copy.
 MAX_PAGES = 2**26
+MAX_EMBED_DIM = 2**20
 MAX_DRAFTS = 2**10
 MAX_ROLLOUT_TOKENS = 2**28  # In all rows, prompts included.
 

@@ -82,12 +82,14 @@ def switch(name: str, value: Any) -> bool:
 
 
 def _can_decode(tokenizer: Any) -> bool:
-    return callable(getattr(tokenizer, "decode", None)) and not isinstance(tokenizer, bytes)
+    return callable(getattr(tokenizer, "decode", None)) and not isinstance(
+        tokenizer, bytes | bytearray
+    )
 
 
 def _copied_cache_options(options: Any) -> dict[str, Any]:
     """The pool is made again after each change of weights, when the caller's may have changed."""
-    if not isinstance(options, Mapping | None):
+    if not isinstance(options, Mapping | None) or not all(type(k) is str for k in options or ()):
         raise TypeError(f"cache_options must be a dict of keywords, got {options!r:.80}")
     for name in "num_pages", "page_size":
         if name in (options or {}):

@@ -17,8 +17,8 @@ def listed(prompts: Any) -> list[Any]:
         raise TypeError("prompts must be a list of prompts, but is one Prompt; pass [prompt]")
     if hasattr(prompts, "columns"):
         raise TypeError(f"prompts is a {kind}, which iterates over its column names; pass a column")
-    is_unordered = isinstance(prompts, set | frozenset)
-    if is_unordered or isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+    is_misread = isinstance(prompts, set | frozenset | str | bytes | bytearray)
+    if is_misread or not isinstance(prompts, Iterable):
         raise TypeError(f"prompts must be a list of prompts, got the {kind} {prompts!r:.60}")
     each = list(prompts)
     if each and (isinstance(each[0], numbers.Number) or getattr(each[0], "shape", None) == ()):

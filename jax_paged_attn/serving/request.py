@@ -86,7 +86,7 @@ def check_unicode(name: str, text: str) -> None:
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
-    several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes | Mapping)
+    several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes | bytearray | Mapping)
     strings = tuple(stop) if several else () if stop is None else (stop,)
     for string in strings:
         _checks.instance("each of stop", string, str)

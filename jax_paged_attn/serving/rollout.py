@@ -78,6 +78,8 @@ def rollout(
     tokens, lengths = _checked_prompts(model, tokens, lengths, size)
     _check_size(*tokens.shape, params)
     _check_key(key)
+    if mesh is None and data_axis is not None:
+        _checks.instance("data_axis", data_axis, str)
     eos = _checks.id_set("eos_token_ids", eos_token_ids)
     replicas = None if mesh is None else _replicas(model, mesh, data_axis, len(tokens), size)
     graph, state = nnx.split(model)

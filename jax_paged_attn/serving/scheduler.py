@@ -162,11 +162,14 @@ class Scheduler:
             return cached
         siblings, running = generation.siblings, self.running
         fewer = siblings if len(siblings) < len(running) else running
-        places = [running[g] for g in fewer if g.siblings is siblings and g in running]
-        ready = [place for place in places if place.prefilled_at != self._stats.steps]
-        if places and not ready:
-            return None
-        return next(filter(None, (self.tables.prefix_of(p, length) for p in ready)), cached)
+        any_running = any_ready = False
+        for place in (running[g] for g in fewer if g.siblings is siblings and g in running):
+            any_running = True
+            if place.prefilled_at != self._stats.steps:
+                any_ready = True
+                if prefix := self.tables.prefix_of(place, length):
+                    return prefix
+        return None if any_running and not any_ready else cached
 
     def commit(
         self,

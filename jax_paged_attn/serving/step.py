@@ -54,6 +54,8 @@ class Step:
         if len(self._by_structure) > 1:
             jitted = self._by_structure.get(jax.tree.structure(state), jitted)
         _checks.instance("batch", batch, Batch)
+        if not hasattr(token_ids, "shape"):
+            token_ids = _checks.int_array("token_ids", token_ids, 1)
         if logit_rows is not None:
             logit_rows = _checks.int_array("logit_rows", logit_rows, 1)
             _checks.below("logit_rows", logit_rows, batch.max_tokens, "the batch's rows")
