@@ -182,6 +182,17 @@ def test_a_config_holds_its_own_copy_of_lists_and_arrays():
     }
 
 
+@pytest.mark.parametrize(("name", "table"), [("llama", "unembed"), ("qwen3", "embed")])
+def test_a_lora_around_the_heads_table_takes_effect(name, table, tmp_path):
+    model = jpa.models.from_pretrained(tiny.save(tmp_path, name), jnp.float32)
+    base, draw = getattr(model, table), np.random.default_rng(0).normal
+    a, b, hidden = (np.float32(draw(size=shape)) for shape in [(32, 2), (2, 50), (3, 32)])
+    given = {"a_initializer": lambda *_: a, "b_initializer": lambda *_: b}
+    model.unembed = nnx.LoRA(32, 2, 50, base_module=base, **given, rngs=nnx.Rngs(0))
+    want = hidden @ (np.asarray(base.embedding[...]).T + a @ b)
+    np.testing.assert_allclose(jax.jit(model.logits)(hidden), want, atol=5e-5 + oracle.SLACK.out)
+
+
 def test_a_decoder_too_large_to_make_is_refused_at_once():
     wide = {"hidden_size": 2**15, "intermediate_size": 2**15}
     for said, sizes in {

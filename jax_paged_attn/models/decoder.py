@@ -173,7 +173,8 @@ class Decoder(nnx.Module):
             [_Block(config, w, dtype, implementation, split, rngs) for w in windows]
         )
         self.norm = _norm(config, dtype, rngs)
-        self.unembed = None if config.tie_embeddings else table()
+        # As data even if None, so that a tied model can be given a head of its own.
+        self.unembed = nnx.data(None if config.tie_embeddings else table())
         if split is not None:
             replicate_the_rest(self, split)
 
