@@ -41,7 +41,13 @@ def find_device(worker: Worker, limit: float) -> dict[str, Any]:
 
 def conformance_tests(backend: str) -> list[str]:
     """As pytest's arguments."""
-    return [str(_ROOT / "tests/test_conformance.py"), "-m", "core and not slow", "-k", backend]
+    return [
+        str(_ROOT / "tests/backends/test_conformance.py"),
+        "-m",
+        "core and not slow",
+        "-k",
+        backend,
+    ]
 
 
 def _conformance(backend: str, limit: float) -> dict[str, str]:

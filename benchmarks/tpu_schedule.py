@@ -22,7 +22,7 @@ from benchmarks.worker import Worker
 from benchmarks.workloads import Workload
 from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.diagnostics import chips
-from pallas_kernels.tpu.config import ROW_TILE, Config, units_per_trip, write_rows
+from pallas_kernels.tpu.config import ROW_TILE, TPUConfig, units_per_trip, write_rows
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 LATENT_HEADS, LATENT_DIM, ROPE_DIM = 128, 512, 64
@@ -77,8 +77,8 @@ def _write(cache: jpa.KVCache, batch: jpa.Batch, *rows: jax.Array) -> jpa.KVCach
     return jpa.write_kv(cache, k, v, batch)
 
 
-def _config(chip: str, cache: jpa.KVCache, batch: jpa.Batch, heads: int = HEADS) -> Config:
-    q = _array(batch.max_tokens, heads, cache._format.q_dim)
+def _config(chip: str, cache: jpa.KVCache, batch: jpa.Batch, heads: int = HEADS) -> TPUConfig:
+    q = _array(batch.max_tokens, heads, cache.storage.format.q_dim)
     with chips.targeting(chip) as place:
         call = describe_call(*place((q, cache, batch)))
     return jpa.backends.MosaicTPU()._config(call, decode=batch.mode == "decode")
@@ -118,12 +118,14 @@ def ours_latent_decode(chip: str, page_size: int) -> Figures:
     operations = schedule(chip, attend, *q, cache, batch)
     # XLA pads Q and clears the output in loops, whose length the schedule does not give.
     kernels = {name: x for name, x in operations.items() if name.startswith(_KERNELS)}
-    figures = _decode_figures(kernels, _config(chip, cache._pages, batch, LATENT_HEADS), page_size)
+    figures = _decode_figures(
+        kernels, _config(chip, jpa.KVCache(cache.storage), batch, LATENT_HEADS), page_size
+    )
     del figures["per call, glue included"]
     return {name.replace("KV token", "latent"): count for name, count in figures.items()}
 
 
-def _decode_figures(operations: dict[str, Loop], config: Config, page_size: int) -> Figures:
+def _decode_figures(operations: dict[str, Loop], config: TPUConfig, page_size: int) -> Figures:
     kernel = _take(operations, "paged_decode")
     (step,) = kernel.children(1)
     opening, sequence = step.children(2)
@@ -149,7 +151,7 @@ def ours_prefill(chip: str, page_size: int) -> Figures:
     begin, block, end = tile.children(3)
     start, wait, trial, edge = block.children(4)
     scores = config.block_q * HEADS // KV_HEADS * config.block_kv
-    trips = KV_HEADS // units_per_trip(operands[0]._format, KV_HEADS, scores)
+    trips = KV_HEADS // units_per_trip(operands[0].storage.format, KV_HEADS, scores)
     edge.children(0)  # All heads are unrolled there.
     pages, parts = config.block_kv // page_size, config.block_kv // config.edge_kv
     to_tile = math.prod(_TILE) / (config.block_q * config.block_kv)
@@ -171,7 +173,7 @@ def ours_write(chip: str, page_size: int) -> Figures:
     kernel = _take(operations, "paged_write")
     (step,) = kernel.children(1)
     stage, group = step.children(2)
-    block = write_rows(cache._format, _config(chip, cache, batch).chip, TOKENS) or math.nan
+    block = write_rows(cache.storage.format, _config(chip, cache, batch).chip, TOKENS) or math.nan
     run = sum(loop.own for loop in group.children(4))  # As if each also had to read its tile.
     return {
         "per token of K and V, in prefill": (stage.own + run) / ROW_TILE

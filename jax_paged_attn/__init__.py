@@ -2,8 +2,7 @@
 
 from jax_paged_attn import backends, diagnostics, linen, masks, models, nn
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
-from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.ops.alibi import alibi_slopes
 from jax_paged_attn.ops.attention import merge_attention, paged_attention, shared_prefix_attention
 from jax_paged_attn.ops.copies import copy_pages, copy_slots

@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 
 import jax
 
-from jax_paged_attn import _checks
-from jax_paged_attn._split import divides, indivisible
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import BY_NAME, Implementation
+from jax_paged_attn.common import checks
 from jax_paged_attn.diagnostics.check import Skipped, check
 from jax_paged_attn.diagnostics.chips import CHIPS
 from jax_paged_attn.diagnostics.report import compile_report
 from jax_paged_attn.models.checkpoint import read_config
 from jax_paged_attn.serving.llm import LLM
 from jax_paged_attn.serving.request import SamplingParams, check_unicode
+from jax_paged_attn.sharding.axis import divides, indivisible
 from pallas_kernels.formats import EIGHT_BIT
 
 _PROGRAM = "jax-paged-attn"
@@ -112,7 +112,7 @@ def _implementation(args: argparse.Namespace) -> Implementation:
 def _mesh(devices: int | None) -> jax.sharding.Mesh | None:
     if devices is None:
         return None
-    if _checks.integer("--tensor-parallel", devices) > jax.device_count():
+    if checks.integer("--tensor-parallel", devices) > jax.device_count():
         hint = f"; JAX_NUM_CPU_DEVICES={devices} makes more" * (jax.default_backend() == "cpu")
         raise ValueError(
             f"--tensor-parallel is {devices}, but jax.device_count() is {jax.device_count()}{hint}"
@@ -121,8 +121,8 @@ def _mesh(devices: int | None) -> jax.sharding.Mesh | None:
 
 
 def _one_share(heads: dict[str, Any], devices: int) -> dict[str, int]:
-    queries, kv_heads = (_checks.integer(x, heads[x]) for x in ("num_heads", "num_kv_heads"))
-    if not divides(_checks.integer("--tensor-parallel", devices), kv_heads, [queries]):
+    queries, kv_heads = (checks.integer(x, heads[x]) for x in ("num_heads", "num_kv_heads"))
+    if not divides(checks.integer("--tensor-parallel", devices), kv_heads, [queries]):
         raise indivisible("--tensor-parallel", devices, kv_heads, {"num_heads": queries})
     return {"num_heads": queries // devices, "num_kv_heads": max(kv_heads // devices, 1)}
 

@@ -11,13 +11,13 @@ from flax import linen, nnx
 from jax.typing import DTypeLike
 
 from jax_paged_attn import nn
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._split import Mesh
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn import interception
 from jax_paged_attn.nn.arguments import switch
+from jax_paged_attn.sharding.axis import Mesh
 from pallas_kernels.variant import At, Window
 
 __all__ = ["PagedAttention"]

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jax_paged_attn import _checks, _options
-from jax_paged_attn._limits import MAX_KV_LEN, check_fits
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._rows import Rows
 from jax_paged_attn.batch import Batch, Ints, Table
+from jax_paged_attn.batch.layout import TokenRows
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_KV_LEN, check_fits
+from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.options import check_width
 
 __all__ = ["draft_tree", "spans", "start_rows"]
 
@@ -36,14 +37,14 @@ def draft_tree(
     if max_kv_len is None:
         paged = batch.page_table is not None and batch.page_size is not None
         max_kv_len = batch.page_table.shape[1] * batch.page_size if paged else batch.max_tokens  # type: ignore[union-attr, operator]
-    max_kv_len = _checks.integer("max_kv_len", max_kv_len, maximum=MAX_KV_LEN)
-    _options.check_width("max_kv_len", max_kv_len, batch)
+    max_kv_len = checks.integer("max_kv_len", max_kv_len, maximum=MAX_KV_LEN)
+    check_width("max_kv_len", max_kv_len, batch)
     # Each round below holds three masks.
     check_fits(f"a mask of max_kv_len={max_kv_len}", (3 * batch.max_tokens + 4) * max_kv_len)
     parent = rows.given("parents", parents, -1)
     row = np.arange(batch.max_tokens)
     nth = row - jnp.asarray(batch.cu_q_lens)[rows.seq_ids]
-    if _checks.is_concrete(parent, nth):
+    if checks.is_concrete(parent, nth):
         for i in np.flatnonzero((parent < -1) | (parent >= np.asarray(nth)))[:1]:
             raise ValueError(f"parents[{i}] is {parent[i]}, but must be from -1 to {nth[i] - 1}")
 
@@ -79,18 +80,18 @@ def spans(batch: Batch, span_ids: Table) -> Bool[Array, "T keys"]:
     return (np.arange(ids.shape[1]) <= position) | together
 
 
-def _rows(batch: Batch) -> Rows:
-    _checks.instance("batch", batch, Batch)
+def _rows(batch: Batch) -> TokenRows:
+    checks.instance("batch", batch, Batch)
     arrays = batch.cu_q_lens, batch.kv_lens
-    cu, kv = map(np.asarray, arrays) if _checks.is_concrete(arrays) else arrays
-    return Rows.of(cu, kv, batch.max_tokens)
+    cu, kv = map(np.asarray, arrays) if checks.is_concrete(arrays) else arrays
+    return TokenRows.of(cu, kv, batch.max_tokens)
 
 
-def _by_row(name: str, per_key: Any, batch: Batch, rows: Rows) -> jax.Array:
+def _by_row(name: str, per_key: Any, batch: Batch, rows: TokenRows) -> jax.Array:
     """From `[seqs, keys]` to `[tokens, keys]`. Idle sequences at the end may be left out."""
-    table = _checks.int_array(name, per_key, 2)
-    fewest = int(rows.seq_ids.max(initial=0)) + 1 if _checks.is_concrete(rows) else 1
+    table = checks.int_array(name, per_key, 2)
+    fewest = int(rows.seq_ids.max(initial=0)) + 1 if checks.is_concrete(rows) else 1
     if not fewest <= len(table) <= batch.max_seqs:
         raise ValueError(f"{name} has {len(table)} rows for {fewest} to {batch.max_seqs} sequences")
-    _options.check_width(name, table.shape[1], batch)
+    check_width(name, table.shape[1], batch)
     return jnp.asarray(table)[rows.seq_ids]

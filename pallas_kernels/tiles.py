@@ -50,8 +50,8 @@ class Tile(NamedTuple):
     position: jax.Array  # Of the window's first row.
     key_start: jax.Array  # These four are the tile's `KeyRange`.
     key_stop: jax.Array
-    clear_start: jax.Array
-    clear_stop: jax.Array
+    unmasked_start: jax.Array
+    unmasked_stop: jax.Array
 
     @classmethod
     def of(
@@ -66,7 +66,7 @@ class Tile(NamedTuple):
         if own.kv_start is not None:
             keys = keys._replace(
                 start=lax.max(keys.start, own.kv_start),
-                clear_start=lax.max(keys.clear_start, own.kv_start),
+                unmasked_start=lax.max(keys.unmasked_start, own.kv_start),
             )
         if own.kv_start is not None or variant.window[0] is not None:
             # An empty range moves to 0, where it touches no block.
@@ -87,7 +87,7 @@ class Tile(NamedTuple):
 
     def needs_mask(self, start: jax.Array, block_kv: int) -> jax.Array:
         """Whether some query misses some key of the block at position `start`."""
-        return (start < self.clear_start) | (start + block_kv > self.clear_stop)
+        return (start < self.unmasked_start) | (start + block_kv > self.unmasked_stop)
 
     def mask(self, logits: jax.Array, at: At, variant: Variant) -> jax.Array:
         """Hides keys by selection, not by addition, so that a NaN key is hidden too."""

@@ -36,8 +36,8 @@ class KeyRange(NamedTuple):
 
     start: jax.Array  # No query sees a key outside [start, stop): those are never fetched.
     stop: jax.Array
-    clear_start: jax.Array  # Every query sees every key in here: those need no mask.
-    clear_stop: jax.Array
+    unmasked_start: jax.Array  # Every query sees every key in here: those need no mask.
+    unmasked_stop: jax.Array
 
 
 class PerHead(NamedTuple):
@@ -144,14 +144,16 @@ class Variant:
         if self.max_keys is not None:
             kv_len = jnp.minimum(kv_len, self.max_keys)
         (left, right), zero = self._reach, jnp.zeros_like(kv_len)
-        start, stop, clear_start, clear_stop = zero, kv_len, zero, kv_len
+        start, stop, unmasked_start, unmasked_stop = zero, kv_len, zero, kv_len
         if right is not None:
-            stop, clear_stop = (jnp.clip(p + (right + 1), 0, kv_len) for p in (last_pos, first_pos))
+            stop, unmasked_stop = (
+                jnp.clip(p + (right + 1), 0, kv_len) for p in (last_pos, first_pos)
+            )
         if left is not None:
-            start, clear_start = (jnp.clip(p - left, 0, stop) for p in (first_pos, last_pos))
+            start, unmasked_start = (jnp.clip(p - left, 0, stop) for p in (first_pos, last_pos))
         if self.always_masks or self.mask_mod is not None or self.max_keys is not None:
-            clear_stop = zero
-        return KeyRange(start, stop, clear_start, clear_stop)
+            unmasked_stop = zero
+        return KeyRange(start, stop, unmasked_start, unmasked_stop)
 
     def drop(self, weights: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:
         """The weights as they multiply V. The normaliser takes them whole."""

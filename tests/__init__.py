@@ -3,6 +3,10 @@
 import glob
 import importlib.util
 import os
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
 
 _has_tpu = glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")
 if importlib.util.find_spec("libtpu") and not _has_tpu:

@@ -7,10 +7,10 @@ import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import ARCHS
-from tests import absent_chips, codegen
 from tests.emulator.backend import EmulatedGPU
+from tests.support import absent_chips, codegen
 
-pytest.register_assert_rewrite("tests.oracle", "tests.serving.toy")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.serving.toy")
 
 
 @pytest.hookimpl(tryfirst=True)

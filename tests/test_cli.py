@@ -9,11 +9,11 @@ import jax_paged_attn as jpa
 from jax_paged_attn import cli
 from jax_paged_attn.backends import selection
 from jax_paged_attn.diagnostics import check, compiler
-from tests.absent_chips import require
-from tests.test_check import case_named
+from tests.diagnostics.test_check import case_named
+from tests.support.absent_chips import require
 
 tokenizers = pytest.importorskip("tokenizers", reason="the command needs the `models` extra")
-from tests import tiny  # noqa: E402
+from tests.support import tiny  # noqa: E402
 
 ABSENT = "mosaic_gpu" if jax.default_backend() == "tpu" else "mosaic_tpu"
 

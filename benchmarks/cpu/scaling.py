@@ -62,7 +62,7 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> float:
 
 def short_sequences(max_model_len: int) -> Job:
     """A decode step of a one-layer decoder on the `xla` backend."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "num_kv_heads": 1}
+    sizes: Any = {"hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "num_kv_heads": 1}
     config = jpa.models.DecoderConfig(
         vocab_size=256, num_layers=1, head_dim=32, max_position_embeddings=2**20, **sizes
     )

@@ -1,7 +1,7 @@
 """The implementations of attention, and the choice between them."""
 
-from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.mosaic_gpu import MosaicGPU
 from jax_paged_attn.backends.mosaic_tpu import MosaicTPU
 from jax_paged_attn.backends.reference import Reference

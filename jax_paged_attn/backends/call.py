@@ -11,12 +11,13 @@ from jax import lax
 from jax.tree import static
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_paged_attn import _checks, _options
-from jax_paged_attn._operands import check_operands
-from jax_paged_attn._split import Split
+from jax_paged_attn.backends.operands import check_operands
 from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.common import checks
+from jax_paged_attn.options import check_options
+from jax_paged_attn.sharding.axis import MeshAxis
 from pallas_kernels.variant import At, Window
 
 
@@ -62,7 +63,7 @@ class Call:
     @property
     def latent(self) -> bool | None:
         """True for `mla_attention`, whose `q` and keys are a latent and then a rotated part."""
-        return self.cache._format.latent or None
+        return self.cache.storage.format.latent or None
 
     @property
     def options(self) -> frozenset[str]:
@@ -85,8 +86,8 @@ class Call:
 
         They are dequantised.
         """
-        pages = self.page_table[_checks.int_array("seq", seq, 0)]
-        k, v = self.cache._gather(pages, self.layer)
+        pages = self.page_table[checks.int_array("seq", seq, 0)]
+        k, v = self.cache.storage.gather(pages, self.layer)
         return (jnp.concatenate([v, k], axis=-1) if self.latent else k), v
 
 
@@ -114,23 +115,28 @@ def describe_call(
 ) -> Call:
     """Checks all that shapes and static options can show, and the values that are concrete."""
     layer = check_operands(cache, batch, layer)
-    _checks.stored_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=cache._format.q_dim)
+    checks.stored_array(
+        "q", q, tokens=batch.max_tokens, heads=None, head_dim=cache.storage.format.q_dim
+    )
     heads, target = q.shape[1], target_of(cache, q)
     if not heads or heads % cache.num_kv_heads:
         raise ValueError(
             f"q has {heads} heads, which is not a multiple of the cache's "
             f"{cache.num_kv_heads} KV heads"
         )
-    if (split := cache._split) is not None:
-        split.check(num_heads=heads * split.size // split.in_view, kv_heads=cache._all_kv_heads)
-    if split is not None and split.is_local:
-        q_scale, output_scale = (_own(split, x, heads) for x in (q_scale, output_scale))
+    if (mesh_axis := cache.storage.mesh_axis) is not None:
+        mesh_axis.check(
+            num_heads=heads * mesh_axis.size // mesh_axis.in_view,
+            kv_heads=cache.storage.total_kv_heads,
+        )
+    if mesh_axis is not None and mesh_axis.is_local:
+        q_scale, output_scale = (_own(mesh_axis, x, heads) for x in (q_scale, output_scale))
         for name in [name for name in _HEAD_DIMS if name in options]:
-            options[name] = _own(split, options[name], heads, _HEAD_DIMS[name])
+            options[name] = _own(mesh_axis, options[name], heads, _HEAD_DIMS[name])
     if q.dtype == jnp.int8 and q_scale is None:
         raise TypeError("q must be bfloat16, float16 or float32, or else int8 with a q_scale")
     q = _widened(q, cache)
-    out_dtype = q.dtype if out_dtype is None else _checks.stored_dtype("out_dtype", out_dtype)
+    out_dtype = q.dtype if out_dtype is None else checks.stored_dtype("out_dtype", out_dtype)
     if out_dtype == jnp.int8 and output_scale is None:
         raise ValueError("out_dtype int8 needs an output_scale")
     return Call(
@@ -138,28 +144,28 @@ def describe_call(
         cache,
         batch,
         layer,
-        cache.head_dim**-0.5 if scale is None else _checks.positive_number("scale", scale),
-        _checks.flag("is_causal", is_causal),
-        _precision(precision, cache._format.matmul_dtype(q.dtype)),
-        _checks.flag("return_lse", return_lse),
+        cache.head_dim**-0.5 if scale is None else checks.positive_number("scale", scale),
+        checks.flag("is_causal", is_causal),
+        _precision(precision, cache.storage.format.matmul_dtype(q.dtype)),
+        checks.flag("return_lse", return_lse),
         target,
-        q_scale=_checks.scales("q_scale", q_scale, heads),
-        output_scale=_checks.scales("output_scale", output_scale, heads),
+        q_scale=checks.scales("q_scale", q_scale, heads),
+        output_scale=checks.scales("output_scale", output_scale, heads),
         out_dtype=None if out_dtype == q.dtype else out_dtype,
-        **_options.check(batch, heads, **options),
+        **check_options(batch, heads, **options),
     )
 
 
-def _own(split: Split, x: Any, heads: int, dim: int = 0) -> Any:
+def _own(mesh_axis: MeshAxis, x: Any, heads: int, dim: int = 0) -> Any:
     """Inside a `shard_map`, an option may be given for all heads, or for this device's."""
     shape = (len(x),) if isinstance(x, list | tuple) else np.shape(x)
-    is_whole = split.size > 1 and shape[dim : dim + 1] == (heads * split.size,)
-    return split.own(jnp.asarray(x), dim) if is_whole else x
+    is_whole = mesh_axis.size > 1 and shape[dim : dim + 1] == (heads * mesh_axis.size,)
+    return mesh_axis.own(jnp.asarray(x), dim) if is_whole else x
 
 
 def _widened(q: Any, cache: KVCache) -> Any:
     """Every 8-bit value is also a bfloat16 and a float16."""
-    if _checks.is_concrete(q) and not isinstance(q, jax.Array):
+    if checks.is_concrete(q) and not isinstance(q, jax.Array):
         q = jnp.asarray(q)
     if q.dtype.itemsize > 1:
         return q

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import jax
 
-from jax_paged_attn import _checks
 from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.pallas import PallasBackend
+from jax_paged_attn.common import checks
 from pallas_kernels import compat
 from pallas_kernels.gpu import config as gpu
-from pallas_kernels.gpu.config import ARCHS, ROWS, Config
+from pallas_kernels.gpu.config import ARCHS, ROWS, GPUConfig
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences
@@ -36,13 +36,13 @@ class MosaicGPU(PallasBackend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.one_of("interpret_as", self.interpret_as, tuple(ARCHS))
+        checks.one_of("interpret_as", self.interpret_as, tuple(ARCHS))
         for name in "block_q", "block_kv":
             if getattr(self, name) not in (None, 64, 128):
                 raise ValueError(f"{name} must be 64 or 128, got {getattr(self, name)}")
 
     def unsupported(self, call: Call) -> str | None:
-        _checks.instance("call", call, Call)
+        checks.instance("call", call, Call)
         target = call.target
         if not self.interpret and target.platform != "gpu":
             return f"the target is {target.device_kind}, not a GPU; interpret=True runs anywhere"
@@ -79,7 +79,7 @@ class MosaicGPU(PallasBackend):
             if config.stages < 2:
                 return (
                     f"two blocks of {config.block_kv} keys do not fit in {config.arch.smem >> 10} "
-                    f"KiB of shared memory at head_dim {call.cache._format.q_dim}"
+                    f"KiB of shared memory at head_dim {call.cache.storage.format.q_dim}"
                 )
         return None
 
@@ -99,8 +99,8 @@ class MosaicGPU(PallasBackend):
             return f"interpreting {what} needs 5 CPU threads: start Python with PJRT_NPROC=8"
         return None
 
-    def _config(self, call: Call, *, decode: bool) -> Config:
-        form, arch = call.cache._format, self._arch(call)
+    def _config(self, call: Call, *, decode: bool) -> GPUConfig:
+        form, arch = call.cache.storage.format, self._arch(call)
         # A mask, a bias and dropout need the registers that a second consumer would.
         plain = not call.options & {"mask", "bias", "dropout_rate"} and not self.batch_invariant
         paired = len(call.q) > ROWS and plain and not self._cannot_pair(call)
@@ -108,7 +108,7 @@ class MosaicGPU(PallasBackend):
         consumers = 2 if call.latent else consumers
         block_kv = self.block_kv or gpu.default_block_kv(form, consumers)
         real = None if self.interpret else call.target.multiprocessors
-        return Config(
+        return GPUConfig(
             arch=arch,
             multiprocessors=real or _INTERPRETED_MULTIPROCESSORS,
             consumers=consumers,

@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_paged_attn import _checks
-from jax_paged_attn._limits import MAX_KV_LEN
-from jax_paged_attn._modes import kernel_modes, standard_modes
 from jax_paged_attn.backends.call import Call
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.target import Target
 from jax_paged_attn.backends.tiled import max_kv_len
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_KV_LEN
+from jax_paged_attn.common.modes import kernel_modes, standard_modes
 from pallas_kernels import compat
 from pallas_kernels.pages import LANES, PageFormat, Pages, Pair, scatter
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
-from pallas_kernels.tpu.config import ROW_TILE, Chip, Config, Problem, piece_kv, write_rows
+from pallas_kernels.tpu.config import ROW_TILE, Chip, Problem, TPUConfig, piece_kv, write_rows
 from pallas_kernels.variant import Variant
 
 DEVICE_KINDS = {
@@ -50,7 +50,7 @@ class MosaicTPU(PallasBackend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.one_of("interpret_as", self.interpret_as, tuple(DEVICE_KINDS))
+        checks.one_of("interpret_as", self.interpret_as, tuple(DEVICE_KINDS))
         for name, multiple in ("block_q", ROW_TILE), ("block_kv", LANES):
             if (getattr(self, name) or 0) % multiple:
                 raise ValueError(
@@ -58,7 +58,7 @@ class MosaicTPU(PallasBackend):
                 )
 
     def unsupported(self, call: Call) -> str | None:
-        _checks.instance("call", call, Call)
+        checks.instance("call", call, Call)
         if not self.interpret and call.target.platform != "tpu":
             return (
                 f"the target is {call.target.device_kind}, not a TPU; interpret=True runs anywhere"
@@ -89,7 +89,7 @@ class MosaicTPU(PallasBackend):
         return chip if self.interpret else chip._replace(cores=min(chip.cores, target.cores))
 
     def _block_sizes(self, call: Call, chip: Chip, *, decode: bool) -> tuple[int, int] | None:
-        (tokens, q_heads, _), form, keys = call.q.shape, call.cache._format, max_kv_len(call)
+        (tokens, q_heads, _), form, keys = call.q.shape, call.cache.storage.format, max_kv_len(call)
         itemsize = max(form.matmul_dtype(call.q.dtype).itemsize, call.result_dtype.itemsize)
         planes = (0 if call.bias is None else call.bias.shape[1]) + (call.mask is not None)
         if self.batch_invariant:
@@ -99,15 +99,15 @@ class MosaicTPU(PallasBackend):
         problem = Problem(form, q_heads, itemsize, tokens, keys, 4 * planes)
         return problem.block_sizes(chip, self.block_q, self.block_kv, decode=decode)
 
-    def _config(self, call: Call, *, decode: bool) -> Config:
+    def _config(self, call: Call, *, decode: bool) -> TPUConfig:
         chip = self._chip(call.target)
         sizes = chip and self._block_sizes(call, chip, decode=decode)
         assert chip and sizes, "`unsupported` rules this out"
         # Mosaic has no three-pass matmul, so HIGH gets the full six.
         exact = call.precision != lax.Precision.DEFAULT
         precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
-        form = call.cache._format
-        return Config(
+        form = call.cache.storage.format
+        return TPUConfig(
             *sizes,
             chip,
             form.matmul_dtype(call.q.dtype),

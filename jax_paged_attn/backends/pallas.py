@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 import jax
 
-from jax_paged_attn import _checks, _compat
-from jax_paged_attn._modes import kernel_modes
-from jax_paged_attn.backends.base import Result
 from jax_paged_attn.backends.call import OPTIONS, Call
+from jax_paged_attn.backends.interface import Result
 from jax_paged_attn.backends.tiled import TiledBackend, flat_pages_of
+from jax_paged_attn.common import checks, compat
+from jax_paged_attn.common.modes import kernel_modes
 from pallas_kernels import mods
 from pallas_kernels.pages import Pages
 
@@ -28,7 +28,7 @@ class PallasBackend(TiledBackend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.flag("interpret", self.interpret)
+        checks.flag("interpret", self.interpret)
 
     def unsupported(self, call: Call) -> str | None:
         cache = call.cache
@@ -56,7 +56,7 @@ class PallasBackend(TiledBackend):
 
         @jax.custom_batching.sequential_vmap
         def one_by_one(call: Call) -> Result:
-            with kernel_modes(), _compat.without_vma_checks():
+            with kernel_modes(), compat.without_vma_checks():
                 return jax.jit(attend, static_argnums=1)(call, mode)
 
         return one_by_one(call)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_paged_attn import _checks
-from jax_paged_attn.backends.base import Backend, Result
 from jax_paged_attn.backends.call import OPTIONS, Call
+from jax_paged_attn.backends.interface import Backend, Result
+from jax_paged_attn.common import checks
 from pallas_kernels import dropout
 from pallas_kernels.variant import At
 
@@ -22,7 +22,7 @@ class Reference(Backend):
     supported_options: ClassVar[frozenset[str]] = OPTIONS
 
     def extend(self, call: Call) -> Result:
-        _checks.instance("call", call, Call)
+        checks.instance("call", call, Call)
         out, lse, _ = dense_attention(call)
         return out.astype(call.result_dtype), lse
 

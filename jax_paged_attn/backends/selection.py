@@ -6,19 +6,18 @@ from typing import Any
 
 import jax
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_heads_whole
-from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.mosaic_gpu import MosaicGPU
 from jax_paged_attn.backends.mosaic_tpu import MosaicTPU
+from jax_paged_attn.backends.operands import check_heads_whole
 from jax_paged_attn.backends.reference import Reference
 from jax_paged_attn.backends.shards import shard_shapes
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
-from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.cache import KVCache, LatentCache
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 
 Implementation = Backend | str | None
 
@@ -35,7 +34,7 @@ def named_backend(implementation: Implementation) -> Backend | None:
         raise TypeError(
             f"implementation must be None, a name or a Backend instance, got {implementation!r}"
         )
-    _checks.one_of("implementation", implementation, tuple(BY_NAME))
+    checks.one_of("implementation", implementation, tuple(BY_NAME))
     return BY_NAME[implementation]
 
 
@@ -79,10 +78,10 @@ def explain(
     asked = named_backend(options.pop("implementation", None))
     indices = None
     if isinstance(cache, LatentCache):
-        cache, indices = cache._pages, options.pop("indices", None)
+        cache, indices = KVCache(cache.storage), options.pop("indices", None)
         options.setdefault("scale", 1)
     if indices is not None and not isinstance(indices, jax.ShapeDtypeStruct):
-        indices = _checks.int_array("indices", indices, 2)
+        indices = checks.int_array("indices", indices, 2)
     call = dataclasses.replace(describe_call(q, cache, batch, **options), indices=indices)
     call = shard_shapes(call)
     backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}

@@ -9,36 +9,39 @@ import jax
 import jax.numpy as jnp
 from jax import P, lax
 
-from jax_paged_attn._parts import own_part, part_shapes
-from jax_paged_attn._split import Split
-from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache.shards import abstract_shard, local_shard
+from jax_paged_attn.sharding.axis import MeshAxis
+from jax_paged_attn.sharding.varying import as_on_one_device
 
 _PER_HEAD = "alibi_slopes", "sinks", "q_scale", "output_scale", "dropout_seeds", "head_ids"
 
 
 def on_each_shard(
-    function: Callable[..., Any], split: Split | None, call: Call, *kv: jax.Array
+    function: Callable[..., Any], mesh_axis: MeshAxis | None, call: Call, *kv: jax.Array
 ) -> Any:
     """`function(call, *kv)` for each device's heads, with no collective. Use it under `jit`.
 
     `kv` and the results have their heads on axis 1.
     """
-    if split is None:
+    if mesh_axis is None:
         return as_on_one_device(function, call, *kv)
-    whole = [bool(x.shape[1] % split.in_view) for x in kv]
+    whole = [bool(x.shape[1] % mesh_axis.in_view) for x in kv]
 
     def local(call: Call, *kv: jax.Array) -> Any:
-        own = (split.own(x, 1) if is_whole else x for x, is_whole in zip(kv, whole, strict=True))
-        return as_on_one_device(function, _local(call, split), *own)
+        own = (
+            mesh_axis.own(x, 1) if is_whole else x for x, is_whole in zip(kv, whole, strict=True)
+        )
+        return as_on_one_device(function, _local(call, mesh_axis), *own)
 
     specs: Any = dataclasses.replace(
         jax.tree.map(lambda _: P(), call),
         cache=call.cache and call.cache.specs,
-        **{name: split.spec(dim) for name, dim in _head_dims(call).items()},
+        **{name: mesh_axis.spec(dim) for name, dim in _head_dims(call).items()},
     )
-    kv_specs = (split.spec(None if is_whole else 1) for is_whole in whole)
-    return split.map(local, (specs, *kv_specs), split.spec(1))(call, *kv)
+    kv_specs = (mesh_axis.spec(None if is_whole else 1) for is_whole in whole)
+    return mesh_axis.map(local, (specs, *kv_specs), mesh_axis.spec(1))(call, *kv)
 
 
 def on_every_device(function: Callable[..., Any], *args: Any) -> Any:
@@ -48,20 +51,20 @@ def on_every_device(function: Callable[..., Any], *args: Any) -> Any:
     run = functools.partial(as_on_one_device, function)
     if mesh is None:
         return run(*args)
-    return Split(mesh, mesh.explicit_axes[0]).map(run, P(), P())(*args)
+    return MeshAxis(mesh, mesh.explicit_axes[0]).map(run, P(), P())(*args)
 
 
 def shard_shapes(call: Call) -> Call:
     """What a backend will be given, for asking whether it can serve it."""
-    if (split := call.cache._split) is None:
+    if (mesh_axis := call.cache.storage.mesh_axis) is None:
         return call
 
     def shard(x: Any, dim: int) -> Any:
-        shape = (*x.shape[:dim], x.shape[dim] // split.in_view, *x.shape[dim + 1 :])
+        shape = (*x.shape[:dim], x.shape[dim] // mesh_axis.in_view, *x.shape[dim + 1 :])
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
     arrays = {name: shard(getattr(call, name), dim) for name, dim in _head_dims(call).items()}
-    return dataclasses.replace(call, cache=part_shapes(call.cache), **arrays)
+    return dataclasses.replace(call, cache=KVCache(abstract_shard(call.cache.storage)), **arrays)
 
 
 def _head_dims(call: Call) -> dict[str, int]:
@@ -70,10 +73,10 @@ def _head_dims(call: Call) -> dict[str, int]:
     return dims if call.bias is None or call.bias.shape[1] == 1 else dims | {"bias": 1}
 
 
-def _local(call: Call, split: Split) -> Call:
-    call = dataclasses.replace(call, cache=call.cache and own_part(call.cache))
+def _local(call: Call, mesh_axis: MeshAxis) -> Call:
+    call = dataclasses.replace(call, cache=call.cache and KVCache(local_shard(call.cache.storage)))
     if call.score_mod is call.mask_mod is None or call.head_ids is not None:
         return call
     heads = call.q.shape[1]
-    first = lax.axis_index(split.axis) * heads
+    first = lax.axis_index(mesh_axis.name) * heads
     return dataclasses.replace(call, head_ids=first + jnp.arange(heads, dtype=jnp.int32))

@@ -44,9 +44,9 @@ def find_target(*operands: Any) -> Target:
 def target_of(cache: KVCache, *operands: Any) -> Target:
     """For an operation on a cache. One that has a mesh runs on each device alone."""
     target = find_target(*operands, cache)
-    if cache._split is None:
+    if cache.storage.mesh_axis is None:
         return target
-    return dataclasses.replace(target, partitioned=False, devices=cache._split.mesh.size)
+    return dataclasses.replace(target, partitioned=False, devices=cache.storage.mesh_axis.mesh.size)
 
 
 def _is_committed(x: Any) -> bool:

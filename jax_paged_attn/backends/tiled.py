@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jax_paged_attn import _checks
-from jax_paged_attn._limits import MAX_BLOCK
-from jax_paged_attn.backends.base import Backend, Result
 from jax_paged_attn.backends.call import OPTIONS, Call
+from jax_paged_attn.backends.interface import Backend, Result
+from jax_paged_attn.cache import KVCache
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_BLOCK
 from pallas_kernels.pages import ClampedPages, Pages, round_up
 from pallas_kernels.softmax import Attended, merge
 from pallas_kernels.tiles import Sequences
@@ -37,10 +38,10 @@ class TiledBackend(Backend):
     batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        _checks.flag("batch_invariant", self.batch_invariant)
+        checks.flag("batch_invariant", self.batch_invariant)
         for name in "block_q", "block_kv":
             if getattr(self, name) is not None:
-                _checks.integer(name, getattr(self, name), maximum=MAX_BLOCK)
+                checks.integer(name, getattr(self, name), maximum=MAX_BLOCK)
 
     @abc.abstractmethod
     def _decode_kernel(
@@ -75,15 +76,15 @@ class TiledBackend(Backend):
         return call.prefix_len is not None and not self.batch_invariant
 
     def extend(self, call: Call) -> Result:
-        _checks.instance("call", call, Call)
+        checks.instance("call", call, Call)
         return self._attend(call, "extend")
 
     def decode(self, call: Call) -> Result:
-        _checks.instance("call", call, Call)
+        checks.instance("call", call, Call)
         return self._attend(call, "decode")
 
     def mixed(self, call: Call) -> Result:
-        _checks.instance("call", call, Call)
+        checks.instance("call", call, Call)
         return self._attend(call, "mixed")
 
     def _attend(self, call: Call, mode: str) -> Result:
@@ -93,12 +94,12 @@ class TiledBackend(Backend):
         if self._shares_prefix(call):
             out, lse = self._around_prefix(call, mode, seqs, variant)
         else:
-            out, lse = self._split(call, mode, seqs, variant)
+            out, lse = self._route(call, mode, seqs, variant)
         if lse is not None and call.sinks is not None:  # Padding has no sink.
             lse = jnp.where(call.batch.token_mask[:, None], lse, -jnp.inf)
         return out, lse
 
-    def _split(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+    def _route(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
         kernels, pages, shape = self._kernels(call, mode), self._pages(call), call.q.shape[:2]
         long = seqs.q_len > 1
         if "prefill" in kernels:
@@ -140,7 +141,7 @@ class TiledBackend(Backend):
         shared = self._prefill(partial, pages, jax.tree.map(jnp.ravel, whole), any_row)
 
         rest = seqs._replace(kv_start=jnp.full_like(seqs.kv_len, length))
-        own = self._split(partial, mode, rest, dataclasses.replace(variant, skips_prefix=True))
+        own = self._route(partial, mode, rest, dataclasses.replace(variant, skips_prefix=True))
         out, lse = merge(*jax.tree.map(lambda *x: jnp.stack(x), shared, own))
         return Attended(out.astype(call.result_dtype), lse)
 
@@ -152,18 +153,20 @@ def _under_one_scale(call: Call) -> Call:
         return call
     ones = jnp.ones_like(cache.v_scale if cache.k_scale is None else cache.k_scale)  # type: ignore[arg-type]
     larger = jnp.maximum(*(ones if x is None else x for x in (cache.k_scale, cache.v_scale)))
-    rope, latent = (1.0 if x is None else x for x in cache._scales(call.layer))
+    rope, latent = (1.0 if x is None else x for x in cache.storage.scales(call.layer))
     own = jnp.where(jnp.arange(call.q.shape[-1]) < cache.v_head_dim, latent, rope)
     q = (call.q * (own / jnp.maximum(latent, rope))).astype(call.q.dtype)
-    return dataclasses.replace(call, q=q, cache=dataclasses.replace(cache, k_scale=larger))
+    cache = KVCache(dataclasses.replace(cache.storage, k_scale=larger))
+    return dataclasses.replace(call, q=q, cache=cache)
 
 
 def _with_rope_padded(call: Call, width: int) -> Call:
     """The pool already has zeros after each rotated key, so only the queries grow."""
-    form = call.cache._format
+    form = call.cache.storage.format
     padded = dataclasses.replace(form, head_dim=round_up(form.head_dim, width))
     q = jnp.pad(call.q, ((0, 0), (0, 0), (0, padded.q_dim - form.q_dim)))
-    return dataclasses.replace(call, q=q, cache=dataclasses.replace(call.cache, _format=padded))
+    cache = KVCache(dataclasses.replace(call.cache.storage, format=padded))
+    return dataclasses.replace(call, q=q, cache=cache)
 
 
 def _partial(call: Call) -> Call:
@@ -181,12 +184,12 @@ def pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
         return flat_pages_of(call, only_seq)
     cache, table = call.cache, call.page_table
     return ClampedPages(
-        cache._k,
-        cache._v,
+        cache.storage.k,
+        cache.storage.v,
         table,
         table.shape[1],
-        cache._format,
-        first_page=cache._read_ids(jnp.int32(0), call.layer),
+        cache.storage.format,
+        first_page=cache.storage.pool_pages(jnp.int32(0), call.layer),
         num_pages=cache.num_pages,
         only_seq=only_seq,
     )
@@ -198,8 +201,17 @@ def flat_pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
         call.cache,
         call.page_table if only_seq is None else call.page_table[only_seq][None],
     )
-    ids = cache._read_ids(table[:, 0] if call.consecutive_pages else table, call.layer).ravel()
-    return Pages(cache._k, cache._v, ids, table.shape[1], cache._format, call.consecutive_pages)
+    ids = cache.storage.pool_pages(
+        table[:, 0] if call.consecutive_pages else table, call.layer
+    ).ravel()
+    return Pages(
+        cache.storage.k,
+        cache.storage.v,
+        ids,
+        table.shape[1],
+        cache.storage.format,
+        call.consecutive_pages,
+    )
 
 
 def sequences_of(call: Call) -> Sequences:
@@ -212,7 +224,9 @@ def sequences_of(call: Call) -> Sequences:
 
 def variant_of(call: Call) -> Variant:
     group = call.q.shape[1] // call.cache.num_kv_heads
-    k_scale, v_scale = jax.tree.map(lambda x: jnp.repeat(x, group), call.cache._scales(call.layer))
+    k_scale, v_scale = jax.tree.map(
+        lambda x: jnp.repeat(x, group), call.cache.storage.scales(call.layer)
+    )
     per_score = PerScore(call.bias, None if call.mask is None else call.mask[:, None])
     return Variant(
         call.scale,

@@ -10,7 +10,7 @@ from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import Variant
 from pallas_kernels.xla import forward, sparse
-from pallas_kernels.xla.block import Config
+from pallas_kernels.xla.block import XLAConfig
 
 _INVARIANT_ROWS = 32
 _CPU_GATHER, _ACCELERATOR_GATHER = 1 << 11, 1 << 16  # Latents in one trip, under `indices`.
@@ -27,7 +27,7 @@ class XLA(TiledBackend):
 
     name: ClassVar[str] = "xla"
 
-    def _config(self, call: Call, *, decode: bool) -> Config:
+    def _config(self, call: Call, *, decode: bool) -> XLAConfig:
         on_cpu, page_size = call.target.platform == "cpu", call.cache.page_size
         rows, keys, decode_keys, width = (128, 256, 128, 4) if on_cpu else (512, 1024, 256, 32)
         pages = max((self.block_kv or (decode_keys if decode else keys)) // page_size, 1)
@@ -38,11 +38,11 @@ class XLA(TiledBackend):
                 min(self.block_q or rows, len(call.q)),
                 min(pages, call.page_table.shape[1]),
             )
-        return Config(rows, pages * page_size, call.precision, call.result_dtype, width, on_cpu)
+        return XLAConfig(rows, pages * page_size, call.precision, call.result_dtype, width, on_cpu)
 
-    def _split(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+    def _route(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
         if call.indices is None:
-            return super()._split(call, mode, seqs, variant)
+            return super()._route(call, mode, seqs, variant)
         config = self._config(call, decode=True)
         on_cpu, top_k = call.target.platform == "cpu", call.indices.shape[1]
         rows = max((_CPU_GATHER if on_cpu else _ACCELERATOR_GATHER) // top_k, 1)

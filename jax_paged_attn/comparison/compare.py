@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.reference import Reference
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache import KVCache, pools
 from jax_paged_attn.comparison import tolerances
 from jax_paged_attn.comparison.data import SCORE_SPREAD, Junk, Lengths, Operands, random_operands
 from jax_paged_attn.ops.dispatch import infer
@@ -63,7 +63,7 @@ def compare(
 
 
 def tolerance_for(call: Call) -> tolerances.Tolerance:
-    dtypes = [call.q.dtype, call.cache._format.matmul_dtype(call.q.dtype)]
+    dtypes = [call.q.dtype, call.cache.storage.format.matmul_dtype(call.q.dtype)]
     if call.out_dtype is not None and call.out_dtype.itemsize > 1:
         dtypes.append(call.out_dtype)
     if dtypes[1] == jnp.float32 and call.precision != lax.Precision.HIGHEST:
@@ -100,8 +100,8 @@ def _write_and_attend(
 ) -> Any:
     if call.layer is not None:  # The other layer has the same pages in another order.
         pages = jax.tree.map(lambda x: jnp.stack([x[::-1], x]), pages)
-    filled = KVCache._copy_of(*pages, latent=bool(call.latent))
-    cache = call.cache._with_pools((filled._k, filled._v))
+    filled = pools.from_pages(*pages, latent=bool(call.latent))
+    cache = KVCache(call.cache.storage.with_pools(filled.pools))
     cache = write_kv(cache, *new_kv, call.batch, call.layer, writer)
     return infer(backend, dataclasses.replace(call, q=call.q.astype(q_dtype), cache=cache))
 
@@ -165,5 +165,5 @@ def _one_head(call: Call, head: int) -> Call:
 
 @jax.jit
 def _reference(call: Call, k: jax.Array, v: jax.Array) -> Any:
-    cache = KVCache._copy_of(k[:, None, None], v[:, None, None])
+    cache = KVCache(pools.from_pages(k[:, None, None], v[:, None, None]))
     return Reference().extend(dataclasses.replace(call, cache=cache))

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_paged_attn.backends.call import Call
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
 from pallas_kernels.pages import Pair, round_up
 
 Lengths = Sequence[tuple[int, int]]  # A `(q_len, kv_len)` for each sequence.
@@ -39,7 +40,7 @@ class Operands(NamedTuple):
 
 def random_operands(call: Call, lengths: Lengths, junk: Junk, q_dtype: Any = None) -> Operands:
     """`call` is one device's, and its arrays are only shapes. `q_dtype` may have 8 bits."""
-    rng, form = np.random.default_rng(0), call.cache._format
+    rng, form = np.random.default_rng(0), call.cache.storage.format
     shared = _shared_keys(lengths, form.page_size) if call.prefix_len is not None else 0
     table, num_pages = _page_table(rng, call, lengths, shared, junk)
     q_lens, kv_lens = np.array(lengths).T
@@ -147,11 +148,11 @@ def _cache_scales(call: Call) -> Pair:
 
 def _without_pools(call: Call, scales: Pair) -> Any:
     """A stacked cache gets two layers, of which the second is used."""
-    cache = call.cache._with_pools((None, None))
-    if cache.num_layers is not None:
-        cache = dataclasses.replace(cache, num_layers=2)
+    storage = call.cache.storage.with_pools((None, None))
+    if storage.num_layers is not None:
+        storage = dataclasses.replace(storage, num_layers=2)
         scales = jax.tree.map(lambda x: np.stack([3 * x, x]), scales)
-    return dataclasses.replace(cache, k_scale=scales[0], v_scale=scales[1])
+    return KVCache(dataclasses.replace(storage, k_scale=scales[0], v_scale=scales[1]))
 
 
 def _option_arrays(

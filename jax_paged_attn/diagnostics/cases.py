@@ -11,9 +11,8 @@ from jax.typing import DTypeLike
 
 from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.batch import Batch, Mode
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.comparison.data import Lengths
-from jax_paged_attn.latent_cache import LatentCache
 from pallas_kernels.variant import At
 
 DROPOUT_RATE = 0.25
@@ -63,7 +62,9 @@ class Case:
         """With shapes for its arrays."""
         s = self.shapes
         cache, batch = jax.eval_shape(self._cache), jax.eval_shape(self._batch)
-        q: Any = jax.ShapeDtypeStruct((s.max_tokens, s.q_heads, cache._format.q_dim), s.dtype)
+        q: Any = jax.ShapeDtypeStruct(
+            (s.max_tokens, s.q_heads, cache.storage.format.q_dim), s.dtype
+        )
         per_head, size = np.ones(s.q_heads, np.float32), (s.max_tokens, s.max_kv_len)
         keywords: dict[str, dict[str, Any]] = {
             "local_window_size": {"local_window_size": (150, 20)},
@@ -100,7 +101,8 @@ class Case:
             **dict.fromkeys(["k_scale", "v_scale"], 1.0 if self.cache_dtype else None),
         }
         if "latent" in self.options:
-            return LatentCache.create(latent_dim=s.v_head_dim, rope_dim=s.head_dim, **common)._pages
+            latents = LatentCache.create(latent_dim=s.v_head_dim, rope_dim=s.head_dim, **common)
+            return KVCache(latents.storage)
         return KVCache.create(
             num_kv_heads=s.kv_heads, head_dim=s.head_dim, v_head_dim=s.v_head_dim, **common
         )

@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.selection import (
     BY_NAME,
     KERNELS_FOR,
@@ -17,6 +16,7 @@ from jax_paged_attn.backends.selection import (
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.backends.tiled import TiledBackend
 from jax_paged_attn.backends.xla import XLA
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.comparison.compare import compare
 from jax_paged_attn.comparison.data import ANY_JUNK
 from jax_paged_attn.diagnostics.cases import CASES, COMBINED_CASES, Case

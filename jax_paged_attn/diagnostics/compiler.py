@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
-from jax_paged_attn import _compat
 from jax_paged_attn.backends.selection import KERNELS_FOR, explain
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.common import compat
 from jax_paged_attn.diagnostics import chips
 from jax_paged_attn.diagnostics.report import RESULT_PREFIX, CompileReport, KernelReport
 from jax_paged_attn.ops.attention import paged_attention
@@ -53,7 +53,7 @@ def report(r: SimpleNamespace) -> CompileReport:
     fallback = refusals[kernels.name] if kernels and not r.implementation else None
 
     step, on_gpu = jax.jit(layer, donate_argnums=0), backend == "mosaic_gpu"
-    watching: Any = _compat.gpu_launches() if on_gpu else contextlib.nullcontext([])
+    watching: Any = compat.gpu_launches() if on_gpu else contextlib.nullcontext([])
     try:
         with watching as launches:
             compiled = chips.compile_for(r.target, step, *small)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax_paged_attn import _checks
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.common import checks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,7 +28,7 @@ def matplotlib(module: str) -> Any:
 def axes_or_new(ax: "Axes | None", width: float, height: float) -> "Axes":
     if ax is None:
         return matplotlib("pyplot").subplots(figsize=(width, height), layout="constrained")[1]
-    _checks.instance("ax", ax, matplotlib("axes").Axes)
+    checks.instance("ax", ax, matplotlib("axes").Axes)
     return ax
 
 
@@ -59,7 +59,7 @@ def row_labels(ax: "Axes", rows: Any, labels: list[str]) -> None:
 
 def lengths(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """`q_lens` and `kv_lens`, on the host."""
-    _checks.instance("batch", batch, Batch)
-    if not _checks.is_concrete(batch):
+    checks.instance("batch", batch, Batch)
+    if not checks.is_concrete(batch):
         raise TypeError("batch is traced, and a plot needs its values: draw it outside jit")
     return np.diff(np.asarray(batch.cu_q_lens)), np.asarray(batch.kv_lens)

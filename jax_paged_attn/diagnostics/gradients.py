@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.reference import Reference
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.comparison.compare import tolerance_for, worst_error

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn import _checks
-from jax_paged_attn._limits import MAX_HEADS, MAX_PLOTTED_WEIGHTS
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_HEADS, MAX_PLOTTED_WEIGHTS
 from jax_paged_attn.diagnostics import drawing
 from jax_paged_attn.ops.ragged import attention_weights
 
@@ -60,7 +60,7 @@ def plot_mask(batch: Batch, *, head: int = 0, ax: "Axes | None" = None, **option
 
 def _weights(batch: Batch, longest: int, head: int, options: dict[str, Any]) -> np.ndarray:
     """From the reference, so that no rule is spelled out again. All share one page of zeros."""
-    head = _checks.integer("head", head, minimum=0, maximum=MAX_HEADS - 1)
+    head = checks.integer("head", head, minimum=0, maximum=MAX_HEADS - 1)
     if head >= (heads := _num_heads(options) or head + 1):
         raise ValueError(f"head is {head}, but the options are for heads 0 to {heads - 1}")
     size = max(longest, 1)
@@ -79,6 +79,6 @@ def _num_heads(options: dict[str, Any]) -> int | None:
     """None if no option says."""
     for name in _PER_HEAD:
         if options.get(name) is not None:
-            return _checks.real_array(name, options[name]).size
+            return checks.real_array(name, options[name]).size
     shape = getattr(options.get("bias"), "shape", ())
     return shape[1] if len(shape) == 3 and shape[1] > 1 else None

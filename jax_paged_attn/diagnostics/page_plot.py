@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jax_paged_attn import _checks
-from jax_paged_attn._limits import MAX_PLOTTED_PAGES
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_PLOTTED_PAGES
 from jax_paged_attn.diagnostics import drawing
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def plot_page_table(
     """
     entries = _entries(batch)
     needed = max(entry.page for entry in entries) + 1
-    pages = needed if num_pages is None else _checks.integer("num_pages", num_pages)
+    pages = needed if num_pages is None else checks.integer("num_pages", num_pages)
     if pages < needed:
         raise ValueError(f"num_pages is {pages}, but the batch uses page {needed - 1}")
     _check_drawable("num_pages is", pages)

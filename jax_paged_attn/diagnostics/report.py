@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_paged_attn import _checks, _limits
-from jax_paged_attn._units import in_units
 from jax_paged_attn.backends.selection import named_backend
+from jax_paged_attn.common import checks, limits
+from jax_paged_attn.common.units import in_units
 from jax_paged_attn.diagnostics import chips
 
 RESULT_PREFIX = "report: "
 _LARGEST = {
-    **dict.fromkeys(["num_heads", "num_kv_heads"], _limits.MAX_HEADS),
-    **dict.fromkeys(["head_dim", "v_head_dim"], _limits.MAX_HEAD_DIM),
-    **dict.fromkeys(["page_size", "max_kv_len"], _limits.MAX_KV_LEN),
-    "max_tokens": _limits.MAX_TOKENS,
-    "max_seqs": _limits.MAX_SEQS,
+    **dict.fromkeys(["num_heads", "num_kv_heads"], limits.MAX_HEADS),
+    **dict.fromkeys(["head_dim", "v_head_dim"], limits.MAX_HEAD_DIM),
+    **dict.fromkeys(["page_size", "max_kv_len"], limits.MAX_KV_LEN),
+    "max_tokens": limits.MAX_TOKENS,
+    "max_seqs": limits.MAX_SEQS,
 }
 
 
@@ -97,10 +97,10 @@ def compile_report(
     Raises:
         ImportError: The chip's compiler is not installed.
     """
-    _checks.one_of("target", target, chips.CHIPS)
-    _checks.one_of("mode", mode, ("mixed", "decode", "extend"))
+    checks.one_of("target", target, chips.CHIPS)
+    checks.one_of("mode", mode, ("mixed", "decode", "extend"))
     if implementation is not None:
-        _checks.instance("implementation", implementation, str)
+        checks.instance("implementation", implementation, str)
         named_backend(implementation)
     sizes = {
         "num_heads": num_heads,
@@ -113,14 +113,14 @@ def compile_report(
         "max_kv_len": max_kv_len,
     }
     request: dict[str, Any] = {
-        name: _checks.integer(name, size, maximum=_LARGEST[name]) for name, size in sizes.items()
+        name: checks.integer(name, size, maximum=_LARGEST[name]) for name, size in sizes.items()
     }
-    _limits.check_table(max_seqs, -(-max_kv_len // request["page_size"]))
+    limits.check_table(max_seqs, -(-max_kv_len // request["page_size"]))
     if num_heads % num_kv_heads:
         raise ValueError(f"num_heads {num_heads} is no multiple of num_kv_heads {num_kv_heads}")
     request |= {"target": target, "mode": mode, "implementation": implementation}
-    request["dtype"] = _checks.float_dtype("dtype", dtype).name
-    request["cache_dtype"] = _checks.stored_dtype(
+    request["dtype"] = checks.float_dtype("dtype", dtype).name
+    request["cache_dtype"] = checks.stored_dtype(
         "cache_dtype", dtype if cache_dtype is None else cache_dtype
     ).name
     if missing := chips.missing_compiler(target):

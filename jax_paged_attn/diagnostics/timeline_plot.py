@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.diagnostics import drawing
 from jax_paged_attn.diagnostics.recording import StepRecord
 
@@ -28,9 +28,9 @@ def plot_timeline(steps: Sequence[StepRecord]) -> tuple["Axes", "Axes", "Axes"]:
     Returns:
         Its three axes: what each request did, the tokens in each batch, and the pool's pages.
     """
-    _checks.instance("steps", steps, Sequence)
+    checks.instance("steps", steps, Sequence)
     for step in steps:
-        _checks.instance("each of steps", step, StepRecord)
+        checks.instance("each of steps", step, StepRecord)
     if not steps:
         raise ValueError("steps is empty: run the engine inside `with record_steps(engine)`")
     rows = sorted({(r.request_id, r.continuation) for step in steps for r in step.requests})

@@ -10,11 +10,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_paged_attn import _checks
-from jax_paged_attn._split import Split
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.backends.target import find_target
+from jax_paged_attn.common import checks
 from jax_paged_attn.models import files, hub
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.decoder import Decoder
@@ -23,6 +22,7 @@ from jax_paged_attn.models.names import tensors_of
 from jax_paged_attn.models.tensors import Joined, Stored, same_values
 from jax_paged_attn.nn.parallel import placements
 from jax_paged_attn.nn.placement import Placement
+from jax_paged_attn.sharding.axis import MeshAxis
 
 
 def from_pretrained(
@@ -55,7 +55,7 @@ def from_pretrained(
     # The config and the mesh are checked before the large download.
     model = abstract_model(name_or_folder, *options, head_axis=head_axis, revision=revision)
     folder = files.fetch_weights(name_or_folder, revision)
-    is_gemma, split = model.config.post_norms, Split.of(mesh, head_axis)
+    is_gemma, mesh_axis = model.config.post_norms, MeshAxis.of(mesh, head_axis)
     if is_gemma and model.dtype == jnp.float16:
         warnings.warn(
             "Gemma 3's activations can overflow float16, and then its logits are NaN; "
@@ -67,7 +67,7 @@ def from_pretrained(
     params = dict(nnx.to_flat_state(state))
     stored = tensors_of(list(params), _open_tensors(folder), model.config)
     for (path, param), tensors in zip(params.items(), stored, strict=True):
-        placement = split and placed.get(path, Placement(split, param.shape))
+        placement = mesh_axis and placed.get(path, Placement(mesh_axis, param.shape))
         shape = placement.plain_shape if placement else param.shape
         value: Any = Joined(tensors, shape, param.dtype, transposed=path[-1] == "kernel")
         if is_gemma and path[-1] == "scale":  # It stores what a norm adds to 1.
@@ -89,14 +89,14 @@ def abstract_model(
     revision: str | None = None,
 ) -> Decoder:
     """What `from_pretrained` gives, with shapes in place of weights. Only the config is read."""
-    backend, _ = named_backend(implementation), Split.of(mesh, head_axis)
+    backend, _ = named_backend(implementation), MeshAxis.of(mesh, head_axis)
     if isinstance(mesh, jax.sharding.AbstractMesh):
         raise TypeError("mesh must have devices to load onto, but it is an AbstractMesh")
     if dtype is None:
         platform = find_target().platform if mesh is None else mesh.devices.flat[0].platform
         plain_cpu = platform == "cpu" and not isinstance(backend, PallasBackend)
         dtype = jnp.float32 if plain_cpu else jnp.bfloat16
-    dtype = _checks.float_dtype("dtype", dtype)
+    dtype = checks.float_dtype("dtype", dtype)
     config = read_config(name_or_folder, revision=revision)
     options: Any = {"implementation": backend, "mesh": mesh, "head_axis": head_axis}
     return nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0), **options))

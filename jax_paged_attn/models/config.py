@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.nn.arguments import switch
 
 MAX_LAYERS = 4096
@@ -57,21 +57,21 @@ class DecoderConfig:
 
         check(_size, *_SIZES)
         check(_size, "max_position_embeddings", optional=True)
-        check(lambda name, n: _checks.integer(name, n, maximum=MAX_LAYERS), "num_layers")
+        check(lambda name, n: checks.integer(name, n, maximum=MAX_LAYERS), "num_layers")
         check(switch, *_FLAGS)
         check(_epsilon, "norm_epsilon")
-        check(_checks.positive_number, *_NUMBERS, optional=True)
+        check(checks.positive_number, *_NUMBERS, optional=True)
         check(self._frequencies, "rope_frequencies", "window_rope_frequencies", optional=True)
         check(self._windows, "sliding_windows", optional=True)
-        _checks.one_of("activation", self.activation, ("silu", "gelu"))
+        checks.one_of("activation", self.activation, ("silu", "gelu"))
         if self.num_heads % self.num_kv_heads:
             raise ValueError(
                 f"num_kv_heads {self.num_kv_heads} must divide num_heads {self.num_heads}"
             )
 
     def _frequencies(self, name: str, given: Any) -> tuple[float, ...]:
-        speeds = _checks.real_array(name, given)
-        _checks.float_array(name, speeds, pairs=self.head_dim // 2)
+        speeds = checks.real_array(name, given)
+        checks.float_array(name, speeds, pairs=self.head_dim // 2)
         if not np.isfinite(speeds).all():
             raise ValueError(f"{name} must be finite, but holds {speeds[~np.isfinite(speeds)][0]}")
         return tuple(map(float, given))
@@ -94,9 +94,9 @@ class DecoderConfig:
 
 
 def _size(name: str, value: Any) -> int:
-    return _checks.integer(name, value, maximum=_checks.INT32_MAX)
+    return checks.integer(name, value, maximum=checks.INT32_MAX)
 
 
 def _epsilon(name: str, value: Any) -> float:
     is_zero = isinstance(value, numbers.Real) and value is not False and value == 0
-    return 0.0 if is_zero else _checks.positive_number(name, value)
+    return 0.0 if is_zero else checks.positive_number(name, value)

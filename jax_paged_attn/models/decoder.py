@@ -10,12 +10,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_paged_attn import _checks, _limits
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._split import Mesh, Split, cache_mesh
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
+from jax_paged_attn.common import checks, limits
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.nn.arguments import check_matrices, check_rngs
 from jax_paged_attn.nn.attention import PagedAttention
@@ -31,6 +30,7 @@ from jax_paged_attn.nn.linear import (
 )
 from jax_paged_attn.nn.parallel import SplitEmbed, replicate_the_rest
 from jax_paged_attn.nn.placement import Part
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis, cache_mesh
 
 
 def _norm(
@@ -55,8 +55,8 @@ def _with_embeds(x: jax.Array, embeds: jax.Array | None, mask: jax.Array | None)
         if mask is not None:
             raise ValueError("embed_mask chooses rows of embeds, but embeds is None")
         return x
-    _checks.float_array("embeds", embeds, tokens=len(x), hidden=x.shape[1])
-    chosen = np.ones(len(x), bool) if mask is None else _checks.bool_array("embed_mask", mask, 1)
+    checks.float_array("embeds", embeds, tokens=len(x), hidden=x.shape[1])
+    chosen = np.ones(len(x), bool) if mask is None else checks.bool_array("embed_mask", mask, 1)
     if len(chosen) != len(x):
         raise ValueError(f"embed_mask has {len(chosen)} rows, but the batch has {len(x)}")
     return jnp.where(chosen[:, None], embeds.astype(x.dtype), x)
@@ -68,14 +68,14 @@ def _check_size(config: DecoderConfig, dtype: jnp.dtype) -> None:
     tables = config.vocab_size * (1 if config.tie_embeddings else 2)
     layer = 3 * inner + 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
     weights = hidden * (tables + config.num_layers * layer)
-    _limits.check_fits("the model's weights", weights * dtype.itemsize)
+    limits.check_fits("the model's weights", weights * dtype.itemsize)
 
 
 def _check_caches(caches: Any, layers: int) -> None:
     if not isinstance(caches, Sequence):
         raise TypeError(f"caches must be the list from init_caches, got {type(caches).__name__}")
     for i, cache in enumerate(caches):
-        _checks.instance(f"caches[{i}]", cache, KVCache)
+        checks.instance(f"caches[{i}]", cache, KVCache)
     if len(caches) != layers:
         raise ValueError(f"caches has {len(caches)} entries for {layers} layers")
 
@@ -87,7 +87,7 @@ class _Block(nnx.Module):
         window: int | None,
         dtype: DTypeLike,
         implementation: Implementation,
-        split: Split | None,
+        mesh_axis: MeshAxis | None,
         rngs: nnx.Rngs,
     ) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
@@ -108,17 +108,17 @@ class _Block(nnx.Module):
             param_dtype=dtype,
             implementation=implementation,
             rngs=rngs,
-            **cache_mesh(split, None, None),
+            **cache_mesh(mesh_axis, None, None),
         )
         if config.qk_norm and config.float32_norms:
             self.attention.q_norm = _norm(config, dtype, rngs, config.head_dim)
             self.attention.k_norm = _norm(config, dtype, rngs, config.head_dim)
         self.mlp_norm = _norm(config, dtype, rngs)
         gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, dtype, rngs)
-        self._split, self._parts = split, (Part(inner, 1),) * 2
-        self.gate_up = split_columns(gate_up, split, self._parts)
+        self._mesh_axis, self._parts = mesh_axis, (Part(inner, 1),) * 2
+        self.gate_up = split_columns(gate_up, mesh_axis, self._parts)
         self.down = split_rows(
-            projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs), split
+            projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs), mesh_axis
         )
         self.activation = jax.nn.gelu if config.activation == "gelu" else jax.nn.silu
         self.attention_out_norm = _norm(config, dtype, rngs) if config.post_norms else None
@@ -130,8 +130,8 @@ class _Block(nnx.Module):
 
         attended, cache = self.attention(self.attention_norm(x), cache, batch, **options)
         x = add(x, attended, self.attention_out_norm)
-        gate, up = project("gate_up", self.gate_up, self.mlp_norm(x), self._parts, self._split)
-        change = project_out(self.down, self.activation(gate) * up, self._split)
+        gate, up = project("gate_up", self.gate_up, self.mlp_norm(x), self._parts, self._mesh_axis)
+        change = project_out(self.down, self.activation(gate) * up, self._mesh_axis)
         return add(x, change, self.mlp_out_norm), cache
 
 
@@ -153,30 +153,30 @@ class Decoder(nnx.Module):
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> None:
-        _checks.instance("config", config, DecoderConfig)
+        checks.instance("config", config, DecoderConfig)
         check_rngs(rngs)
         self.config = config
-        self.dtype = dtype = _checks.float_dtype("dtype", dtype)
+        self.dtype = dtype = checks.float_dtype("dtype", dtype)
         _check_size(config, self.dtype)
-        split = Split.of(mesh, head_axis)
-        if split is not None:
-            split.check(**config._split_sizes)
+        mesh_axis = MeshAxis.of(mesh, head_axis)
+        if mesh_axis is not None:
+            mesh_axis.check(**config._split_sizes)
 
         def table() -> nnx.Embed | SplitEmbed:
             embed = nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs)
-            divides = split is not None and not config.vocab_size % split.size
-            return SplitEmbed(embed, split) if split and divides else embed
+            divides = mesh_axis is not None and not config.vocab_size % mesh_axis.size
+            return SplitEmbed(embed, mesh_axis) if mesh_axis and divides else embed
 
         self.embed = table()
         windows = config.sliding_windows or (None,) * config.num_layers
         self.layers = nnx.List(
-            [_Block(config, w, dtype, implementation, split, rngs) for w in windows]
+            [_Block(config, w, dtype, implementation, mesh_axis, rngs) for w in windows]
         )
         self.norm = _norm(config, dtype, rngs)
         # As data even if None, so that a tied model can be given a head of its own.
         self.unembed = nnx.data(None if config.tie_embeddings else table())
-        if split is not None:
-            replicate_the_rest(self, split)
+        if mesh_axis is not None:
+            replicate_the_rest(self, mesh_axis)
 
     @property
     def sliding_window(self) -> int | None:
@@ -202,7 +202,7 @@ class Decoder(nnx.Module):
         """
         sizes = self.config.num_kv_heads, len(self.layers)
         k, v = (
-            [None] * len(self.layers) if scale is None else _checks.scales(name, scale, *sizes)
+            [None] * len(self.layers) if scale is None else checks.scales(name, scale, *sizes)
             for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
         )
         return [
@@ -236,13 +236,13 @@ class Decoder(nnx.Module):
         Without `embed_mask`, all rows do. `mask` is `paged_attention`'s, for every layer.
         With `caches=None` there is no cache, and there are gradients.
         """
-        _checks.instance("batch", batch, Batch)
-        ids = _checks.int_array("token_ids", token_ids, 1)
+        checks.instance("batch", batch, Batch)
+        ids = checks.int_array("token_ids", token_ids, 1)
         if len(ids) != batch.max_tokens:
             raise ValueError(f"token_ids has {len(ids)} rows, but the batch has {batch.max_tokens}")
-        if _checks.is_concrete(ids, batch):
+        if checks.is_concrete(ids, batch):
             real = ids[: np.asarray(batch.cu_q_lens)[-1]]
-            _checks.below("token_ids", real, self.config.vocab_size, "the model's tokens")
+            checks.below("token_ids", real, self.config.vocab_size, "the model's tokens")
         if caches is not None:
             _check_caches(caches, len(self.layers))
         x = self.embed(ids)
@@ -261,7 +261,7 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Float[Array, "*B hidden"]) -> Float[Array, "*B vocab"]:
         """In float32. On a mesh they are split as the vocabulary is."""
         leading = {f"axis{i}": None for i in range(getattr(hidden, "ndim", 1) - 1)}
-        _checks.float_array("hidden", hidden, **leading, hidden_size=self.config.hidden_size)
+        checks.float_array("hidden", hidden, **leading, hidden_size=self.config.hidden_size)
         tied = self.unembed is None
         name, head = ("embed", self.embed) if tied else ("unembed", self.unembed)
         logits = vocabulary_logits(name, head, hidden, matmul_precision(self.dtype), tied=tied)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.models import hub
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.rope import context_length, scaled_rope
@@ -112,7 +112,7 @@ def _gemma(config: Mapping[str, Any]) -> DecoderConfig:
     _check_settings(ropes[_SLIDING], _SUPPORTED)
     common = _common(config, ropes[_FULL])
     local = scaled_rope(common.head_dim, ropes[_SLIDING], common.max_position_embeddings)
-    scalar = _checks.positive_number("query_pre_attn_scalar", config["query_pre_attn_scalar"])
+    scalar = checks.positive_number("query_pre_attn_scalar", config["query_pre_attn_scalar"])
     return dataclasses.replace(
         common,
         qkv_bias=bool(config["attention_bias"]),
@@ -131,8 +131,8 @@ def _gemma(config: Mapping[str, Any]) -> DecoderConfig:
 def _common(config: Mapping[str, Any], rope: Mapping[str, Any]) -> DecoderConfig:
     for settings in config, rope:
         _check_settings(settings, _SUPPORTED)
-    heads = _checks.integer("num_attention_heads", config["num_attention_heads"])
-    head_dim = _checks.integer("head_dim", config.get("head_dim") or config["hidden_size"] // heads)
+    heads = checks.integer("num_attention_heads", config["num_attention_heads"])
+    head_dim = checks.integer("head_dim", config.get("head_dim") or config["hidden_size"] // heads)
     scaled = scaled_rope(head_dim, rope, config["max_position_embeddings"])
     return DecoderConfig(
         vocab_size=config["vocab_size"],

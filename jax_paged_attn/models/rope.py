@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.nn.yarn import Rope
 from jax_paged_attn.ops.rope import rope_frequencies
 
@@ -36,7 +36,7 @@ def context_length(rope: Mapping[str, Any], positions: int) -> int:
 
 
 def _number(rope: Mapping[str, Any], name: str) -> float:
-    return _checks.positive_number(f"RoPE's {name}", rope.get(name))
+    return checks.positive_number(f"RoPE's {name}", rope.get(name))
 
 
 def _llama3(plain: np.ndarray, rope: Mapping[str, Any]) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.models import hub
 
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
@@ -44,4 +44,4 @@ def read_eos_token_ids(
     configs = [hub.read_json(folder / name) for name in names if (folder / name).exists()]
     configs += [config.get("text_config") or {} for config in configs]
     listed = [*(config.get("eos_token_id") for config in configs), tokenizer.eos_token_id]
-    return sorted({token for ids in listed for token in _checks.id_set("eos_token_id", ids)})
+    return sorted({token for ids in listed for token in checks.id_set("eos_token_id", ids)})

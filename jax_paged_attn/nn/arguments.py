@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_paged_attn import _checks, _limits
+from jax_paged_attn.common import checks, limits
 
 MAX_FEATURES = 2**20
 MAX_WEIGHTS = 2**32  # In one matrix: fourteen times Llama-3-405B's fused QKV.
@@ -14,23 +14,23 @@ MAX_WEIGHTS = 2**32  # In one matrix: fourteen times Llama-3-405B's fused QKV.
 
 def size(name: str, value: Any, minimum: int = 1) -> int:
     """A count of heads, or a head's width."""
-    return _checks.integer(name, value, minimum, maximum=_limits.MAX_HEAD_DIM)
+    return checks.integer(name, value, minimum, maximum=limits.MAX_HEAD_DIM)
 
 
 def switch(name: str, value: Any) -> bool:
     """A flag, which a checkpoint's config may give as 0, 1 or None."""
     is_bit = value is None or (isinstance(value, int) and value in (0, 1))
-    return bool(value) if is_bit else _checks.flag(name, value)
+    return bool(value) if is_bit else checks.flag(name, value)
 
 
 def compute_dtype(dtype: Any, param_dtype: Any) -> jnp.dtype:
     if dtype is None:
-        return _checks.float_dtype("param_dtype, the default dtype,", param_dtype)
+        return checks.float_dtype("param_dtype, the default dtype,", param_dtype)
     if not isinstance(param_dtype, type | str | jnp.dtype) or not jnp.issubdtype(
         param_dtype, jnp.floating
     ):
         raise TypeError(f"param_dtype must be a floating-point dtype, got {param_dtype!r}")
-    return _checks.float_dtype("dtype", dtype)
+    return checks.float_dtype("dtype", dtype)
 
 
 def check_rngs(rngs: Any) -> None:
@@ -46,9 +46,9 @@ def check_matrices(**shapes: tuple[int, int]) -> None:
                 f"these sizes make {name} a matrix of {rows} by {columns}, but one may hold at "
                 f"most {MAX_WEIGHTS} weights"
             )
-    _limits.check_fits("the layer's weights", 4 * sum(map(math.prod, shapes.values())))
+    limits.check_fits("the layer's weights", 4 * sum(map(math.prod, shapes.values())))
 
 
 def check_not_lse(options: dict[str, Any]) -> None:
-    if _checks.flag("return_lse", options.get("return_lse", False)):
+    if checks.flag("return_lse", options.get("return_lse", False)):
         raise TypeError("return_lse is not for a layer, which returns the projected output")

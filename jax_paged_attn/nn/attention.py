@@ -10,13 +10,12 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn import _checks, _options
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_same_split
-from jax_paged_attn._split import Mesh, Split, cache_mesh, gathered
+from jax_paged_attn.backends.operands import check_same_axis
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn.arguments import (
     MAX_FEATURES,
     check_matrices,
@@ -34,6 +33,9 @@ from jax_paged_attn.ops.attention import paged_attention
 from jax_paged_attn.ops.kv import write_heads
 from jax_paged_attn.ops.ragged import ragged_attention
 from jax_paged_attn.ops.rope import apply_rope, check_rotary_dim, check_tables, rope_frequencies
+from jax_paged_attn.options import check_dropout_rate, check_soft_cap, check_window
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis, cache_mesh
+from jax_paged_attn.sharding.transfers import gathered
 from pallas_kernels.variant import At, Window
 
 Packed = tuple[Float[Array, "S Hkv D"], Float[Array, "S Hkv Dv"]]  # K and V, with no cache.
@@ -75,7 +77,7 @@ class PagedAttention(nnx.Module):
         head_axis: An axis of `mesh`.
     """
 
-    _split: Split | None = None  # A layer may have been pickled without one.
+    _mesh_axis: MeshAxis | None = None  # A layer may have been pickled without one.
 
     @standard_modes()
     def __init__(
@@ -113,7 +115,7 @@ class PagedAttention(nnx.Module):
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> None:
-        self.features = _checks.integer("features", features, maximum=MAX_FEATURES)
+        self.features = checks.integer("features", features, maximum=MAX_FEATURES)
         self.num_heads = size("num_heads", num_heads)
         self.num_kv_heads = size(
             "num_kv_heads", num_heads if num_kv_heads is None else num_kv_heads
@@ -122,32 +124,32 @@ class PagedAttention(nnx.Module):
         self.v_head_dim = size("v_head_dim", self.head_dim if v_head_dim is None else v_head_dim)
         if num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads {num_kv_heads} must divide num_heads {num_heads}")
-        self._split = split = Split.of(mesh, head_axis)
-        if split is not None:
-            split.check(num_heads=num_heads, kv_heads=self.num_kv_heads)
-        self.shares_kv = _checks.flag("shares_kv", shares_kv)
+        self._mesh_axis = mesh_axis = MeshAxis.of(mesh, head_axis)
+        if mesh_axis is not None:
+            mesh_axis.check(num_heads=num_heads, kv_heads=self.num_kv_heads)
+        self.shares_kv = checks.flag("shares_kv", shares_kv)
         width, merged = sum(n * dim for n, dim in self._parts), self.num_heads * self.v_head_dim
         check_matrices(qkv=(self.features, width), out=(merged, self.features))
         use_bias, qk_norm = switch("use_bias", use_bias), switch("qk_norm", qk_norm)
         out_bias = use_bias if use_out_bias is None else switch("use_out_bias", use_out_bias)
         use_sinks = switch("use_sinks", use_sinks)
         if not isinstance(norm_epsilon, int | float) or norm_epsilon:  # Flax's norms take 0.
-            _checks.positive_number("norm_epsilon", norm_epsilon)
+            checks.positive_number("norm_epsilon", norm_epsilon)
         self.rotary_dim = (
             None if rotary_dim is None else check_rotary_dim(rotary_dim, self.head_dim)
         )
         self.rope_frequencies = _frequencies(
             rotary_dim or self.head_dim, rope_base, rope_frequencies
         )
-        self.rope_interleaved = _checks.flag("rope_interleaved", rope_interleaved)
-        self.scale = None if scale is None else _checks.positive_number("scale", scale)
-        self.is_causal = _checks.flag("is_causal", is_causal)
-        self.local_window_size = _options.window(sliding_window, local_window_size)
-        self.logits_soft_cap = _options.soft_cap(logits_soft_cap)
+        self.rope_interleaved = checks.flag("rope_interleaved", rope_interleaved)
+        self.scale = None if scale is None else checks.positive_number("scale", scale)
+        self.is_causal = checks.flag("is_causal", is_causal)
+        self.local_window_size = check_window(sliding_window, local_window_size)
+        self.logits_soft_cap = check_soft_cap(logits_soft_cap)
         self.alibi_slopes = _static_slopes(alibi_slopes, num_heads)
-        self.sqrt_alibi = _checks.flag("sqrt_alibi", sqrt_alibi)
+        self.sqrt_alibi = checks.flag("sqrt_alibi", sqrt_alibi)
         self.score_mod, self.mask_mod = _mod("score_mod", score_mod), _mod("mask_mod", mask_mod)
-        self.dropout_rate = _options.dropout_rate(dropout_rate) or 0.0
+        self.dropout_rate = check_dropout_rate(dropout_rate) or 0.0
         self.dtype = compute_dtype(dtype, param_dtype)
         check_rngs(rngs)
         self.implementation = named_backend(implementation)
@@ -164,13 +166,13 @@ class PagedAttention(nnx.Module):
                 rngs=rngs,
             )
 
-        self.qkv = split_columns(linear(features, width, use_bias), split, self._parts)
-        self.out = split_rows(linear(merged, features, out_bias), split)
+        self.qkv = split_columns(linear(features, width, use_bias), mesh_axis, self._parts)
+        self.out = split_rows(linear(merged, features, out_bias), mesh_axis)
         self.q_norm = norm() if qk_norm else None
         self.k_norm = norm() if qk_norm and not shares_kv else None
         self.sinks = nnx.Param(jnp.zeros(num_heads, param_dtype)) if use_sinks else None
-        if split is not None:
-            replicate_the_rest(self, split)
+        if mesh_axis is not None:
+            replicate_the_rest(self, mesh_axis)
 
     @property
     def _parts(self) -> list[Part]:
@@ -204,7 +206,7 @@ class PagedAttention(nnx.Module):
             k_scale=k_scale,
             v_scale=v_scale,
             num_layers=num_layers,
-            **cache_mesh(self._split, mesh, head_axis),
+            **cache_mesh(self._mesh_axis, mesh, head_axis),
         )
 
     @keeps_adapters
@@ -270,15 +272,15 @@ class PagedAttention(nnx.Module):
     def _checked(self, x: jax.Array, cache: Any, batch: Batch, *, writes: bool) -> jax.Array:
         if writes and self.shares_kv:
             raise ValueError("with shares_kv the layer has no K and V to write; call its attend")
-        _checks.instance("batch", batch, Batch)
+        checks.instance("batch", batch, Batch)
         if isinstance(cache, KVCache):
-            check_same_split(self._split, cache)
-        _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
+            check_same_axis(self._mesh_axis, cache.storage)
+        checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
         # In training, a padding row's NaN would reach the weights' gradients.
         return x if isinstance(cache, KVCache) else jnp.where(batch.token_mask[:, None], x, 0)
 
     def _project(self, x: jax.Array, chosen: range | None = None) -> list[jax.Array]:
-        return project("qkv", self.qkv, x, self._parts, self._split, chosen)
+        return project("qkv", self.qkv, x, self._parts, self._mesh_axis, chosen)
 
     def _store(
         self,
@@ -292,10 +294,10 @@ class PagedAttention(nnx.Module):
         k, v = self._heads(kv[0], self.k_norm, batch, tables), _in_heads(kv[1], self.v_head_dim)
         if cache is None:
             return k, v
-        _checks.instance("cache", cache, KVCache)
+        checks.instance("cache", cache, KVCache)
         # On a mesh, `k` has a head for each copy that the cache holds.
-        heads = k.shape[1] if self._split else cache.num_kv_heads
-        if cache._all_kv_heads != self.num_kv_heads:
+        heads = k.shape[1] if self._mesh_axis else cache.num_kv_heads
+        if cache.storage.total_kv_heads != self.num_kv_heads:
             raise ValueError(
                 f"the layer has num_kv_heads={self.num_kv_heads}, but cache is {cache}"
             )
@@ -319,14 +321,16 @@ class PagedAttention(nnx.Module):
         options |= self._dropout(overrides, cached=isinstance(keys, KVCache))
         if isinstance(keys, KVCache):
             out = shielded(paged_attention)(q, keys, batch, layer=layer, **options | overrides)
-            is_split = keys._split is not None
+            is_split = keys.storage.mesh_axis is not None
         else:
-            mesh = cache_mesh(self._split, overrides.get("mesh"), overrides.get("head_axis"))
+            mesh = cache_mesh(self._mesh_axis, overrides.get("mesh"), overrides.get("head_axis"))
             out = shielded(ragged_attention)(q, *keys, batch, **options | overrides | mesh)
             is_split = mesh["mesh"] is not None
-        if is_split and self._split is None:
+        if is_split and self._mesh_axis is None:
             out = gathered(out)
-        return project_out(self.out, out.reshape(len(q), q.shape[1] * self.v_head_dim), self._split)
+        return project_out(
+            self.out, out.reshape(len(q), q.shape[1] * self.v_head_dim), self._mesh_axis
+        )
 
     def _dropout(self, overrides: dict[str, Any], *, cached: bool) -> dict[str, Any]:
         """Takes its two options out of `overrides`. With no key, there is no dropout."""
@@ -335,7 +339,7 @@ class PagedAttention(nnx.Module):
             overrides.pop("dropout_rate", self.dropout_rate),
             overrides.pop("dropout_rng", None),
         )
-        rate = None if rate is None else _options.dropout_rate(rate)
+        rate = None if rate is None else check_dropout_rate(rate)
         if rate and lacks_rng:
             raise ValueError(
                 f"dropout_rate is {rate}, so dropout_rng is needed; None is no dropout"
@@ -383,10 +387,10 @@ def _mod(name: str, mod: Any) -> Any:
 
 
 def _static_slopes(slopes: Any, heads: int) -> tuple[float, ...] | None:
-    if not _checks.is_concrete(slopes):
+    if not checks.is_concrete(slopes):
         raise TypeError("alibi_slopes is traced, but a layer's are static: make them outside jit")
     return (
-        None if slopes is None else tuple(_checks.per_head("alibi_slopes", slopes, heads).tolist())
+        None if slopes is None else tuple(checks.per_head("alibi_slopes", slopes, heads).tolist())
     )
 
 
@@ -401,15 +405,15 @@ def _frequencies(
             f"RoPE needs an even head_dim, got {head_dim}; rope_base=None turns it off"
         )
     if base is not None:
-        base = _checks.positive_number("rope_base", base)
-    if not _checks.is_concrete(given):
+        base = checks.positive_number("rope_base", base)
+    if not checks.is_concrete(given):
         raise TypeError(
             "rope_frequencies is traced, but a layer's are static: make them outside jit"
         )
     if given is None and base is not None:
         given = rope_frequencies(head_dim, base)
-    speeds = _checks.real_array("rope_frequencies", given)
-    _checks.float_array("rope_frequencies", speeds, pairs=head_dim // 2)
+    speeds = checks.real_array("rope_frequencies", given)
+    checks.float_array("rope_frequencies", speeds, pairs=head_dim // 2)
     if not np.isfinite(speeds).all():
         raise ValueError(f"rope_frequencies must be finite, got {speeds.tolist()}")
     return tuple(speeds.tolist())

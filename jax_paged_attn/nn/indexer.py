@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.cache import LatentCache
 from jax_paged_attn.nn.interception import shielded
 from jax_paged_attn.nn.linear import apply, projection
 from jax_paged_attn.nn.yarn import Rope

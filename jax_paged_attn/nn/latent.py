@@ -9,13 +9,12 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn import _checks, _options
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_same_split
-from jax_paged_attn._split import Mesh, Split, cache_mesh, gathered
+from jax_paged_attn.backends.operands import check_same_axis
 from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.cache import LatentCache
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn.arguments import (
     MAX_FEATURES,
     check_matrices,
@@ -41,6 +40,9 @@ from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.nn.yarn import Rope
 from jax_paged_attn.ops.latent import mla_attention, write_latent
 from jax_paged_attn.ops.ragged import ragged_attention
+from jax_paged_attn.options import check_options
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis, cache_mesh
+from jax_paged_attn.sharding.transfers import gathered
 
 Caches = LatentCache | tuple[LatentCache, LatentCache]  # With an indexer, its keys come second.
 _FOR_THE_INDEXER = "is_causal", "sliding_window", "local_window_size", "implementation"
@@ -109,11 +111,11 @@ class LatentAttention(SplitHeads):
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> None:
-        self.features = _checks.integer("features", features, maximum=MAX_FEATURES)
+        self.features = checks.integer("features", features, maximum=MAX_FEATURES)
         self.num_heads = size("num_heads", num_heads)
-        self._split = split = Split.of(mesh, head_axis)
-        if split is not None:
-            split.check(num_heads=num_heads)
+        self._mesh_axis = mesh_axis = MeshAxis.of(mesh, head_axis)
+        if mesh_axis is not None:
+            mesh_axis.check(num_heads=num_heads)
         self.latent_dim = size("latent_dim", latent_dim)
         self.rope_dim = size("rope_dim", rope_dim)
         self.nope_dim = size("nope_dim", nope_dim)
@@ -137,15 +139,15 @@ class LatentAttention(SplitHeads):
         if top_k is not None or index_dim is not None:
             index_dim = size("index_dim", index_dim, 1 if top_k is None else rope_dim)
         if top_k is not None:
-            top_k = _checks.integer("top_k", top_k, maximum=_checks.INT32_MAX)
+            top_k = checks.integer("top_k", top_k, maximum=checks.INT32_MAX)
             check_matrices(indexer=(max(q_in, self.features), index_heads * index_dim))
-        interleaves_index = _checks.flag("index_rope_interleaved", index_rope_interleaved)
-        _checks.positive_number("norm_epsilon", norm_epsilon)
+        interleaves_index = checks.flag("index_rope_interleaved", index_rope_interleaved)
+        checks.positive_number("norm_epsilon", norm_epsilon)
         rope = Rope.create(rope_dim, rope_base, rope_scaling)
         self.rope = nnx.static(rope)
-        self.rope_interleaved = _checks.flag("rope_interleaved", rope_interleaved)
+        self.rope_interleaved = checks.flag("rope_interleaved", rope_interleaved)
         default = (nope_dim + rope_dim) ** -0.5 * rope.score_gain
-        self.scale = _checks.positive_number("scale", default if scale is None else scale)
+        self.scale = checks.positive_number("scale", default if scale is None else scale)
         self.dtype = compute_dtype(dtype, param_dtype)
         check_rngs(rngs)
         self.implementation = named_backend(implementation)
@@ -159,13 +161,13 @@ class LatentAttention(SplitHeads):
         self.q_norm = nnx.RMSNorm(q_in, epsilon=norm_epsilon, **common) if compresses else None
         self._q_parts = (Part(num_heads, nope_dim + rope_dim),)
         q = projection(q_in, num_heads * (nope_dim + rope_dim), False, **common)
-        self.q = split_columns(q, split, self._q_parts)
+        self.q = split_columns(q, mesh_axis, self._q_parts)
         self.kv_down = projection(features, latent_dim + rope_dim, use_bias, **common)
         self.kv_norm = nnx.RMSNorm(latent_dim, epsilon=norm_epsilon, **common)
-        self.k_up = self._by_head(split, "k_up", up(nope_dim))
-        self.v_up = self._by_head(split, "v_up", up(v_head_dim))
+        self.k_up = self._by_head(mesh_axis, "k_up", up(nope_dim))
+        self.v_up = self._by_head(mesh_axis, "v_up", up(v_head_dim))
         self.out = split_rows(
-            projection(num_heads * v_head_dim, features, use_bias, **common), split
+            projection(num_heads * v_head_dim, features, use_bias, **common), mesh_axis
         )
         self.indexer = (
             None
@@ -181,8 +183,8 @@ class LatentAttention(SplitHeads):
                 **common,
             )
         )
-        if split is not None:
-            replicate_the_rest(self, split)
+        if mesh_axis is not None:
+            replicate_the_rest(self, mesh_axis)
 
     def init_cache(
         self, *, num_pages: int, page_size: int, dtype: DTypeLike | None = None, **options: Any
@@ -191,7 +193,7 @@ class LatentAttention(SplitHeads):
 
         The indexer's keys stay in the layer's dtype, since rounding them changes what is chosen.
         """
-        options |= cache_mesh(self._split, options.get("mesh"), options.get("head_axis"))
+        options |= cache_mesh(self._mesh_axis, options.get("mesh"), options.get("head_axis"))
         sizes = {"num_pages": num_pages, "page_size": page_size, **options}
         stored = self.dtype if dtype is None else dtype
         cache = LatentCache.create(
@@ -218,8 +220,8 @@ class LatentAttention(SplitHeads):
         `options`, such as `mask`, go to `mla_attention` or, with no cache, `ragged_attention`.
         """
         latents, keys = self._parts(cache)
-        _checks.instance("batch", batch, Batch)
-        _checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
+        checks.instance("batch", batch, Batch)
+        checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
         check_not_lse(options)
         if "indices" in options:
             raise TypeError("indices is not for a layer, whose indexer chooses them; give it top_k")
@@ -230,7 +232,7 @@ class LatentAttention(SplitHeads):
 
         q_input = x if self.q_down is None else self.q_down(x)
         q_input = q_input if self.q_norm is None else self.q_norm(q_input)
-        (q,) = project("q", self.q, q_input, self._q_parts, self._split)
+        (q,) = project("q", self.q, q_input, self._q_parts, self._mesh_axis)
         count = self._heads_here()
         q = q.reshape(len(x), count, self.nope_dim + self.rope_dim)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
@@ -249,17 +251,17 @@ class LatentAttention(SplitHeads):
         if latents is None:
             heads = self._expanded((q_nope, q_rope), latent, k_rope, batch, indices, options)
         else:
-            check_same_split(self._split, latents._pages)
+            check_same_axis(self._mesh_axis, latents.storage)
             implementation = options["implementation"]
             latents = write_latent(latents, latent, k_rope[:, 0], batch, layer, implementation)
             q_latent = self._absorbed("thd,hcd->thc", q_nope, "k_up")
             mean = shielded(mla_attention)(
                 q_latent, q_rope, latents, batch, indices=indices, layer=layer, **options
             )
-            if self._split is None and latents._pages._split:
+            if self._mesh_axis is None and latents.storage.mesh_axis:
                 mean = gathered(mean)
             heads = self._absorbed("thc,hcd->thd", mean, "v_up")
-        y = project_out(self.out, heads.reshape(len(x), count * self.v_head_dim), self._split)
+        y = project_out(self.out, heads.reshape(len(x), count * self.v_head_dim), self._mesh_axis)
         return y, latents if keys is None else (latents, keys)
 
     def _heads_here(self) -> int:
@@ -278,7 +280,7 @@ class LatentAttention(SplitHeads):
         if cache is None:
             return None, None
         if self.indexer is None:
-            _checks.instance("cache", cache, LatentCache)
+            checks.instance("cache", cache, LatentCache)
             return cache, None
         parts = cache if isinstance(cache, tuple | list) else []
         if [getattr(part, "rope_dim", None) for part in parts] != [self.rope_dim, 0]:
@@ -302,12 +304,12 @@ class LatentAttention(SplitHeads):
             rows = len(indices)
             chosen = jnp.zeros((rows, rows), bool).at[jnp.arange(rows)[:, None], indices]
             mask = chosen.set(True, mode="drop", wrap_negative_indices=False)
-            if (given := _options.check(batch, 1, mask=options.get("mask"))["mask"]) is not None:
+            if (given := check_options(batch, 1, mask=options.get("mask"))["mask"]) is not None:
                 mask = mask[:, : given.shape[1]] & given[:, :rows]
             options = options | {"mask": mask}
-        mesh = cache_mesh(self._split, options.get("mesh"), options.get("head_axis"))
+        mesh = cache_mesh(self._mesh_axis, options.get("mesh"), options.get("head_axis"))
         out = shielded(ragged_attention)(jnp.concatenate(q, axis=-1), k, v, batch, **options | mesh)
-        return gathered(out) if self._split is None and mesh["mesh"] is not None else out
+        return gathered(out) if self._mesh_axis is None and mesh["mesh"] is not None else out
 
     def _up(self, latent: jax.Array, name: str) -> jax.Array:
         """Each head's key or value. This is the one product that qwix adapts."""

@@ -11,9 +11,9 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_paged_attn._split import Split
 from jax_paged_attn.nn.parallel import SplitColumns, SplitRows, to_shards, to_whole
 from jax_paged_attn.nn.placement import Part
+from jax_paged_attn.sharding.axis import MeshAxis
 
 _ARGUMENTS = inspect.signature(nnx.Linear.__init__).parameters
 _ATTRIBUTES = {*_ARGUMENTS, "kernel", "bias"}
@@ -38,15 +38,15 @@ def matmul_precision(dtype: DTypeLike) -> str | None:
 
 
 def split_columns(
-    linear: nnx.Linear, split: Split | None, parts: Sequence[Part]
+    linear: nnx.Linear, mesh_axis: MeshAxis | None, parts: Sequence[Part]
 ) -> nnx.Linear | SplitColumns:
     """Call the result through `project`."""
-    return linear if split is None else SplitColumns(linear, split, parts)
+    return linear if mesh_axis is None else SplitColumns(linear, mesh_axis, parts)
 
 
-def split_rows(linear: nnx.Linear, split: Split | None) -> nnx.Linear | SplitRows:
+def split_rows(linear: nnx.Linear, mesh_axis: MeshAxis | None) -> nnx.Linear | SplitRows:
     """Call the result through `project_out`."""
-    return linear if split is None else SplitRows(linear, split)
+    return linear if mesh_axis is None else SplitRows(linear, mesh_axis)
 
 
 def is_plain(linear: Any) -> bool:
@@ -70,7 +70,7 @@ def project(
     linear: Any,
     x: jax.Array,
     parts: Sequence[Part],
-    split: Split | None,
+    mesh_axis: MeshAxis | None,
     chosen: range | None = None,
 ) -> list[jax.Array]:
     """The columns of each of a fused projection's `parts`, or of the `chosen` ones alone.
@@ -80,20 +80,24 @@ def project(
     if type(linear) is SplitColumns and linear.has_shards():
         return linear.shards(x, chosen)
     edges = np.cumsum([0, *(units * width for units, width in parts)]).tolist()
-    if chosen and not split and is_plain(linear) and linear.kernel.shape[-1] == edges[-1]:
+    if chosen and not mesh_axis and is_plain(linear) and linear.kernel.shape[-1] == edges[-1]:
         start, *cuts, stop = edges[chosen.start : chosen.stop + 1]
         y = _some_columns(linear, x, slice(start, stop))
         return jnp.split(y, [cut - start for cut in cuts], axis=-1)
     y = apply(name, linear, x, edges[-1])
-    runs = jnp.split(y, edges[1:-1], axis=-1) if split is None else to_shards(split, (*parts,), y)
+    runs = (
+        jnp.split(y, edges[1:-1], axis=-1)
+        if mesh_axis is None
+        else to_shards(mesh_axis, (*parts,), y)
+    )
     return runs if chosen is None else runs[chosen.start : chosen.stop]
 
 
-def project_out(linear: Any, x: jax.Array, split: Split | None) -> jax.Array:
+def project_out(linear: Any, x: jax.Array, mesh_axis: MeshAxis | None) -> jax.Array:
     """`linear(x)`, where the columns of `x` are split."""
     if type(linear) is SplitRows and linear.has_shards():
         return linear.shards(x)
-    return linear(x if split is None else to_whole(split, x))
+    return linear(x if mesh_axis is None else to_whole(mesh_axis, x))
 
 
 def apply(name: str, linear: Any, x: jax.Array, columns: int) -> jax.Array:

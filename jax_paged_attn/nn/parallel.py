@@ -15,10 +15,11 @@ import numpy as np
 from flax import nnx
 from jax import P, lax
 
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._split import Split, gathered
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn import interception
 from jax_paged_attn.nn.placement import Part, Placement, own_runs
+from jax_paged_attn.sharding.axis import MeshAxis
+from jax_paged_attn.sharding.transfers import gathered
 
 Path = tuple[Any, ...]
 _LINEAR_HOOKS = "dot_general", "promote_dtype", "preferred_element_type"
@@ -27,20 +28,20 @@ _LINEAR_HOOKS = "dot_general", "promote_dtype", "preferred_element_type"
 class _Placed(nnx.Module):
     placements: tuple[tuple[str, Placement], ...] = ()
 
-    def _place(self, split: Split, name: str, plain: Any, **where: Any) -> Any:
+    def _place(self, mesh_axis: MeshAxis, name: str, plain: Any, **where: Any) -> Any:
         if plain is None:
             return None
-        placement = Placement(split, plain.shape, **where)
+        placement = Placement(mesh_axis, plain.shape, **where)
         self.placements = (*self.placements, (name, placement))
         return nnx.Param(placement.place(plain[...]))
 
     def _weight(self, name: str) -> jax.Array:
         """A split parameter. Inside a `shard_map`, a whole one would count once for each device."""
         placement, value = dict(self.placements)[name], getattr(self, name)[...]
-        split = placement.split
-        if split.in_view < split.size and value.shape == placement.shape:
+        mesh_axis = placement.mesh_axis
+        if mesh_axis.in_view < mesh_axis.size and value.shape == placement.shape:
             raise ValueError(
-                f"this shard_map has all of a layer's {name} on each device of {split.axis!r}; "
+                f"this shard_map has all of a layer's {name} on each device of {mesh_axis.name!r}; "
                 "pass its state as an argument, with in_specs from the arrays' shardings"
             )
         return value
@@ -83,7 +84,7 @@ class _SplitLinear(_Placed):
 
     def _as_one_matmul(self, x: jax.Array) -> jax.Array:
         """For qwix, which knows a weight only as the very operand of a matmul."""
-        if self._placement.split.is_local:
+        if self._placement.mesh_axis.is_local:
             raise ValueError(
                 "qwix cannot adapt a split projection inside a shard_map; call the layer outside "
                 "it, or wrap the projection in an nnx.LoRA"
@@ -107,8 +108,8 @@ class _SplitLinear(_Placed):
         """
         placed = []
         for name, old in self.placements:
-            divides = name == "kernel" and not self.out_features % old.split.size
-            new = Placement(old.split, old.plain_shape, dim=1 if divides else None)
+            divides = name == "kernel" and not self.out_features % old.mesh_axis.size
+            new = Placement(old.mesh_axis, old.plain_shape, dim=1 if divides else None)
             if (weight := getattr(self, name)) is not None:
                 value = weight[...]
                 plain = value if value.shape == old.plain_shape else old.joined(value)
@@ -120,16 +121,16 @@ class _SplitLinear(_Placed):
 class SplitColumns(_SplitLinear):
     """An `nnx.Linear` whose outputs are `parts`, each split over the devices."""
 
-    def __init__(self, linear: nnx.Linear, split: Split, parts: Sequence[Part]) -> None:
+    def __init__(self, linear: nnx.Linear, mesh_axis: MeshAxis, parts: Sequence[Part]) -> None:
         self.dtype, self.precision = linear.dtype, linear.precision
-        self.kernel = self._place(split, "kernel", linear.kernel, parts=tuple(parts))
-        self.bias = self._place(split, "bias", linear.bias, parts=tuple(parts))
+        self.kernel = self._place(mesh_axis, "kernel", linear.kernel, parts=tuple(parts))
+        self.bias = self._place(mesh_axis, "bias", linear.bias, parts=tuple(parts))
 
     @standard_modes()
     def __call__(self, x: jax.Array) -> jax.Array:
         if not self.has_shards():
             return self._as_one_matmul(x)
-        return self._placement.joined(_side_by_side(self._placement.split, self.shards(x)))
+        return self._placement.joined(_side_by_side(self._placement.mesh_axis, self.shards(x)))
 
     def shards(self, x: jax.Array, parts: range | None = None) -> list[jax.Array]:
         """Each part's `[tokens, columns]`, with no collective.
@@ -150,53 +151,53 @@ class SplitColumns(_SplitLinear):
 class SplitRows(_SplitLinear):
     """An `nnx.Linear` whose inputs are split over the devices. It ends in one all-reduce."""
 
-    def __init__(self, linear: nnx.Linear, split: Split) -> None:
-        self.split, self.dtype, self.precision = split, linear.dtype, linear.precision
-        self.kernel = self._place(split, "kernel", linear.kernel, dim=0)
-        self.bias = self._place(split, "bias", linear.bias)
+    def __init__(self, linear: nnx.Linear, mesh_axis: MeshAxis) -> None:
+        self.mesh_axis, self.dtype, self.precision = mesh_axis, linear.dtype, linear.precision
+        self.kernel = self._place(mesh_axis, "kernel", linear.kernel, dim=0)
+        self.bias = self._place(mesh_axis, "bias", linear.bias)
 
     @standard_modes()
     def __call__(self, x: jax.Array) -> jax.Array:
         if not self.has_shards():
             return self._as_one_matmul(x)
-        is_whole = self.split.is_local and x.shape[1] == self.in_features
-        return self.shards(self.split.own(x, 1) if is_whole else x)
+        is_whole = self.mesh_axis.is_local and x.shape[1] == self.in_features
+        return self.shards(self.mesh_axis.own(x, 1) if is_whole else x)
 
     def shards(self, x: jax.Array) -> jax.Array:
-        y = _rows(self.split, self.precision, x.astype(self.dtype), self._weight("kernel"))
+        y = _rows(self.mesh_axis, self.precision, x.astype(self.dtype), self._weight("kernel"))
         return y if self.bias is None else y + self.bias[...].astype(self.dtype)
 
 
 class SplitHeads(_Placed):
     """For a layer with parameters of its own whose first axis is the heads."""
 
-    def _by_head(self, split: Split | None, name: str, plain: nnx.Param) -> nnx.Param:
+    def _by_head(self, mesh_axis: MeshAxis | None, name: str, plain: nnx.Param) -> nnx.Param:
         """What to assign to the attribute `name`."""
-        return plain if split is None else self._place(split, name, plain, dim=0)
+        return plain if mesh_axis is None else self._place(mesh_axis, name, plain, dim=0)
 
 
 class SplitEmbed(_Placed):
     """An `nnx.Embed` whose vocabulary is split over the devices."""
 
-    def __init__(self, embed: nnx.Embed, split: Split) -> None:
-        self.split = split
-        self.embedding = self._place(split, "embedding", embed.embedding, dim=0)
+    def __init__(self, embed: nnx.Embed, mesh_axis: MeshAxis) -> None:
+        self.mesh_axis = mesh_axis
+        self.embedding = self._place(mesh_axis, "embedding", embed.embedding, dim=0)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return _look_up(self.split, ids, self._weight("embedding"))
+        return _look_up(self.mesh_axis, ids, self._weight("embedding"))
 
     def attend(self, hidden: jax.Array, precision: str | None = "highest") -> jax.Array:
         """Logits in float32. They stay split, but inside a `shard_map` each device gets all."""
         table = self._weight("embedding")
-        return interception.shielded(_logits)(self.split, precision, hidden, table)
+        return interception.shielded(_logits)(self.mesh_axis, precision, hidden, table)
 
 
-def replicate_the_rest(module: nnx.Module, split: Split) -> None:
+def replicate_the_rest(module: nnx.Module, mesh_axis: MeshAxis) -> None:
     """Puts those of its parameters that are not split on every device."""
     placed = placements(module)
     for path, node in nnx.iter_graph(module):
         if isinstance(node, nnx.Param) and path not in placed:
-            node.set_value(split.place(node[...]))
+            node.set_value(mesh_axis.place(node[...]))
 
 
 def placements(model: nnx.Module) -> dict[Path, Placement]:
@@ -210,34 +211,36 @@ def placements(model: nnx.Module) -> dict[Path, Placement]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def to_shards(split: Split, parts: tuple[Part, ...], whole: jax.Array) -> list[jax.Array]:
+def to_shards(mesh_axis: MeshAxis, parts: tuple[Part, ...], whole: jax.Array) -> list[jax.Array]:
     """The output of any fused projection, in the form that `SplitColumns.shards` gives."""
-    return split.map(functools.partial(own_runs, split, parts), P(), split.spec(1))(whole)
+    return mesh_axis.map(functools.partial(own_runs, mesh_axis, parts), P(), mesh_axis.spec(1))(
+        whole
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def to_whole(split: Split, x: jax.Array) -> jax.Array:
+def to_whole(mesh_axis: MeshAxis, x: jax.Array) -> jax.Array:
     """`[tokens, columns]` on each device, from its columns' shards."""
 
     def gather(x: jax.Array) -> jax.Array:
-        return lax.all_gather(x, split.axis, axis=1, tiled=True, to="invarying")
+        return lax.all_gather(x, mesh_axis.name, axis=1, tiled=True, to="invarying")
 
-    return split.map(gather, split.spec(1), P())(x)
+    return mesh_axis.map(gather, mesh_axis.spec(1), P())(x)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _side_by_side(split: Split, parts: list[jax.Array]) -> jax.Array:
+def _side_by_side(mesh_axis: MeshAxis, parts: list[jax.Array]) -> jax.Array:
     """`[devices, tokens, columns]`, which is laid out as the fused kernel is."""
-    return split.map(lambda x: jnp.concatenate(x, axis=1)[None], split.spec(1), split.spec(0))(
-        parts
-    )
+    return mesh_axis.map(
+        lambda x: jnp.concatenate(x, axis=1)[None], mesh_axis.spec(1), mesh_axis.spec(0)
+    )(parts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _columns(
     placement: Placement, parts: range, dtype: Any, precision: Any, x: jax.Array, weights: Any
 ) -> list[jax.Array]:
-    split, edges = placement.split, np.cumsum([0, *placement.widths])
+    mesh_axis, edges = placement.mesh_axis, np.cumsum([0, *placement.widths])
     start, stop = edges[parts.start], edges[parts.stop]
 
     def project(x: jax.Array, weights: Any) -> list[jax.Array]:
@@ -245,26 +248,26 @@ def _columns(
         y = sum(bias, jnp.dot(x.astype(dtype), kernel, precision=precision))
         return jnp.split(y, edges[parts.start + 1 : parts.stop] - start, axis=-1)
 
-    return split.map(project, (P(), split.spec(0)), split.spec(1))(x, weights)
+    return mesh_axis.map(project, (P(), mesh_axis.spec(0)), mesh_axis.spec(1))(x, weights)
 
 
 def _tied(placement: Placement, weights: jax.Array) -> jax.Array:
     """The copies of a KV head each get the gradient of all, so that training keeps them equal."""
-    has_copies = any(part.units < placement.split.size for part in placement.parts)
+    has_copies = any(part.units < placement.mesh_axis.size for part in placement.parts)
     return _with_summed_copies(placement, weights) if has_copies else weights
 
 
 @standard_modes()
 def _sum_copies(placement: Placement, _: None, gradient: jax.Array) -> tuple[jax.Array]:
-    split = placement.split
+    mesh_axis = placement.mesh_axis
 
     def summed(x: jax.Array, units: int) -> jax.Array:
-        unit = lax.axis_index(split.axis) * units // split.size
-        return lax.psum(jnp.zeros((units, *x.shape), x.dtype).at[unit].set(x), split.axis)[unit]
+        unit = lax.axis_index(mesh_axis.name) * units // mesh_axis.size
+        return lax.psum(jnp.zeros((units, *x.shape), x.dtype).at[unit].set(x), mesh_axis.name)[unit]
 
     runs = jnp.split(gradient, np.cumsum(placement.widths)[:-1], axis=-1)
     pairs = zip(runs, placement.parts, strict=True)
-    runs = [summed(x, units) if units < split.size else x for x, (units, _) in pairs]
+    runs = [summed(x, units) if units < mesh_axis.size else x for x, (units, _) in pairs]
     return (jnp.concatenate(runs, axis=-1),)
 
 
@@ -273,30 +276,30 @@ _with_summed_copies.defvjp(lambda _, weights: (weights, None), _sum_copies)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _rows(split: Split, precision: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _rows(mesh_axis: MeshAxis, precision: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
     def project(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return lax.psum(jnp.dot(x, kernel.astype(x.dtype), precision=precision), split.axis)
+        return lax.psum(jnp.dot(x, kernel.astype(x.dtype), precision=precision), mesh_axis.name)
 
-    return split.map(project, (split.spec(1), split.spec(0)), P())(x, kernel)
+    return mesh_axis.map(project, (mesh_axis.spec(1), mesh_axis.spec(0)), P())(x, kernel)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _look_up(split: Split, ids: jax.Array, table: jax.Array) -> jax.Array:
+def _look_up(mesh_axis: MeshAxis, ids: jax.Array, table: jax.Array) -> jax.Array:
     def look_up(ids: jax.Array, table: jax.Array) -> jax.Array:
-        rows = ids - lax.axis_index(split.axis) * len(table)
+        rows = ids - lax.axis_index(mesh_axis.name) * len(table)
         own = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return lax.psum(own, split.axis)
+        return lax.psum(own, mesh_axis.name)
 
-    return split.map(look_up, (P(), split.spec(0)), P())(ids, table)
+    return mesh_axis.map(look_up, (P(), mesh_axis.spec(0)), P())(ids, table)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _logits(split: Split, precision: Any, hidden: jax.Array, table: jax.Array) -> jax.Array:
+def _logits(mesh_axis: MeshAxis, precision: Any, hidden: jax.Array, table: jax.Array) -> jax.Array:
     project = functools.partial(
         jnp.einsum, "...d,vd->...v", precision=precision, preferred_element_type=jnp.float32
     )
     last = hidden.ndim - 1
-    logits = split.map(project, (P(), split.spec(0)), split.spec(last))(hidden, table)
-    if split.in_view == split.size:
+    logits = mesh_axis.map(project, (P(), mesh_axis.spec(0)), mesh_axis.spec(last))(hidden, table)
+    if mesh_axis.in_view == mesh_axis.size:
         return logits
-    return lax.all_gather(logits, split.axis, axis=last, tiled=True, to="invarying")
+    return lax.all_gather(logits, mesh_axis.name, axis=last, tiled=True, to="invarying")

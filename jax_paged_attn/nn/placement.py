@@ -11,8 +11,8 @@ import numpy as np
 from jax import NamedSharding, P, lax
 from jax.typing import DTypeLike
 
-from jax_paged_attn import _compat
-from jax_paged_attn._split import Split
+from jax_paged_attn.common import compat
+from jax_paged_attn.sharding.axis import MeshAxis
 
 
 class Part(NamedTuple):
@@ -30,7 +30,7 @@ class Placement:
     by side, and a new leading axis lists the devices. So the two layouts never have one shape.
     """
 
-    split: Split
+    mesh_axis: MeshAxis
     plain_shape: tuple[int, ...]
     dim: int | None = None
     parts: tuple[Part, ...] = ()
@@ -38,24 +38,24 @@ class Placement:
     @property
     def widths(self) -> list[int]:
         """Of each part, on one device."""
-        return [self.split.share(part.units) * part.width for part in self.parts]
+        return [self.mesh_axis.share(part.units) * part.width for part in self.parts]
 
     @property
     def shape(self) -> tuple[int, ...]:
         if not self.parts:
             return self.plain_shape
-        return self.split.size, *self.plain_shape[:-1], sum(self.widths)
+        return self.mesh_axis.size, *self.plain_shape[:-1], sum(self.widths)
 
     @property
     def spec(self) -> P:
-        return self.split.spec(0 if self.parts else self.dim)
+        return self.mesh_axis.spec(0 if self.parts else self.dim)
 
     def place(self, plain: Any) -> jax.Array:
         if not self.parts:
-            return self.split.place(plain, self.dim)
-        if isinstance(plain, np.ndarray) and not _compat.is_tracing():
+            return self.mesh_axis.place(plain, self.dim)
+        if isinstance(plain, np.ndarray) and not compat.is_tracing():
             return self.load(plain, plain.dtype)
-        return _arranged(self, self.split.place(plain))
+        return _arranged(self, self.mesh_axis.place(plain))
 
     def load(self, plain: Any, dtype: DTypeLike) -> jax.Array:
         """Reads only what this host's devices hold. `plain` need only take a tuple of slices."""
@@ -66,7 +66,7 @@ class Placement:
             runs = (plain[(*index[1:-1], run)] for run in self._columns(index[0].start or 0))
             return np.concatenate([np.asarray(run, dtype) for run in runs], axis=-1)[None]
 
-        sharding = NamedSharding(self.split.mesh, self.spec)
+        sharding = NamedSharding(self.mesh_axis.mesh, self.spec)
         return jax.make_array_from_callback(self.shape, sharding, read)
 
     def arranged(self, plain: np.ndarray) -> np.ndarray:
@@ -75,7 +75,7 @@ class Placement:
             raise ValueError(
                 f"a fused parameter needs {self.plain_shape[-1]} columns, got {list(plain.shape)}"
             )
-        shards = [plain[..., np.r_[tuple(self._columns(i))]] for i in range(self.split.size)]
+        shards = [plain[..., np.r_[tuple(self._columns(i))]] for i in range(self.mesh_axis.size)]
         return np.stack(shards, axis=-len(self.shape))
 
     def plain(self, whole: np.ndarray) -> np.ndarray:
@@ -95,39 +95,39 @@ class Placement:
     def _columns(self, shard: int) -> list[slice]:
         starts = itertools.accumulate((units * width for units, width in self.parts), initial=0)
         firsts = (
-            start + shard * units // self.split.size * width
+            start + shard * units // self.mesh_axis.size * width
             for start, (units, width) in zip(starts, self.parts, strict=False)
         )
         return [slice(first, first + n) for first, n in zip(firsts, self.widths, strict=True)]
 
 
-def own_runs(split: Split, parts: tuple[Part, ...], plain: jax.Array) -> list[jax.Array]:
-    """Inside `Split.map`: this device's share of each part of the last axis."""
+def own_runs(mesh_axis: MeshAxis, parts: tuple[Part, ...], plain: jax.Array) -> list[jax.Array]:
+    """Inside `MeshAxis.map`: this device's share of each part of the last axis."""
     runs = jnp.split(plain, np.cumsum([units * width for units, width in parts])[:-1], axis=-1)
-    return [split.own(x, x.ndim - 1, part.width) for x, part in zip(runs, parts, strict=True)]
+    return [mesh_axis.own(x, x.ndim - 1, part.width) for x, part in zip(runs, parts, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _arranged(placement: Placement, plain: jax.Array) -> jax.Array:
-    split = placement.split
+    mesh_axis = placement.mesh_axis
 
     def own(plain: jax.Array) -> jax.Array:
-        return jnp.concatenate(own_runs(split, placement.parts, plain), axis=-1)[None]
+        return jnp.concatenate(own_runs(mesh_axis, placement.parts, plain), axis=-1)[None]
 
-    return split.map(own, P(), split.spec(0))(plain)
+    return mesh_axis.map(own, P(), mesh_axis.spec(0))(plain)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _joined(placement: Placement, arranged: jax.Array) -> jax.Array:
-    split = placement.split
+    mesh_axis = placement.mesh_axis
 
     def without_copies(shards: jax.Array, part: Part) -> jax.Array:
-        distinct = jnp.moveaxis(shards[:: max(split.size // part.units, 1)], 0, -2)
+        distinct = jnp.moveaxis(shards[:: max(mesh_axis.size // part.units, 1)], 0, -2)
         return distinct.reshape(*distinct.shape[:-2], part.units * part.width)
 
     def join(own: jax.Array) -> jax.Array:
-        shards = lax.all_gather(own, split.axis, tiled=True, to="invarying")
+        shards = lax.all_gather(own, mesh_axis.name, tiled=True, to="invarying")
         runs = jnp.split(shards, np.cumsum(placement.widths)[:-1], axis=-1)
         return jnp.concatenate(list(map(without_copies, runs, placement.parts)), axis=-1)
 
-    return split.map(join, split.spec(0), P())(arranged)
+    return mesh_axis.map(join, mesh_axis.spec(0), P())(arranged)

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jax_paged_attn import _checks
-from jax_paged_attn._split import put, to_host
+from jax_paged_attn.common import checks
 from jax_paged_attn.nn.parallel import placements
+from jax_paged_attn.sharding.transfers import put, to_host
 
 
 def gather_state(model: nnx.Module) -> nnx.State:
@@ -31,7 +31,7 @@ def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
     The model may be an abstract one, from `nnx.eval_shape`.
     """
     _check_model(model)
-    _checks.instance("state", state, nnx.State)
+    checks.instance("state", state, nnx.State)
     placed, own = placements(model), dict(nnx.to_flat_state(nnx.state(model)))
     result: list[Any] = []
     for path, variable in nnx.to_flat_state(state):
@@ -49,7 +49,7 @@ def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
         sharding = now.sharding
         # An adapter that was added to a split model is on no device in particular.
         if placed and not (isinstance(now, jax.Array) and now.committed):
-            mesh, spec = next(iter(placed.values())).split.mesh, []
+            mesh, spec = next(iter(placed.values())).mesh_axis.mesh, []
             if placement:
                 spec = [None] * (now.ndim - len(placement.shape)) + list(placement.spec)
             sharding = jax.NamedSharding(mesh, jax.P(*spec))

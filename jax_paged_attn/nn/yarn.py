@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.ops.rope import apply_rope, rope_frequencies
 
 _REQUIRED = "factor", "original_max_position_embeddings"
@@ -27,7 +27,7 @@ class Rope(NamedTuple):
 
         `truncate` widens the ramp to whole pairs, as transformers' option of that name does.
         """
-        speeds = rope_frequencies(dim, _checks.positive_number("rope_base", base))
+        speeds = rope_frequencies(dim, checks.positive_number("rope_base", base))
         if (yarn := _settings(scaling, base)) is None:
             return cls(tuple(speeds.tolist()))
 
@@ -57,12 +57,12 @@ class Rope(NamedTuple):
 def _settings(scaling: Mapping[str, Any] | None, base: float) -> dict[str, Any] | None:
     if scaling is None:
         return None
-    _checks.instance("rope_scaling", scaling, Mapping)
+    checks.instance("rope_scaling", scaling, Mapping)
     given = {name: value for name, value in scaling.items() if value is not None}
     kind, *again = [given.pop(name) for name in ("rope_type", "type") if name in given] or ["yarn"]
     if again and again != [kind]:
         raise ValueError(f"rope_scaling has rope_type {kind!r}, but type {again[0]!r}")
-    _checks.one_of("the type of rope_scaling", kind, ("yarn", "default"))
+    checks.one_of("the type of rope_scaling", kind, ("yarn", "default"))
     if (theta := given.pop("rope_theta", base)) != base:
         raise ValueError(f"rope_scaling has rope_theta {theta}, but rope_base is {base}")
     if kind == "default":
@@ -74,7 +74,7 @@ def _settings(scaling: Mapping[str, Any] | None, base: float) -> dict[str, Any] 
     if missing := [name for name in _REQUIRED if name not in given]:
         raise ValueError(f"rope_scaling lacks {' and '.join(missing)}")
     for name, value in given.items():
-        _checks.one_of("each key of rope_scaling", name, (*_REQUIRED, *_DEFAULTS))
+        checks.one_of("each key of rope_scaling", name, (*_REQUIRED, *_DEFAULTS))
         if value or name in _REQUIRED:
-            _checks.positive_number(f"rope_scaling[{name!r}]", value)
+            checks.positive_number(f"rope_scaling[{name!r}]", value)
     return _DEFAULTS | {name: value for name, value in given.items() if value}

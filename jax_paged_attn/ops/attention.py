@@ -10,13 +10,13 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_prefix, check_reads
 from jax_paged_attn.backends.call import describe_call
+from jax_paged_attn.backends.operands import check_prefix, check_reads
 from jax_paged_attn.backends.selection import Implementation, select
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.dispatch import infer
 from pallas_kernels import softmax
 from pallas_kernels.variant import At, Window
@@ -140,9 +140,9 @@ def merge_attention(
     shape = getattr(out_a, "shape", ())
     axes = {f"axis{i}": size for i, size in enumerate(shape[:-1])}
     for name, out in ("out_a", out_a), ("out_b", out_b):
-        _checks.float_array(name, out, **axes, v_head_dim=shape[-1] if shape else None)
+        checks.float_array(name, out, **axes, v_head_dim=shape[-1] if shape else None)
     for name, lse in ("lse_a", lse_a), ("lse_b", lse_b):
-        _checks.float_array(name, lse, **axes)
+        checks.float_array(name, lse, **axes)
     out, lse = softmax.merge(
         jnp.stack([out_a, out_b], dtype=jnp.float32), jnp.stack([lse_a, lse_b], dtype=jnp.float32)
     )

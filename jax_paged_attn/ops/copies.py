@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._parts import check_view, on_each_part
-from jax_paged_attn._split import gathered
 from jax_paged_attn.batch import Ints
-from jax_paged_attn.cache import KVCache
-from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.cache import KVCache, LatentCache, PageStorage, pools
+from jax_paged_attn.cache.shards import check_is_shard, map_shards
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.sharding.transfers import gathered
 from pallas_kernels.pages import Pair, scatter
 
 Cache = TypeVar("Cache", KVCache, LatentCache)
@@ -28,57 +27,61 @@ def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) 
     of range.
     """
     source = cache if source is None else source
-    if isinstance(cache, LatentCache):
-        _checks.instance("source", source, LatentCache)
-        return LatentCache(copy_pages(cache._pages, src, dst, source._pages))
-    _checks.instance("cache", cache, KVCache)
-    _checks.instance("source", source, KVCache)
-    check_view(cache)
-    if _contents(source) != _contents(cache):
+    checks.instance("source", source, _checked_kind(cache))
+    storage = cache.storage
+    check_is_shard(storage)
+    if _contents(source.storage) != _contents(storage):
         raise ValueError(f"source may differ from cache only in num_pages: {source} and {cache}")
     scales = [[x.k_scale, x.v_scale] for x in (source, cache)]
-    if (
-        source is not cache
-        and _checks.is_concrete(scales)
-        and not all(map(np.array_equal, *scales))
-    ):
+    if source is not cache and checks.is_concrete(scales) and not all(map(np.array_equal, *scales)):
         raise ValueError("source has other scales than cache, so its pages would change in value")
     src, dst = _pairs("page", src, source.num_pages, dst, cache.num_pages)
+    pages = _pages_for(storage, source.storage, src)
+    dst = jnp.where((src >= 0) & (src < source.num_pages), dst, -1)
+    return type(cache)(_put_pages(storage, pages, dst))
 
+
+def _checked_kind(cache: Any) -> type:
+    kind = LatentCache if isinstance(cache, LatentCache) else KVCache
+    checks.instance("cache", cache, kind)
+    return kind
+
+
+def _pages_for(storage: PageStorage, source: PageStorage, src: Any) -> Pair:
+    """Those pages of `source`, on the devices of `storage` and sharded as it is."""
     pages = (_take_from_host if _in_host_memory(source) else _take_pages)(source, src)
-    if source._split != cache._split:
-        pages = _split_as(cache, dataclasses.replace(source, num_layers=None)._with_pools(pages))
-    if not _is_traced(pages, cache) and getattr(pages[0], "sharding", None) != cache._k.sharding:
-        pages = jax.device_put(pages, cache._k.sharding)
-    return _put_pages(cache, pages, jnp.where((src >= 0) & (src < source.num_pages), dst, -1))
+    if source.mesh_axis != storage.mesh_axis:
+        pages = _resharded(dataclasses.replace(source, num_layers=None).with_pools(pages), storage)
+    if not _is_traced(pages, storage) and getattr(pages[0], "sharding", None) != storage.k.sharding:
+        pages = jax.device_put(pages, storage.k.sharding)
+    return pages
 
 
-def _in_host_memory(cache: KVCache) -> bool:
-    sharding = None if _is_traced(cache) else getattr(cache._k, "sharding", None)
+def _in_host_memory(storage: PageStorage) -> bool:
+    sharding = None if _is_traced(storage) else getattr(storage.k, "sharding", None)
     return getattr(sharding, "memory_kind", None) == "pinned_host"
 
 
-def _take_from_host(source: KVCache, src: Any) -> Pair:
+def _take_from_host(source: PageStorage, src: Any) -> Pair:
     """XLA cannot gather from there."""
-    ids = np.asarray(source._read_ids(src, _every_layer(source))).ravel()
-    return np.asarray(source._k)[ids], np.asarray(source._v)[ids]
+    ids = np.asarray(source.pool_pages(src, _every_layer(source))).ravel()
+    return np.asarray(source.k)[ids], np.asarray(source.v)[ids]
 
 
-def _contents(cache: KVCache) -> Any:
-    return dataclasses.replace(cache._format, kv_heads=cache._all_kv_heads), cache.num_layers
+def _contents(storage: PageStorage) -> Any:
+    return dataclasses.replace(storage.format, kv_heads=storage.total_kv_heads), storage.num_layers
 
 
 def _is_traced(*trees: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
-def _split_as(cache: KVCache, pages: KVCache) -> Pair:
-    """The pools of `pages`, which has another mesh or none, with the heads split as in `cache`."""
-    k, v = map(gathered, pages.to_pages("NHD"))
+def _resharded(pages: PageStorage, like: PageStorage) -> Pair:
+    """The pools of `pages`, which has another mesh or none, with the heads split as in `like`."""
+    k, v = map(gathered, pools.to_pages(pages))
     if not _is_traced(k, v):
         k, v = jax.device_get((k, v))
-    moved = KVCache._copy_of(k, v, cache._format.latent, cache._split)
-    return moved._k, moved._v
+    return pools.from_pages(k, v, latent=like.format.latent, mesh_axis=like.mesh_axis).pools
 
 
 @standard_modes()
@@ -87,61 +90,58 @@ def copy_slots(cache: Cache, src: Ints, dst: Ints) -> Cache:
 
     A slot is `page * page_size + offset`, as in `batch.slots`.
     """
-    if isinstance(cache, LatentCache):
-        return LatentCache(copy_slots(cache._pages, src, dst))
-    _checks.instance("cache", cache, KVCache)
-    check_view(cache)
+    _checked_kind(cache)
+    check_is_shard(cache.storage)
     slots = cache.num_pages * cache.page_size
-    return _move_slots(cache, *_pairs("slot", src, slots, dst, slots))
+    return type(cache)(_move_slots(cache.storage, *_pairs("slot", src, slots, dst, slots)))
 
 
 def _pairs(unit: str, src: Any, sources: int, dst: Any, targets: int) -> tuple[Any, Any]:
-    src, dst = _checks.int_array("src", src, 1), _checks.int_array("dst", dst, 1)
+    src, dst = checks.int_array("src", src, 1), checks.int_array("dst", dst, 1)
     if len(src) != len(dst):
         raise ValueError(f"src has {len(src)} {unit}s, but dst has {len(dst)}")
-    if not _checks.is_concrete(src, dst):
+    if not checks.is_concrete(src, dst):
         return src, dst
     real = (src >= 0) & (dst >= 0)
     for name, ids, count in ("src", src, sources), ("dst", dst, targets):
         for i in np.flatnonzero(real & (ids >= count))[:1]:
             raise ValueError(f"{name}[{i}] is {ids[i]}, but its cache has {unit}s 0 to {count - 1}")
-    if pair := _checks.first_repeat(np.where(real, dst, -1)):
+    if pair := checks.first_repeat(np.where(real, dst, -1)):
         raise ValueError(f"dst writes {unit} {dst[pair[0]]} twice: at {pair[0]} and {pair[1]}")
     return src, dst
 
 
 @jax.jit
-def _move_slots(cache: KVCache, src: jax.Array, dst: jax.Array) -> KVCache:
-    def move(part: KVCache, src: jax.Array, dst: jax.Array) -> Pair:
-        src, dst = (part._pool_slots(x, _every_layer(part)).ravel() for x in (src, dst))
-        at = jnp.divmod(jnp.maximum(src, 0), part.page_size)
-        return scatter((part._k, part._v), (part._k[at], part._v[at]), jnp.where(src < 0, -1, dst))
+def _move_slots(storage: PageStorage, src: jax.Array, dst: jax.Array) -> PageStorage:
+    def move(shard: PageStorage, src: jax.Array, dst: jax.Array) -> Pair:
+        src, dst = (shard.pool_slots(x, _every_layer(shard)).ravel() for x in (src, dst))
+        at = jnp.divmod(jnp.maximum(src, 0), shard.format.page_size)
+        return scatter(shard.pools, (shard.k[at], shard.v[at]), jnp.where(src < 0, -1, dst))
 
-    return cache._with_pools(on_each_part(move, cache, src, dst, in_dim=None, out_dim=2))
-
-
-def _every_layer(cache: KVCache) -> jax.Array | None:
-    return None if cache.num_layers is None else jnp.arange(cache.num_layers)[:, None]
+    return storage.with_pools(map_shards(move, storage, src, dst, in_dim=None, out_dim=2))
 
 
-@jax.jit
-def _take_pages(source: KVCache, src: jax.Array) -> Pair:
-    def take(part: KVCache, src: jax.Array) -> Pair:
-        ids = part._read_ids(src, _every_layer(part)).ravel()
-        return part._k[ids], part._v[ids]
-
-    return on_each_part(take, source, src, in_dim=None, out_dim=2)
+def _every_layer(storage: PageStorage) -> jax.Array | None:
+    return None if storage.num_layers is None else jnp.arange(storage.num_layers)[:, None]
 
 
 @jax.jit
-def _put_pages(cache: KVCache, pages: Pair, dst: jax.Array) -> KVCache:
-    def put(part: KVCache, pages: Pair, dst: jax.Array) -> Pair:
-        valid = (dst >= 0) & (dst < part.num_pages)
-        ids = jnp.where(valid, part._read_ids(dst, _every_layer(part)), len(part._k)).ravel()
+def _take_pages(source: PageStorage, src: jax.Array) -> Pair:
+    def take(shard: PageStorage, src: jax.Array) -> Pair:
+        ids = shard.pool_pages(src, _every_layer(shard)).ravel()
+        return shard.k[ids], shard.v[ids]
+
+    return map_shards(take, source, src, in_dim=None, out_dim=2)
+
+
+@jax.jit
+def _put_pages(storage: PageStorage, pages: Pair, dst: jax.Array) -> PageStorage:
+    def put(shard: PageStorage, pages: Pair, dst: jax.Array) -> Pair:
+        valid = (dst >= 0) & (dst < shard.num_pages)
+        ids = jnp.where(valid, shard.pool_pages(dst, _every_layer(shard)), len(shard.k)).ravel()
         k, v = (
-            pool.at[ids].set(new, mode="drop")
-            for pool, new in zip((part._k, part._v), pages, strict=True)
+            pool.at[ids].set(new, mode="drop") for pool, new in zip(shard.pools, pages, strict=True)
         )
         return k, v
 
-    return cache._with_pools(on_each_part(put, cache, pages, dst, in_dim=2, out_dim=2))
+    return storage.with_pools(map_shards(put, storage, pages, dst, in_dim=2, out_dim=2))

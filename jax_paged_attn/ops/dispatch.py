@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jax_paged_attn import _compat
-from jax_paged_attn._split import Split
-from jax_paged_attn._varying import varying_axes
-from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.shards import on_each_shard
 from jax_paged_attn.backends.tiled import TiledBackend
+from jax_paged_attn.common import compat
 from jax_paged_attn.ops.watch import report_call
+from jax_paged_attn.sharding.axis import MeshAxis
+from jax_paged_attn.sharding.varying import varying_axes
 from pallas_kernels.formats import saturate
 from pallas_kernels.softmax import Attended
 
@@ -30,7 +30,7 @@ def run(backend: Backend, call: Call) -> Attended:
         return Attended(out, jnp.zeros(call.q.shape[:2], jnp.float32) if call.return_lse else None)
     if not backend._is_ours and not isinstance(backend, PallasBackend):
         call = _head_ids_in_mods(call)
-    with contextlib.nullcontext() if varying_axes(call) else _compat.without_vma_checks():
+    with contextlib.nullcontext() if varying_axes(call) else compat.without_vma_checks():
         out, lse = getattr(backend, call.batch.mode)(call)
     if call.return_lse and lse is None:
         raise TypeError(f"{type(backend).__name__} returned no lse, though return_lse is set")
@@ -40,12 +40,17 @@ def run(backend: Backend, call: Call) -> Attended:
 
 
 def on_devices(
-    function: Callable[..., Any], backend: Backend, split: Split | None, call: Call, *kv: jax.Array
+    function: Callable[..., Any],
+    backend: Backend,
+    mesh_axis: MeshAxis | None,
+    call: Call,
+    *kv: jax.Array,
 ) -> Any:
     """`function(backend, call, *kv)` for each device's heads."""
-    if split is None and not backend._is_ours:  # In a user's `shard_map` it may have collectives.
+    # In a user's `shard_map` it may have collectives.
+    if mesh_axis is None and not backend._is_ours:
         return function(backend, call, *kv)
-    return on_each_shard(functools.partial(function, backend), split, call, *kv)
+    return on_each_shard(functools.partial(function, backend), mesh_axis, call, *kv)
 
 
 def _head_ids_in_mods(call: Call) -> Call:
@@ -83,7 +88,7 @@ def infer(backend: Backend, call: Call) -> Any:
 # Under an outer jit this also lets a model's layers share one trace and one lowering.
 @functools.partial(jax.jit, static_argnums=0)
 def _infer_everywhere(backend: Backend, call: Call) -> Any:
-    return on_devices(_infer, backend, call.cache._split, call)
+    return on_devices(_infer, backend, call.cache.storage.mesh_axis, call)
 
 
 def _infer(backend: Backend, call: Call) -> Any:

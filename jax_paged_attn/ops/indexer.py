@@ -9,17 +9,17 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jax_paged_attn import _checks
-from jax_paged_attn._limits import MAX_TOP_K, check_fits
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_reads
 from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.operands import check_reads
 from jax_paged_attn.backends.shards import on_every_device
 from jax_paged_attn.backends.tiled import max_kv_len, pages_of, sequences_of, variant_of
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.cache import KVCache, LatentCache
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_TOP_K, check_fits
+from jax_paged_attn.common.modes import standard_modes
 from pallas_kernels.variant import Window
-from pallas_kernels.xla.block import Config
+from pallas_kernels.xla.block import XLAConfig
 from pallas_kernels.xla.indexer import choose_keys
 
 
@@ -51,16 +51,16 @@ def lightning_index(
         top_k: How many keys to choose.
         is_causal: As in `paged_attention`, like the other options.
     """
-    _checks.instance("cache", cache, LatentCache)
-    _checks.instance("batch", batch, Batch)
+    checks.instance("cache", cache, LatentCache)
+    checks.instance("batch", batch, Batch)
     if cache.rope_dim:
         raise ValueError(f"cache must have rope_dim=0 to hold an indexer's keys, got {cache}")
-    top_k = _checks.integer("top_k", top_k, maximum=MAX_TOP_K)
+    top_k = checks.integer("top_k", top_k, maximum=MAX_TOP_K)
     check_fits(f"indices of top_k={top_k}", 4 * batch.max_tokens * top_k)
-    _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, latent_dim=cache.latent_dim)
-    _checks.float_array("weights", weights, tokens=batch.max_tokens, heads=q.shape[1])
+    checks.float_array("q", q, tokens=batch.max_tokens, heads=None, latent_dim=cache.latent_dim)
+    checks.float_array("weights", weights, tokens=batch.max_tokens, heads=q.shape[1])
     # A score sums over the heads, so on a mesh every device has them all and makes the same choice.
-    whole = dataclasses.replace(cache._pages, _split=None)
+    whole = KVCache(dataclasses.replace(cache.storage, mesh_axis=None))
     call = describe_call(
         q,
         whole,
@@ -93,9 +93,9 @@ def _top_keys(top_k: int, call: Call, weights: jax.Array) -> jax.Array:
     return jnp.pad(chosen, ((0, 0), (0, top_k - width)), constant_values=-1)
 
 
-def _config(call: Call, decode: bool) -> Config:
+def _config(call: Call, decode: bool) -> XLAConfig:
     on_cpu, page_size = call.target.platform == "cpu", call.cache.page_size
     rows, keys, width = (16, 256, 1) if on_cpu else (128, 1024, 32)
     pages = min(max(keys // page_size, 1), call.page_table.shape[1])
     rows, width = (1, width) if decode else (min(rows, len(call.q)), 1)
-    return Config(rows, pages * page_size, call.precision, call.q.dtype, width, on_cpu)
+    return XLAConfig(rows, pages * page_size, call.precision, call.q.dtype, width, on_cpu)

@@ -13,18 +13,23 @@ from jax import P, lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_heads_whole, check_operands, check_reads, check_writes
-from jax_paged_attn._parts import by_head, on_each_part
-from jax_paged_attn._split import gathered
-from jax_paged_attn._varying import as_on_one_device
-from jax_paged_attn.backends.base import Backend
+from jax_paged_attn.backends.interface import Backend
+from jax_paged_attn.backends.operands import (
+    check_heads_whole,
+    check_operands,
+    check_reads,
+    check_writes,
+)
 from jax_paged_attn.backends.selection import BY_NAME, KERNELS_FOR, Implementation, named_backend
 from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache import KVCache, PageStorage
+from jax_paged_attn.cache.shards import map_heads, map_shards
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.watch import report_write
+from jax_paged_attn.sharding.transfers import gathered
+from jax_paged_attn.sharding.varying import as_on_one_device
 from pallas_kernels.pages import Pair
 
 _watcher: contextvars.ContextVar[Any] = contextvars.ContextVar("watcher", default=None)
@@ -54,7 +59,7 @@ def write_kv(
     of range is dropped. `mosaic_tpu` writes by a kernel where it can, and the other backends by
     XLA's scatter; the bits are the same.
     """
-    _checks.instance("cache", cache, KVCache)
+    checks.instance("cache", cache, KVCache)
     return write_heads(cache.num_kv_heads, cache, k, v, batch, layer, implementation)
 
 
@@ -71,43 +76,47 @@ def write_heads(
     """`write_kv`, where `heads` may count each device's copy of a head, as a layer makes them."""
     layer = check_operands(cache, batch, layer)
     rows = {"tokens": batch.max_tokens, "num_kv_heads": heads}
-    _checks.float_array("k", k, **rows, head_dim=cache.head_dim)
-    _checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
+    checks.float_array("k", k, **rows, head_dim=cache.head_dim)
+    checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
     check_heads_whole("k", k, cache)
     target = target_of(cache, k, v)
     backend = named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
     check_writes(cache, batch)
     if watcher := _watcher.get():
-        if cache._split is not None:
+        if cache.storage.mesh_axis is not None:
             # Or else XLA may compute them once for each use, and round them in two ways.
             k, v = lax.optimization_barrier((gathered(k), gathered(v)))
-        _report(watcher, cache, k, v, layer)
+        _report(watcher, cache.storage, k, v, layer)
     with report_write(backend, cache):
-        return backend._settled(_write(backend, target, cache, k, v, batch.slots, layer))
+        return KVCache(
+            backend._settled(_write(backend, target, cache.storage, k, v, batch.slots, layer))
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _write(
-    backend: Backend, target: Target, cache: KVCache, k: Any, v: Any, slots: Any, layer: Any
-) -> KVCache:
-    def write(part: KVCache, kv: Pair, slots: Any, layer: Any) -> Pair:
-        rows, slots = part._as_stored(*kv, layer), part._pool_slots(slots, layer)
-        kernel = functools.partial(backend._write, form=part._format, target=target)
-        return as_on_one_device(kernel, (part._k, part._v), rows, slots)
+    backend: Backend, target: Target, storage: PageStorage, k: Any, v: Any, slots: Any, layer: Any
+) -> PageStorage:
+    def write(shard: PageStorage, kv: Pair, slots: Any, layer: Any) -> Pair:
+        rows, slots = shard.quantize(*kv, layer), shard.pool_slots(slots, layer)
+        kernel = functools.partial(backend._write, form=shard.format, target=target)
+        return as_on_one_device(kernel, shard.pools, rows, slots)
 
-    return cache._with_pools(on_each_part(write, cache, (k, v), slots, layer, in_dim=1, out_dim=2))
+    return storage.with_pools(map_shards(write, storage, (k, v), slots, layer, in_dim=1, out_dim=2))
 
 
-def _report(watcher: Callable[[Any], None], cache: KVCache, k: Any, v: Any, layer: Any) -> None:
-    def as_read(part: KVCache, kv: Pair, layer: Any) -> Pair:
-        return part._as_read(*part._as_stored(*kv, layer), layer)
+def _report(
+    watcher: Callable[[Any], None], storage: PageStorage, k: Any, v: Any, layer: Any
+) -> None:
+    def as_read(shard: PageStorage, kv: Pair, layer: Any) -> Pair:
+        return shard.dequantize(*shard.quantize(*kv, layer), layer)
 
-    values = on_each_part(as_read, cache, (k, v), layer, in_dim=1, out_dim=1)
-    if cache._split is None:
+    values = map_shards(as_read, storage, (k, v), layer, in_dim=1, out_dim=1)
+    if storage.mesh_axis is None:
         return jax.debug.callback(watcher, values)
     # From every device, since a callback outside `shard_map` reaches only the first host.
-    whole = tuple(gathered(x)[:, :: cache._copies] for x in values)
-    return cache._split.map(functools.partial(jax.debug.callback, watcher), P(), None)(whole)
+    whole = tuple(gathered(x)[:, :: storage.head_copies] for x in values)
+    return storage.mesh_axis.map(functools.partial(jax.debug.callback, watcher), P(), None)(whole)
 
 
 @standard_modes()
@@ -120,18 +129,20 @@ def read_kv(
     `max_pages * page_size` rows, with zeros from `kv_len` on.
     """
     layer = check_operands(cache, batch, layer)
-    index = _checks.int_array("seq", seq, 0)
-    if _checks.is_concrete(index) and not 0 <= index < batch.max_seqs:
+    index = checks.int_array("seq", seq, 0)
+    if checks.is_concrete(index) and not 0 <= index < batch.max_seqs:
         raise ValueError(f"seq is {index}, but the batch has sequences 0 to {batch.max_seqs - 1}")
     assert batch.page_table is not None
-    if _checks.is_concrete(batch, index):
+    if checks.is_concrete(batch, index):
         check_reads(cache, batch, int(index))
         kv_len = int(np.asarray(batch.kv_lens)[index])
         # A power of two, so that few gathers are compiled.
         width = 1 << (max(kv_len - 1, 0) // cache.page_size).bit_length()
         pages = np.asarray(batch.page_table)[index, :width]
-        k, v = by_head(KVCache._gather, cache, pages, layer, dim=1)
+        k, v = map_heads(PageStorage.gather, cache.storage, pages, layer, dim=1)
         return k[:kv_len], v[:kv_len]
-    k, v = by_head(KVCache._gather, cache, jnp.asarray(batch.page_table)[index], layer, dim=1)
+    k, v = map_heads(
+        PageStorage.gather, cache.storage, jnp.asarray(batch.page_table)[index], layer, dim=1
+    )
     live = (jnp.arange(len(k)) < batch.kv_lens[index])[:, None, None]
     return jnp.where(live, k, 0), jnp.where(live, v, 0)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_reads
 from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.operands import check_reads
 from jax_paged_attn.backends.selection import Implementation, select
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.latent_cache import LatentCache
+from jax_paged_attn.cache import KVCache, LatentCache
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.dispatch import infer
 from jax_paged_attn.ops.kv import read_kv, write_kv
 
@@ -27,23 +27,22 @@ def write_latent(
     implementation: Implementation = None,
 ) -> LatentCache:
     """As `write_kv`, for latents and rotated keys. With `rope_dim=0`, `k_rope` may be None."""
-    _checks.instance("cache", cache, LatentCache)
-    _checks.instance("batch", batch, Batch)
-    _checks.float_array("latent", latent, tokens=batch.max_tokens, latent_dim=cache.latent_dim)
+    checks.instance("cache", cache, LatentCache)
+    checks.instance("batch", batch, Batch)
+    checks.float_array("latent", latent, tokens=batch.max_tokens, latent_dim=cache.latent_dim)
     k_rope = latent[:, :0] if k_rope is None and not cache.rope_dim else k_rope
-    _checks.float_array("k_rope", k_rope, tokens=batch.max_tokens, rope_dim=cache.rope_dim)
+    checks.float_array("k_rope", k_rope, tokens=batch.max_tokens, rope_dim=cache.rope_dim)
     assert k_rope is not None
-    return LatentCache(
-        write_kv(cache._pages, k_rope[:, None], latent[:, None], batch, layer, implementation)
-    )
+    k, v = k_rope[:, None], latent[:, None]
+    return LatentCache(write_kv(KVCache(cache.storage), k, v, batch, layer, implementation).storage)
 
 
 def read_latent(
     cache: LatentCache, batch: Batch, seq: ArrayLike, layer: ArrayLike | None = None
 ) -> tuple[Float[Array, "kv_len C"], Float[Array, "kv_len R"]]:
     """As `read_kv`: one sequence's latents and rotated keys."""
-    _checks.instance("cache", cache, LatentCache)
-    k_rope, latent = read_kv(cache._pages, batch, seq, layer)
+    checks.instance("cache", cache, LatentCache)
+    k_rope, latent = read_kv(KVCache(cache.storage), batch, seq, layer)
     return latent[:, 0], k_rope[:, 0]
 
 
@@ -95,23 +94,21 @@ def _describe(
     indices: Any,
     options: dict[str, Any],
 ) -> Call:
-    _checks.instance("cache", cache, LatentCache)
-    _checks.instance("batch", batch, Batch)
+    checks.instance("cache", cache, LatentCache)
+    checks.instance("batch", batch, Batch)
     if scale is None:
         raise TypeError("scale is required: it follows the size of a head before absorption")
     tokens = batch.max_tokens
-    _checks.float_array(
-        "q_latent", q_latent, tokens=tokens, heads=None, latent_dim=cache.latent_dim
-    )
+    checks.float_array("q_latent", q_latent, tokens=tokens, heads=None, latent_dim=cache.latent_dim)
     heads = q_latent.shape[1]
-    _checks.float_array("q_rope", q_rope, tokens=tokens, heads=heads, rope_dim=cache.rope_dim)
+    checks.float_array("q_rope", q_rope, tokens=tokens, heads=heads, rope_dim=cache.rope_dim)
     if indices is not None:
-        indices = _checks.int_array("indices", indices, 2)
+        indices = checks.int_array("indices", indices, 2)
         if len(indices) != tokens or not indices.shape[1]:
             raise ValueError(
                 f"indices must have shape [tokens={tokens}, top_k] with top_k at least 1, "
                 f"got {list(indices.shape)}"
             )
     q = jnp.concatenate([q_latent, q_rope], axis=-1)
-    call = describe_call(q, cache._pages, batch, scale=scale, **options)
+    call = describe_call(q, KVCache(cache.storage), batch, scale=scale, **options)
     return dataclasses.replace(call, indices=indices)

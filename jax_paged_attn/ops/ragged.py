@@ -11,13 +11,9 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from jax_paged_attn import _checks, _options
-from jax_paged_attn._limits import check_fits
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_reads
-from jax_paged_attn._split import Mesh, Split, divides
-from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.interface import Backend
+from jax_paged_attn.backends.operands import check_reads
 from jax_paged_attn.backends.reference import dense_attention
 from jax_paged_attn.backends.selection import Implementation, select
 from jax_paged_attn.backends.shards import on_each_shard
@@ -30,9 +26,14 @@ from jax_paged_attn.backends.tiled import (
 )
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache import KVCache, PageStorage
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import check_fits
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.dispatch import on_devices, run
 from jax_paged_attn.ops.watch import report_call
+from jax_paged_attn.options import check_dropout_rate
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis, divides
 from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import segment_of
@@ -76,18 +77,18 @@ def ragged_attention(
     Returns:
         The output in `q`'s dtype, or `(output, lse)`.
     """
-    call = _describe(q, k, v, batch, options, Split.of(mesh, head_axis))
-    split = call.cache._split
+    call = _describe(q, k, v, batch, options, MeshAxis.of(mesh, head_axis))
+    mesh_axis = call.cache.storage.mesh_axis
     if dropout_rng is not None:
         _check_key(dropout_rng)
-    if rate := _options.dropout_rate(dropout_rate):
+    if rate := check_dropout_rate(dropout_rate):
         if dropout_rng is None:
             raise ValueError(f"dropout_rate is {rate}, so dropout_rng is needed")
-        seeds = _dropout_seeds(dropout_rng, q.shape[1], split)
+        seeds = _dropout_seeds(dropout_rng, q.shape[1], mesh_axis)
         call = dataclasses.replace(call, dropout_rate=rate, dropout_seeds=seeds)
     backend = select(implementation, call)
     with report_call(backend, call):
-        return backend._settled(_attend(backend, split, _unpaged(call, batch), k, v))
+        return backend._settled(_attend(backend, mesh_axis, _unpaged(call, batch), k, v))
 
 
 @standard_modes()
@@ -103,12 +104,14 @@ def attention_weights(
         call = describe_call(q, keys, batch, **options)
         check_reads(keys, batch, window=call.local_window_size)
         _check_weights_fit(call)
-        return _weights(keys._split, call)
-    split = Split.of(options.pop("mesh", None), options.pop("head_axis", "model"))
-    _checks.float_array("keys", keys, keys=None, num_kv_heads=None, head_dim=None)
-    call = _describe(q, keys, keys, batch, options, split)
+        return _weights(keys.storage.mesh_axis, call)
+    mesh_axis = MeshAxis.of(options.pop("mesh", None), options.pop("head_axis", "model"))
+    checks.float_array("keys", keys, keys=None, num_kv_heads=None, head_dim=None)
+    call = _describe(q, keys, keys, batch, options, mesh_axis)
     _check_weights_fit(call)
-    return _weights(call.cache._split, _unpaged(call, batch), keys, keys)[..., : len(keys)]
+    return _weights(call.cache.storage.mesh_axis, _unpaged(call, batch), keys, keys)[
+        ..., : len(keys)
+    ]
 
 
 def _check_weights_fit(call: Call) -> None:
@@ -117,11 +120,11 @@ def _check_weights_fit(call: Call) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _weights(split: Split | None, call: Call, *kv: jax.Array) -> jax.Array:
+def _weights(mesh_axis: MeshAxis | None, call: Call, *kv: jax.Array) -> jax.Array:
     def weights(call: Call, *kv: jax.Array) -> jax.Array:
         return dense_attention(_in_pages(call, *kv) if kv else call)[2]
 
-    return on_each_shard(weights, split, call, *kv)
+    return on_each_shard(weights, mesh_axis, call, *kv)
 
 
 def _check_key(key: Any) -> None:
@@ -132,50 +135,53 @@ def _check_key(key: Any) -> None:
         raise TypeError(f"dropout_rng must be one PRNG key, as from jax.random.key; got {key!r}")
 
 
-def _dropout_seeds(key: jax.Array, heads: int, split: Split | None) -> jax.Array:
+def _dropout_seeds(key: jax.Array, heads: int, mesh_axis: MeshAxis | None) -> jax.Array:
     """One for each head, whichever device it is on."""
-    if split is None or not split.is_local:
+    if mesh_axis is None or not mesh_axis.is_local:
         return jax.random.bits(key, (heads,), jnp.uint32).view(jnp.int32)
-    return split.own(_dropout_seeds(key, heads * split.size, None), 0)
+    return mesh_axis.own(_dropout_seeds(key, heads * mesh_axis.size, None), 0)
 
 
-def _split_shown(q: Any, kv_heads: int) -> Split | None:
+def _explicit_axis_of(q: Any, kv_heads: int) -> MeshAxis | None:
     """The Explicit axis that the heads of `q` lie along, if KV heads can follow."""
     sharding = jax.typeof(q).sharding
     axis = (*sharding.spec, None, None)[1]
     if isinstance(axis, str) and divides(sharding.mesh.shape[axis], kv_heads, ()):
-        return Split((q.sharding if _checks.is_concrete(q) else sharding).mesh, axis)
+        return MeshAxis((q.sharding if checks.is_concrete(q) else sharding).mesh, axis)
     return None
 
 
 def _describe(
-    q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any], split: Split | None
+    q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any], mesh_axis: MeshAxis | None
 ) -> Call:
     """The call as it will be once K and V are in pages, with only the shapes of those."""
-    _checks.instance("batch", batch, Batch)
-    _checks.float_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=None)
-    _checks.float_array("k", k, keys=None, num_kv_heads=None, head_dim=q.shape[2])
-    _checks.float_array("v", v, keys=k.shape[0], num_kv_heads=k.shape[1], v_head_dim=None)
+    checks.instance("batch", batch, Batch)
+    checks.float_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=None)
+    checks.float_array("k", k, keys=None, num_kv_heads=None, head_dim=q.shape[2])
+    checks.float_array("v", v, keys=k.shape[0], num_kv_heads=k.shape[1], v_head_dim=None)
     if 0 in (*k.shape[1:], v.shape[2]):
         raise ValueError(f"k {k.shape} or v {v.shape} has no heads, or empty ones")
-    if _checks.is_concrete(batch) and (keys := np.asarray(batch.kv_lens, int).sum()) > len(k):
+    if checks.is_concrete(batch) and (keys := np.asarray(batch.kv_lens, int).sum()) > len(k):
         raise ValueError(f"k has {len(k)} rows, but the batch's kv_lens add up to {keys}")
     for name in options.keys() & _ONLY_WITH_A_CACHE:
         raise TypeError(f"{name} is only for attention over a cache")
-    cache, paged = _paged_shapes(k, v, batch, split or _split_shown(q, k.shape[1]))
+    cache, paged = _paged_shapes(k, v, batch, mesh_axis or _explicit_axis_of(q, k.shape[1]))
     lengths: Any = {"cu_q_lens": batch.cu_q_lens, "kv_lens": batch.kv_lens}
     call = describe_call(q, cache, dataclasses.replace(paged, **lengths), **options)
     return dataclasses.replace(call, consecutive_pages=True)
 
 
-def _paged_shapes(k: Any, v: Any, batch: Batch, split: Split | None) -> tuple[KVCache, Batch]:
+def _paged_shapes(
+    k: Any, v: Any, batch: Batch, mesh_axis: MeshAxis | None
+) -> tuple[KVCache, Batch]:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (k, v, batch))
     cache, paged = jax.eval_shape(_paged, *shapes)
-    if split is None:
+    if mesh_axis is None:
         return cache, paged
-    heads = k.shape[1] * split.size // split.in_view
-    form = dataclasses.replace(cache._format, kv_heads=heads)
-    return KVCache._without_pools(form, None, split)._with_pools((cache._k, cache._v)), paged
+    heads = k.shape[1] * mesh_axis.size // mesh_axis.in_view
+    form = dataclasses.replace(cache.storage.format, kv_heads=heads)
+    storage = PageStorage.without_pools(form, None, mesh_axis).with_pools(cache.storage.pools)
+    return KVCache(storage), paged
 
 
 def _unpaged(call: Call, batch: Batch) -> Call:
@@ -215,12 +221,14 @@ def _paged(k: jax.Array, v: jax.Array, batch: Batch) -> tuple[KVCache, Batch]:
     paged = dataclasses.replace(
         batch, kv_lens=kv_lens, page_table=table, page_size=page_size, slots=None, mode="extend"
     )
-    return KVCache(pool(k), pool(v), form, None), paged
+    return KVCache(PageStorage(pool(k), pool(v), form)), paged
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _attend(backend: Backend, split: Split | None, call: Call, k: jax.Array, v: jax.Array) -> Any:
-    return on_devices(_attend_shard, backend, split, call, k, v)
+def _attend(
+    backend: Backend, mesh_axis: MeshAxis | None, call: Call, k: jax.Array, v: jax.Array
+) -> Any:
+    return on_devices(_attend_shard, backend, mesh_axis, call, k, v)
 
 
 def _attend_shard(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
@@ -262,11 +270,11 @@ def _backward(backend: Backend, saved: Any, cotangents: Attended) -> tuple[Call]
     none: Any = jax.tree.map(lambda _: None, call)
     mod: Any = call.score_mod
     tables = mod.args[:1] if mod else ()
-    k, v = as_pool(call.cache._k, grads.k), as_pool(call.cache._v, grads.v)
+    k, v = as_pool(call.cache.storage.k, grads.k), as_pool(call.cache.storage.v, grads.v)
     changed = dataclasses.replace(
         none,
         q=like(call.q, grads.q),
-        cache=dataclasses.replace(none.cache, _k=k, _v=v),
+        cache=KVCache(none.cache.storage.with_pools((k, v))),
         bias=like(call.bias, grads.bias),
         alibi_slopes=like(call.alibi_slopes, grads.slopes),
         sinks=like(call.sinks, grads.sinks),

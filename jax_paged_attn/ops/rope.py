@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 
 
 def rope_frequencies(rotary_dim: int, base: float) -> np.ndarray:
@@ -18,7 +18,7 @@ def rope_frequencies(rotary_dim: int, base: float) -> np.ndarray:
 
 
 def check_rotary_dim(rotary_dim: int, head_dim: int) -> int:
-    if _checks.integer("rotary_dim", rotary_dim) % 2 or rotary_dim > head_dim:
+    if checks.integer("rotary_dim", rotary_dim) % 2 or rotary_dim > head_dim:
         raise ValueError(
             f"rotary_dim must be even and at most head_dim {head_dim}, got {rotary_dim}"
         )
@@ -49,11 +49,11 @@ def apply_rope(
         tables: `(cos, sin)` in place of either, each `[positions, pairs]`. Their width sets
             `rotary_dim`. Under `jit`, a position past their end takes the nearest row.
     """
-    positions = _checks.positions("positions", positions)
-    _checks.float_array("x", x, tokens=len(positions), heads=None, head_dim=None)
-    _checks.flag("interleaved", interleaved)
+    positions = checks.positions("positions", positions)
+    checks.float_array("x", x, tokens=len(positions), heads=None, head_dim=None)
+    checks.flag("interleaved", interleaved)
     if base is not None or frequencies is tables is None:
-        base = _checks.positive_number("base", base)
+        base = checks.positive_number("base", base)
     if tables is not None:
         check_tables("tables", tables)
         if frequencies is not None:
@@ -83,20 +83,20 @@ def check_tables(name: str, tables: Any) -> None:
     if len(tables) != 2:
         raise ValueError(f"{name} must be (cos, sin), but has {len(tables)} entries")
     for table in tables:
-        _checks.float_array(name, table, positions=None, pairs=None)
+        checks.float_array(name, table, positions=None, pairs=None)
 
 
 def _from_frequencies(frequencies: Any, positions: Any, pairs: int) -> list[Array]:
-    speeds = _checks.real_array("frequencies", frequencies)
-    _checks.float_array("frequencies", speeds, pairs=pairs)
+    speeds = checks.real_array("frequencies", frequencies)
+    checks.float_array("frequencies", speeds, pairs=pairs)
     angles = jnp.asarray(positions, jnp.float32)[:, None, None] * speeds
     return [jnp.cos(angles), jnp.sin(angles)]
 
 
 def _from_tables(tables: Any, positions: Any, pairs: int) -> list[Array]:
     for table in tables:
-        _checks.float_array("tables", table, positions=len(tables[0]), pairs=pairs)
-    _checks.below("positions", positions, len(tables[0]), "the rows of tables")
+        checks.float_array("tables", table, positions=len(tables[0]), pairs=pairs)
+    checks.below("positions", positions, len(tables[0]), "the rows of tables")
     return [
         jnp.take(x, positions, axis=0, mode="clip")[:, None].astype(jnp.float32) for x in tables
     ]

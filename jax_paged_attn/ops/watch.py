@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.shards import shard_shapes
 from jax_paged_attn.cache import KVCache
 from pallas_kernels.pages import PageFormat
@@ -45,7 +45,7 @@ def report_call(backend: Backend, call: Call) -> contextlib.AbstractContextManag
     if (seen := _seen.value) is None:
         return contextlib.nullcontext()
     shapes = jax.tree.map(_shape_of, shard_shapes(call))
-    if call.cache._split is not None and (call.score_mod or call.mask_mod):
+    if call.cache.storage.mesh_axis is not None and (call.score_mod or call.mask_mod):
         ids: Any = jax.ShapeDtypeStruct(shapes.q.shape[1:2], "int32")  # A shard gets these.
         shapes = dataclasses.replace(shapes, head_ids=ids)
     seen.calls.append(SeenCall(backend, shapes))
@@ -56,7 +56,7 @@ def report_write(backend: Backend, cache: KVCache) -> contextlib.AbstractContext
     """As `report_call`."""
     if (seen := _seen.value) is None:
         return contextlib.nullcontext()
-    if backend not in (writers := seen.writers.setdefault(cache._format, [])):
+    if backend not in (writers := seen.writers.setdefault(cache.storage.format, [])):
         writers.append(backend)
     return _seen(None)
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn._split import gathered
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import read_kv
 from jax_paged_attn.serving.caches import kv_caches
@@ -18,6 +17,7 @@ from jax_paged_attn.serving.generation import Generation
 from jax_paged_attn.serving.limits import Limits
 from jax_paged_attn.serving.plan import Plan
 from jax_paged_attn.serving.runner import Runner
+from jax_paged_attn.sharding.transfers import gathered
 
 Values = tuple[bytes, ...]  # One token's K and V, for each layer.
 

@@ -4,21 +4,26 @@ from typing import Any
 
 import jax
 
-from jax_paged_attn._split import gathered
-from jax_paged_attn.cache import KVCache
+from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.ops.copies import copy_pages
+from jax_paged_attn.sharding.transfers import gathered
 
 
 def _is_cache(node: Any) -> bool:
-    return isinstance(node, KVCache)
+    return isinstance(node, KVCache | LatentCache)
 
 
 def kv_caches(caches: Any) -> list[KVCache]:
-    return [node for node in jax.tree.leaves(caches, is_leaf=_is_cache) if _is_cache(node)]
+    """With each `LatentCache` as the `KVCache` of one head that it is stored as."""
+    nodes = jax.tree.leaves(caches, is_leaf=_is_cache)
+    return [KVCache(node.storage) for node in nodes if _is_cache(node)]
 
 
 def mesh_of(caches: Any) -> Any:
-    return next((cache._split.mesh for cache in kv_caches(caches) if cache._split), None)
+    return next(
+        (cache.storage.mesh_axis.mesh for cache in kv_caches(caches) if cache.storage.mesh_axis),
+        None,
+    )
 
 
 def whole_logits(logits: jax.Array, caches: Any) -> jax.Array:
@@ -29,7 +34,9 @@ def whole_logits(logits: jax.Array, caches: Any) -> jax.Array:
 def bytes_on_each_device(caches: Any) -> int:
     """Of arrays or their shapes. Only a `KVCache` is known to be split."""
     whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
-    return whole - sum(cache.nbytes - cache.nbytes // cache._shards for cache in kv_caches(caches))
+    return whole - sum(
+        cache.nbytes - cache.nbytes // cache.storage.num_shards for cache in kv_caches(caches)
+    )
 
 
 def can_copy(caches: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_paged_attn import _checks
 from jax_paged_attn.backends.target import find_target
+from jax_paged_attn.common import checks
 from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.audit import read_page
 from jax_paged_attn.serving.caches import kv_caches, mesh_of
@@ -53,7 +53,7 @@ class EngineCore:
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
         self._follow_model()
         if embed_dim is not None:
-            embed_dim = _checks.integer("embed_dim", embed_dim, maximum=MAX_EMBED_DIM)
+            embed_dim = checks.integer("embed_dim", embed_dim, maximum=MAX_EMBED_DIM)
             self._intake.check_embed_dim("embed_dim", embed_dim)
         self.rebuild_pool()
         runner = self.loop.runner

@@ -5,9 +5,11 @@ import dataclasses
 import functools
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jax_paged_attn.serving.call import Call
@@ -183,7 +185,7 @@ class Engine:
 
         def outputs() -> Generator[RequestOutput, None, None]:
             with self._serving(call):
-                while call.unfinished or self._turns.run(self._core.count_added_here):
+                while len(call.unfinished) or self._turns.run(self._core.count_added_here):
                     yield from self._turns.run(self._core.stream_step, call)
                     while self._loop.inbox and (
                         added := self._reporting(self._core.next_added_here)
@@ -200,6 +202,8 @@ class Engine:
         after donating them, call this again before the next step.
         """
         self._turns.run(self._core.update_weights, state)
+        if not jax.tree.leaves(state):
+            warnings.warn("state is empty, so no weight was updated", stacklevel=2)
 
     def release_pool(self) -> None:
         """Frees the pool's memory. Unfinished requests keep their tokens, and are recomputed."""

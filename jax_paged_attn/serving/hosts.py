@@ -13,7 +13,7 @@ import numpy as np
 from jax import NamedSharding, P
 from jax.sharding import Sharding
 
-from jax_paged_attn._split import gathered
+from jax_paged_attn.sharding.transfers import gathered
 
 
 class Hosts:

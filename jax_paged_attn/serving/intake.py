@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.serving.detokenizer import Detokenizer
 from jax_paged_attn.serving.generation import Generation
 from jax_paged_attn.serving.limits import MAX_REQUEST_TOKENS, Limits
@@ -48,7 +48,7 @@ class Intake:
         self, name: str, prompt: Any, params: SamplingParams | None, prompt_index: int | None = None
     ) -> list[Generation]:
         params = SamplingParams() if params is None else params
-        _checks.instance(f"params of {name}", params, SamplingParams)
+        checks.instance(f"params of {name}", params, SamplingParams)
         if params.stop and self._detokenizer is None:
             raise ValueError(f"{name} has stop strings, which need Engine(tokenizer=...) or LLM")
         embedded = isinstance(prompt, Prompt)
@@ -64,7 +64,7 @@ class Intake:
         seed = _mixed(self._seed, request_id) if params.seed is None else int(params.seed)
         siblings: list[Generation] = []
         for index in range(params.n):
-            text = self._detokenizer and Text(self._detokenizer, len(tokens), params.stop)
+            text = Text(self._detokenizer, len(tokens), params.stop) if self._detokenizer else None
             generation = Generation(
                 request_id=request_id,
                 tokens=list(tokens),
@@ -84,10 +84,10 @@ class Intake:
 
     def _tokens(self, name: str, token_ids: Any) -> list[int]:
         check_is_tokens(name, token_ids)
-        ids, limits = _checks.int_array(name, token_ids, 1), self._limits
+        ids, limits = checks.int_array(name, token_ids, 1), self._limits
         if not len(ids):
             raise ValueError(f"{name} is empty, but a prompt needs at least one token")
-        _checks.below(name, ids, self._vocab_size, "the model's tokens")
+        checks.below(name, ids, self._vocab_size, "the model's tokens")
         if len(ids) >= limits.max_len:
             raise ValueError(
                 f"{name} has {len(ids)} tokens, which leaves no room for a new one within "
@@ -98,10 +98,10 @@ class Intake:
 
     def _embeds(self, name: str, prompt: Prompt, length: int) -> dict[int, np.ndarray]:
         given = np.ones(length, bool) if prompt.embed_mask is None else prompt.embed_mask
-        mask = _checks.bool_array(f"embed_mask of {name}", given, 1)
+        mask = checks.bool_array(f"embed_mask of {name}", given, 1)
         if len(mask) != length:
             raise ValueError(f"embed_mask of {name} has {len(mask)} entries for {length} tokens")
-        _checks.float_array(f"embeds of {name}", prompt.embeds, rows=None, dim=None)
+        checks.float_array(f"embeds of {name}", prompt.embeds, rows=None, dim=None)
         rows = np.array(prompt.embeds, self.embed_dtype)
         if len(rows) not in (length, mask.sum()):
             raise ValueError(

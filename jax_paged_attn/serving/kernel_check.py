@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn.backends.base import Backend
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.tiled import TiledBackend, max_kv_len
 from jax_paged_attn.comparison.compare import compare
 from jax_paged_attn.comparison.data import ENGINE_JUNK, Lengths
@@ -72,7 +72,7 @@ def distinct_calls(seen: Seen) -> list[tuple[Backend, Backend, Call]]:
     largest: dict[Hashable, tuple[Backend, Backend, Call]] = {}
     with_rows = (x for x in seen.calls if len(x.call.q))
     for backend, call in sorted(with_rows, key=lambda x: len(x.call.q)):
-        for writer in seen.writers.get(call.cache._format, [backend]):
+        for writer in seen.writers.get(call.cache.storage.format, [backend]):
             key = backend, writer, _kernels_of(backend, call), _options_of(call)
             largest[key] = backend, writer, call
     return list(largest.values())
@@ -136,6 +136,6 @@ def _describe(call: Call) -> str:
     options = sorted(call.options) + ["is_causal=False"] * (not call.is_causal)
     return (
         f"{rows} rows in {call.batch.mode} mode, {heads} {call.q.dtype} heads on "
-        f"{cache.num_kv_heads} KV heads of {cache._format.q_dim} in {cache.dtype}, "
+        f"{cache.num_kv_heads} KV heads of {cache.storage.format.q_dim} in {cache.dtype}, "
         f"and {', '.join(options) or 'no option'}"
     )

@@ -11,8 +11,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_paged_attn import _checks
 from jax_paged_attn.backends.selection import Implementation
+from jax_paged_attn.common import checks
 from jax_paged_attn.models import from_pretrained, hub
 from jax_paged_attn.models.checkpoint import abstract_model
 from jax_paged_attn.models.tokenizer import load_tokenizer, read_eos_token_ids
@@ -127,7 +127,7 @@ class LLM:
     ) -> tuple[Any, dict[str, Any]]:
         """The prompts, and those of `options` that are for sampling."""
         template_kwargs = {} if template_kwargs is None else template_kwargs
-        _checks.instance("chat_template_kwargs", template_kwargs, Mapping)
+        checks.instance("chat_template_kwargs", template_kwargs, Mapping)
         every = {**options, **template_kwargs}
         ours = {
             name: options.pop(name)
@@ -168,7 +168,7 @@ def _params(method: str, params: Any, options: dict[str, Any]) -> Params:
 
     def replaced(each: Any) -> SamplingParams:
         each = SamplingParams() if each is None else each
-        _checks.instance("params", each, SamplingParams)
+        checks.instance("params", each, SamplingParams)
         return dataclasses.replace(each, **options)
 
     if not options:

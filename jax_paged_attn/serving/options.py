@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.step import check_model
@@ -39,8 +39,8 @@ class EngineOptions:
     def __post_init__(self, model: Any) -> None:
         check_model(model)
         for name in "enable_prefix_caching", "check_kv":
-            setattr(self, name, _checks.flag(name, getattr(self, name)))
-        self.eos_token_ids = _checks.id_set("eos_token_ids", self.eos_token_ids)
+            setattr(self, name, checks.flag(name, getattr(self, name)))
+        self.eos_token_ids = checks.id_set("eos_token_ids", self.eos_token_ids)
         self.cache_options = _copied_cache_options(self.cache_options)
         if self.tokenizer is not None and not _can_decode(self.tokenizer):
             raise TypeError(
@@ -78,7 +78,7 @@ class EngineOptions:
 
 def switch(name: str, value: Any) -> bool:
     """A flag that may also be 0, 1 or None."""
-    return bool(value) if isinstance(value, int | None) else _checks.flag(name, value)
+    return bool(value) if isinstance(value, int | None) else checks.flag(name, value)
 
 
 def _can_decode(tokenizer: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jax.typing import ArrayLike
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.serving.limits import MAX_N
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -51,26 +51,26 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name in "temperature", "top_p", "min_p":
-            _checks.instance(name, getattr(self, name), numbers.Real)
+            checks.instance(name, getattr(self, name), numbers.Real)
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more and finite, got {self.temperature}")
         if isinstance(self.top_k, numbers.Integral) and int(self.top_k) < 1:
             raise ValueError(f"top_k must be at least 1, got {self.top_k}; None turns it off")
         if self.top_k is not None:
-            _checks.integer("top_k", self.top_k)
+            checks.integer("top_k", self.top_k)
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
         if not 0 <= self.min_p <= 1:
             raise ValueError(f"min_p must be from 0 to 1, got {self.min_p}")
-        _checks.integer("max_tokens", self.max_tokens)
-        _checks.integer("n", self.n, maximum=MAX_N)
-        if self.seed is not None and _checks.integer("seed", self.seed, minimum=0) >= 2**64:
+        checks.integer("max_tokens", self.max_tokens)
+        checks.integer("n", self.n, maximum=MAX_N)
+        if self.seed is not None and checks.integer("seed", self.seed, minimum=0) >= 2**64:
             raise ValueError(f"seed must be below 2**64, got {self.seed}")
-        _checks.flag("ignore_eos", self.ignore_eos)
+        checks.flag("ignore_eos", self.ignore_eos)
         if self.cache_salt is not None:
-            _checks.instance("cache_salt", self.cache_salt, str)
+            checks.instance("cache_salt", self.cache_salt, str)
         object.__setattr__(self, "stop", _stop_strings(self.stop))
-        stop_ids = _checks.id_set("stop_token_ids", self.stop_token_ids)
+        stop_ids = checks.id_set("stop_token_ids", self.stop_token_ids)
         object.__setattr__(self, "stop_token_ids", stop_ids)
 
 
@@ -89,7 +89,7 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes | bytearray | Mapping)
     strings = tuple(stop) if several else () if stop is None else (stop,)
     for string in strings:
-        _checks.instance("each of stop", string, str)
+        checks.instance("each of stop", string, str)
         check_unicode("stop", string)
         if not string:
             raise ValueError("stop holds an empty string, which would match at once")

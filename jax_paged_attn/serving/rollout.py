@@ -13,17 +13,17 @@ from jax import P, lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._split import Mesh, Split, indivisible
-from jax_paged_attn._varying import as_on_one_device
 from jax_paged_attn.batch import Batch, Ints
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches, whole_logits
 from jax_paged_attn.serving.limits import MAX_ROLLOUT_TOKENS
 from jax_paged_attn.serving.request import SamplingParams
 from jax_paged_attn.serving.sampling import Knobs, sample
 from jax_paged_attn.serving.step import check_model, trace_step
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis, indivisible
+from jax_paged_attn.sharding.varying import as_on_one_device
 
 
 class Rollout(NamedTuple):
@@ -69,18 +69,18 @@ def rollout(
     """
     check_model(model)
     params = SamplingParams() if params is None else params
-    _checks.instance("params", params, SamplingParams)
+    checks.instance("params", params, SamplingParams)
     if params.stop:
         raise ValueError("rollout cannot see stop strings on the device; use stop_token_ids")
     if params.seed is not None:
         raise ValueError("rollout draws from key, so params.seed must be None")
     size = sizing.page_size_of(page_size)
     tokens, lengths = _checked_prompts(model, tokens, lengths, size)
-    _check_size(*tokens.shape, params)
+    _check_size(len(tokens), tokens.shape[1], params)
     _check_key(key)
     if mesh is None and data_axis is not None:
-        _checks.instance("data_axis", data_axis, str)
-    eos = _checks.id_set("eos_token_ids", eos_token_ids)
+        checks.instance("data_axis", data_axis, str)
+    eos = checks.id_set("eos_token_ids", eos_token_ids)
     replicas = None if mesh is None else _replicas(model, mesh, data_axis, len(tokens), size)
     graph, state = nnx.split(model)
     stop_ids = (*params.stop_token_ids, *(() if params.ignore_eos else eos))
@@ -123,22 +123,22 @@ def _check_size(prompts: int, longest: int, params: SamplingParams) -> None:
         )
 
 
-def _replicas(model: Any, mesh: Mesh, axis: str, prompts: int, page_size: int) -> Split:
+def _replicas(model: Any, mesh: Mesh, axis: str, prompts: int, page_size: int) -> MeshAxis:
     caches = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
-    splits = {cache._split for cache in kv_caches(caches) if cache._split}
-    for split in splits:
-        if split.mesh == mesh and (axis == split.axis or len(mesh.axis_names) == 1):
+    mesh_axes = {cache.storage.mesh_axis for cache in kv_caches(caches) if cache.storage.mesh_axis}
+    for mesh_axis in mesh_axes:
+        if mesh_axis.mesh == mesh and (axis == mesh_axis.name or len(mesh.axis_names) == 1):
             raise ValueError(
                 f"data_axis is {axis!r}, but must be an axis of {dict(mesh.shape)} other than the "
-                f"model's {split.axis!r}; leave out mesh for a model that is only split"
+                f"model's {mesh_axis.name!r}; leave out mesh for a model that is only split"
             )
-    replicas = Split.of(mesh, axis, "data_axis")
+    replicas = MeshAxis.of(mesh, axis, "data_axis")
     assert replicas is not None
-    for split in splits:
-        if split.mesh != mesh:
+    for mesh_axis in mesh_axes:
+        if mesh_axis.mesh != mesh:
             raise ValueError(
-                f"mesh is {mesh}, but the model is split over {split.mesh}; give both one mesh, "
-                "with the same devices and axis types"
+                f"mesh is {mesh}, but the model is split over {mesh_axis.mesh}; give both one "
+                "mesh, with the same devices and axis types"
             )
     if prompts % replicas.in_view:
         raise indivisible(f"mesh axis {axis!r}", replicas.size, None, {"prompts": prompts})
@@ -146,26 +146,26 @@ def _replicas(model: Any, mesh: Mesh, axis: str, prompts: int, page_size: int) -
 
 
 def _checked_prompts(model: Any, tokens: Any, lengths: Any, page_size: int) -> tuple[Any, Any]:
-    tokens = _checks.int_array("tokens", tokens, 2)
-    lengths = _checks.int_array("lengths", lengths, 1)
+    tokens = checks.int_array("tokens", tokens, 2)
+    lengths = checks.int_array("lengths", lengths, 1)
     if len(lengths) != len(tokens) or not tokens.size:
         raise ValueError(
             f"tokens must be [B, S] and not empty, with B lengths; got {list(tokens.shape)} "
             f"and {len(lengths)}"
         )
-    if _checks.is_concrete(lengths):
+    if checks.is_concrete(lengths):
         most = min(tokens.shape[1], _most_positions(model) - 1)
         for i in np.flatnonzero((lengths < 1) | (lengths > most))[:1]:
             raise ValueError(f"lengths[{i}] is {lengths[i]}, but must be from 1 to {most}")
-    if _checks.is_concrete(tokens, lengths):
+    if checks.is_concrete(tokens, lengths):
         _, logits = trace_step(*nnx.split(model), page_size)
         for i, (row, length) in enumerate(zip(tokens, lengths, strict=True)):
-            _checks.below(f"tokens[{i}]", row[:length], logits.shape[-1], "the model's tokens")
+            checks.below(f"tokens[{i}]", row[:length], logits.shape[-1], "the model's tokens")
     return tokens, lengths
 
 
 def _most_positions(model: Any) -> int:
-    return sizing.trained_length(model) or _checks.INT32_MAX
+    return sizing.trained_length(model) or checks.INT32_MAX
 
 
 class _Prefilled(NamedTuple):
@@ -189,7 +189,7 @@ def _on_replicas(
     params: SamplingParams,
     stop_ids: tuple[int, ...],
     page_size: int,
-    replicas: Split | None,
+    replicas: MeshAxis | None,
     state: Any,
     tokens: jax.Array,
     lengths: jax.Array,
@@ -203,7 +203,7 @@ def _on_replicas(
         seeds = jax.random.bits(key, (count, 2), jnp.uint32)
     if replicas is not None and not replicas.is_local:
         # An axis of one device that is not manual would still keep a Mosaic kernel out.
-        axes = {replicas.axis} | {axis for axis, n in replicas.mesh.shape.items() if n == 1}
+        axes = {replicas.name} | {axis for axis, n in replicas.mesh.shape.items() if n == 1}
         rows = replicas.spec(0)
         alone = functools.partial(as_on_one_device, run)  # So a user's model needs no `pcast`.
         run = replicas.map(alone, (P(), rows, rows, rows), rows, axes)

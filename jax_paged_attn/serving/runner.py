@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_paged_attn._modes import standard_modes
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.kv import watching_writes
 from jax_paged_attn.ops.watch import Seen, watching_calls
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jax_paged_attn import _checks
+from jax_paged_attn.common import checks
 from jax_paged_attn.serving.request import SamplingParams
 
 _INFINITY_BITS = 0x7F800000
@@ -28,7 +28,7 @@ class Knobs(NamedTuple):
     @staticmethod
     def pack(params: SamplingParams, seed: int = 0) -> np.ndarray:
         """One row as int32 words, so that all rows reach the device in one array."""
-        top_k = min(params.top_k or _checks.INT32_MAX, _checks.INT32_MAX)
+        top_k = min(params.top_k or checks.INT32_MAX, checks.INT32_MAX)
         # A filter keeps ties, which bfloat16 logits are full of, but `top_k=1` means greedy.
         temperature = 0 if top_k == 1 else min(float(params.temperature), _HOTTEST)
         integers = np.array([*divmod(seed, 2**32), top_k], np.uint32)

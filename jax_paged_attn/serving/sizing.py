@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_paged_attn import _checks
-from jax_paged_attn._limits import MAX_KV_LEN, MAX_SEQS, MAX_TABLE_ENTRIES, MAX_TOKENS
-from jax_paged_attn._units import in_units
 from jax_paged_attn.backends.target import find_target
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_KV_LEN, MAX_SEQS, MAX_TABLE_ENTRIES, MAX_TOKENS
+from jax_paged_attn.common.units import in_units
 from jax_paged_attn.models import Decoder
 from jax_paged_attn.serving.caches import bytes_on_each_device
 from jax_paged_attn.serving.limits import MAX_DRAFTS, MAX_PAGES, Limits
@@ -47,21 +47,21 @@ def requested_limits(
     """Checks `Engine`'s sizes. Without `num_pages`, that is 0 and `max_len` is provisional."""
     asked = None
     if max_model_len is not None:
-        asked = _checks.integer("max_model_len", max_model_len, 2, maximum=MAX_KV_LEN)
+        asked = checks.integer("max_model_len", max_model_len, 2, maximum=MAX_KV_LEN)
         if (trained := trained_length(model)) and asked > trained:
             raise ValueError(f"max_model_len is {asked}, but the model has {trained} positions")
     if (
         memory_fraction is not None
-        and _checks.positive_number("memory_fraction", memory_fraction) > 1
+        and checks.positive_number("memory_fraction", memory_fraction) > 1
     ):
         raise ValueError(f"memory_fraction must be at most 1, got {memory_fraction}")
     size = page_size_of(page_size)
-    pages = 0 if num_pages is None else _checks.integer("num_pages", num_pages, maximum=MAX_PAGES)
-    tokens = _checks.integer("max_num_batched_tokens", max_num_batched_tokens, maximum=MAX_TOKENS)
+    pages = 0 if num_pages is None else checks.integer("num_pages", num_pages, maximum=MAX_PAGES)
+    tokens = checks.integer("max_num_batched_tokens", max_num_batched_tokens, maximum=MAX_TOKENS)
     limits = Limits(
         num_pages=pages,
         page_size=size,
-        max_seqs=_checks.integer("max_num_seqs", max_num_seqs, maximum=MAX_SEQS),
+        max_seqs=checks.integer("max_num_seqs", max_num_seqs, maximum=MAX_SEQS),
         max_tokens=tokens,
         max_len=pages * size or _DEFAULT_TOKENS,  # For a model that names no limit.
         window=window_of(model, sliding_window),
@@ -115,7 +115,7 @@ def _check_table(limits: Limits, max_len: int) -> None:
 def _optional(name: str, value: int | None, maximum: int | None = None) -> int | None:
     if isinstance(value, int) and value < 1:
         raise ValueError(f"{name} must be at least 1, or None to do without; got {value}")
-    return None if value is None else _checks.integer(name, value, maximum=maximum)
+    return None if value is None else checks.integer(name, value, maximum=maximum)
 
 
 def default_page_size() -> int:
@@ -123,7 +123,7 @@ def default_page_size() -> int:
 
 
 def page_size_of(asked: int | None) -> int:
-    return default_page_size() if asked is None else _checks.integer("page_size", asked)
+    return default_page_size() if asked is None else checks.integer("page_size", asked)
 
 
 def trained_length(model: Any) -> int | None:

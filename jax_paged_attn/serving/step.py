@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jax_paged_attn import _checks
-from jax_paged_attn._modes import standard_modes
-from jax_paged_attn._operands import check_reads, check_writes
+from jax_paged_attn.backends.operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.sizing import window_of
 from jax_paged_attn.serving.watch import AttributeWatch
@@ -53,12 +53,12 @@ class Step:
         jitted = self._current()
         if len(self._by_structure) > 1:
             jitted = self._by_structure.get(jax.tree.structure(state), jitted)
-        _checks.instance("batch", batch, Batch)
+        checks.instance("batch", batch, Batch)
         if not hasattr(token_ids, "shape"):
-            token_ids = _checks.int_array("token_ids", token_ids, 1)
+            token_ids = checks.int_array("token_ids", token_ids, 1)
         if logit_rows is not None:
-            logit_rows = _checks.int_array("logit_rows", logit_rows, 1)
-            _checks.below("logit_rows", logit_rows, batch.max_tokens, "the batch's rows")
+            logit_rows = checks.int_array("logit_rows", logit_rows, 1)
+            checks.below("logit_rows", logit_rows, batch.max_tokens, "the batch's rows")
         pools = [pool for pool in kv_caches(caches) if pool.page_size == batch.page_size]
         if pools:  # A smaller pool may belong to layers with a page table of their own.
             largest = max(pools, key=lambda pool: pool.num_pages)

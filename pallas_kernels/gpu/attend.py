@@ -11,13 +11,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.config import ROWS
-from pallas_kernels.gpu.protocol.cores import Cores, rows_from
+from pallas_kernels.gpu.protocol.cores import MatmulOps, rows_from
 from pallas_kernels.gpu.protocol.rings import Ring, iota
 from pallas_kernels.softmax import LOWEST, Softmax
 from pallas_kernels.variant import At, Variant
 
 
-class Rows(NamedTuple):
+class QueryRows(NamedTuple):
     """What a consumer's rows are."""
 
     q: Any  # A ref to them.
@@ -40,7 +40,7 @@ class Consumer:
     index: jax.Array  # Of the tile.
     part: jax.Array
     ring: Ring
-    cores: Cores
+    cores: MatmulOps
 
     @property
     def first_row(self) -> Any:
@@ -59,7 +59,7 @@ class Consumer:
         def _() -> None:
             ref[self.index, self.part, pl.ds(self.first_row, ROWS)] = lse
 
-    def attend(self, rows: Rows) -> Softmax:
+    def attend(self, rows: QueryRows) -> Softmax:
         ring, cores, tile = self.ring, self.cores, self.ring.tile
         form, block_kv = ring.pages.format, ring.config.block_kv
         q_for = cores.load_q(rows.q, meanwhile=ring.open)

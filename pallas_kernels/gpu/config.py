@@ -35,7 +35,7 @@ ARCHS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class GPUConfig:
     arch: Arch
     multiprocessors: int
     consumers: int  # Warpgroups that compute, with `ROWS` rows each.

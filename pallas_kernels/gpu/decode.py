@@ -13,8 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from pallas_kernels.gpu.attend import Consumer, Rows, load_per_row
-from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
+from pallas_kernels.gpu.attend import Consumer, QueryRows, load_per_row
+from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.protocol.cores import rows_from
 from pallas_kernels.pages import Pages, pad_to_multiple, round_up
@@ -30,7 +30,7 @@ def decode(
     pages: Pages,
     seqs: Sequences,
     variant: Variant,
-    config: Config,
+    config: GPUConfig,
 ) -> Attended:
     """`old`, with the result for the last row of each of `seqs` filled in."""
     parts = pages.format.kv_heads * -(-q.shape[1] // pages.format.kv_heads // ROWS)
@@ -47,7 +47,7 @@ def decode(
 
 
 def _attend_pieces(
-    pages: Pages, variant: Variant, config: Config, q: Float[Array, "tiles Hq D"], pieces: Tiles
+    pages: Pages, variant: Variant, config: GPUConfig, q: Float[Array, "tiles Hq D"], pieces: Tiles
 ) -> Attended:
     (_, q_heads, dim), form = q.shape, pages.format
     group = q_heads // form.kv_heads
@@ -68,7 +68,7 @@ def _attend_pieces(
         head = consumer.ring.kv_head * group + lax.rem(part, jnp.int32(parts_per_kv_head)) * ROWS
         own_rows = q_ref.at[rows_from((piece.window * parts + part) * rows, loaded)]
         variant = variant.cut(per_head=lambda ref: load_per_row(ref, part * ROWS))
-        state = consumer.attend(Rows(own_rows, lambda i: (head + i, piece.position), variant))
+        state = consumer.attend(QueryRows(own_rows, lambda i: (head + i, piece.position), variant))
         consumer.cores.stage_out(state.output())
         for i in range(rows // ROW_TILE):
             row_tile = pl.ds(i * ROW_TILE, ROW_TILE)

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mods
 from pallas_kernels.gpu.attend import Consumer
-from pallas_kernels.gpu.config import Config
+from pallas_kernels.gpu.config import GPUConfig
 from pallas_kernels.gpu.protocol import memory
 from pallas_kernels.gpu.protocol.cores import cores_type
 from pallas_kernels.gpu.protocol.rings import SharedRing, ring_type
@@ -36,7 +36,7 @@ def launch(
     pages: Pages,
     tiles: Tiles,
     variant: Variant,
-    config: Config,
+    config: GPUConfig,
     *,
     parts_per_kv_head: int,
     by_kv_head: bool,

@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.gpu.attend import Consumer, Rows, load_per_row
-from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
+from pallas_kernels.gpu.attend import Consumer, QueryRows, load_per_row
+from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.protocol.cores import rows_from
 from pallas_kernels.pages import Pages, by_head_in_blocks, pad_to_multiple
@@ -24,7 +24,7 @@ from pallas_kernels.variant import Variant
 
 
 def prefill(
-    q: Float[Array, "T Hq D"], pages: Pages, seqs: Sequences, variant: Variant, config: Config
+    q: Float[Array, "T Hq D"], pages: Pages, seqs: Sequences, variant: Variant, config: GPUConfig
 ) -> Attended:
     """Attends from the rows of `seqs`. Other rows of the result are undefined."""
     (tokens, q_heads, dim), v_dim = q.shape, pages.format.v_head_dim
@@ -54,7 +54,7 @@ def prefill(
             block = ref.at[head if ref.shape[0] > 1 else 0, rows_from(first, ROWS), keys]
             return plgpu.load(block, layout=plgpu.Layout.WGMMA, optimized=False)
 
-        rows = Rows(own_rows, lambda i: (head, tile.position + offset + i), variant, per_score)
+        rows = QueryRows(own_rows, lambda i: (head, tile.position + offset + i), variant, per_score)
         state = consumer.attend(rows)
         result = variant.finish(state.output(), state.lse())
         cores.stage_out(result.out)

@@ -21,7 +21,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.pages import LANES, PageFormat
 from pallas_kernels.softmax import SAFE_SUM, Attended
 from pallas_kernels.tiles import Tile
-from pallas_kernels.tpu.config import SUBLANES, Config, units_per_trip
+from pallas_kernels.tpu.config import SUBLANES, TPUConfig, units_per_trip
 from pallas_kernels.tpu.fetch import Block, PageStream
 from pallas_kernels.tpu.state import PER_LANE, Index, SoftmaxScratch
 from pallas_kernels.tpu.units import Unit, fold_trips, staggered
@@ -85,7 +85,7 @@ class TileAttention:
     stream: PageStream
     softmax: SoftmaxScratch  # With two sides, whole blocks are taken on trial.
     variant: Variant
-    config: Config
+    config: TPUConfig
 
     def run(self) -> Index:
         """Takes in all the tile's keys. Returns the side of `softmax` that holds the result."""

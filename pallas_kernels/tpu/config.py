@@ -38,7 +38,7 @@ class Chip(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class TPUConfig:
     block_q: int  # Rows of Q in a grid step.
     block_kv: int
     chip: Chip

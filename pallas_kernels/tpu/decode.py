@@ -18,7 +18,7 @@ from pallas_kernels.pages import Pages, pad_to_multiple, round_up
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.attend import Queries, TileAttention
-from pallas_kernels.tpu.config import ROW_TILE, SUBLANES, Config, aligned_counts
+from pallas_kernels.tpu.config import ROW_TILE, SUBLANES, TPUConfig, aligned_counts
 from pallas_kernels.tpu.launch import Step, launch
 from pallas_kernels.tpu.plan import plan
 from pallas_kernels.tpu.state import PER_LANE, SoftmaxScratch
@@ -111,7 +111,7 @@ def decode(
     pages: Pages,
     seqs: Sequences,
     variant: Variant,
-    config: Config,
+    config: TPUConfig,
 ) -> Attended:
     """`old`, with the result for the last row of each of `seqs` filled in."""
     (tokens, q_heads, dim), form = q.shape, pages.format

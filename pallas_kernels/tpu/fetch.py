@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Tile, Tiles
-from pallas_kernels.tpu.config import DEPTH, Config
+from pallas_kernels.tpu.config import DEPTH, TPUConfig
 from pallas_kernels.variant import PerScore
 
 # The cursor's entries: the next block to fetch, and the slots to fill and to read next.
@@ -27,7 +27,7 @@ class StreamScratch(NamedTuple):
     cursor: Any
 
     @classmethod
-    def types(cls, pages: Pages, per_score: PerScore, config: Config) -> "StreamScratch":
+    def types(cls, pages: Pages, per_score: PerScore, config: TPUConfig) -> "StreamScratch":
         def ring(x: Any, *shape: int) -> Any:
             return pltpu.VMEM((DEPTH, *shape), x.dtype)
 

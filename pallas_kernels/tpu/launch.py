@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.pages import LANES, Pages, by_head_in_blocks, pad_to_multiple
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Tile, Tiles
-from pallas_kernels.tpu.config import SUBLANES, Chip, Config
+from pallas_kernels.tpu.config import SUBLANES, Chip, TPUConfig
 from pallas_kernels.tpu.fetch import PageStream, StreamScratch
 from pallas_kernels.tpu.plan import Steps
 from pallas_kernels.variant import Variant
@@ -46,7 +46,7 @@ def launch(
     pages: Pages,
     planned: tuple[Tiles, Steps],
     variant: Variant,
-    config: Config,
+    config: TPUConfig,
     *,
     units: int,
     scratch: tuple[Any, ...],
@@ -122,14 +122,14 @@ def launch(
     return Attended(out[:tokens].reshape(tokens, q_heads, -1), lse[0][:tokens] if lse else None)
 
 
-def _rows_of(x: Any, config: Config) -> pl.BlockSpec:
+def _rows_of(x: Any, config: TPUConfig) -> pl.BlockSpec:
     return pl.BlockSpec(
         (config.block_q, *x.shape[1:]),
         lambda core, nth, steps, *_: (steps.block[steps.locate(core, nth)[0]], *[0] * (x.ndim - 1)),
     )
 
 
-def _laid_out(variant: Variant, units: int, config: Config) -> Variant:
+def _laid_out(variant: Variant, units: int, config: TPUConfig) -> Variant:
     def in_every_lane(x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(x[..., None], (*x.shape, LANES))
 

@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
 from pallas_kernels.tiles import Sequences, Tile, Tiles, most_tiles
-from pallas_kernels.tpu.config import Config
+from pallas_kernels.tpu.config import TPUConfig
 from pallas_kernels.variant import Variant
 
 
@@ -49,7 +49,9 @@ class Steps:
         return self.first_tile[self.first_step[core]], self.first_tile[self.first_step[core + 1]]
 
 
-def plan(seqs: Sequences, variant: Variant, config: Config, *, tokens: int, tile_rows: int) -> Any:
+def plan(
+    seqs: Sequences, variant: Variant, config: TPUConfig, *, tokens: int, tile_rows: int
+) -> Any:
     """`(tiles, steps)`, with tiles of `tile_rows` rows. Entries past their counts are undefined."""
     blocks = pl.cdiv(tokens, config.block_q)
     cores = min(config.chip.cores, blocks)

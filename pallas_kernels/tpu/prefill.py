@@ -16,7 +16,7 @@ from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.attend import Queries, TileAttention
-from pallas_kernels.tpu.config import Config, aligned_counts, prefill_units
+from pallas_kernels.tpu.config import TPUConfig, aligned_counts, prefill_units
 from pallas_kernels.tpu.launch import Step, launch
 from pallas_kernels.tpu.plan import plan
 from pallas_kernels.tpu.state import PER_LANE, SoftmaxScratch
@@ -25,7 +25,7 @@ from pallas_kernels.variant import Variant
 
 
 def prefill(
-    q: Float[Array, "T Hq D"], pages: Pages, seqs: Sequences, variant: Variant, config: Config
+    q: Float[Array, "T Hq D"], pages: Pages, seqs: Sequences, variant: Variant, config: TPUConfig
 ) -> Attended:
     """Attends from the rows of `seqs`. Other rows of the result are undefined."""
     (tokens, q_heads, dim), form, block_q = q.shape, pages.format, config.block_q

@@ -18,7 +18,7 @@ from pallas_kernels.pages import Pages, pad_to_multiple
 from pallas_kernels.softmax import LOWEST
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.variant import LOG2_E, Variant
-from pallas_kernels.xla.block import Blocks, Config, in_whole_blocks, stack, unstack
+from pallas_kernels.xla.block import Blocks, XLAConfig, in_whole_blocks, stack, unstack
 from pallas_kernels.xla.forward import plan_windows, put_owned, where_owned
 
 
@@ -48,7 +48,7 @@ def backward(
     pages: Pages,
     seqs: Sequences,
     variant: Variant,
-    config: Config,
+    config: XLAConfig,
 ) -> Gradients:
     """`result` is `(out, lse)`. Rows outside `seqs` count for nothing, whatever they hold."""
     (out, lse), (d_out, d_lse), tokens, form = result, cotangents, len(q), pages.format
@@ -96,7 +96,7 @@ def _tables(variant: Variant) -> tuple[Any, ...]:
 
 
 def _add_tile(
-    total: Gradients, whole: _Rows, tile: Tile, pages: Pages, variant: Variant, config: Config
+    total: Gradients, whole: _Rows, tile: Tile, pages: Pages, variant: Variant, config: XLAConfig
 ) -> Gradients:
     kv_heads, block_q = pages.format.kv_heads, config.block_q
     window = _Rows(

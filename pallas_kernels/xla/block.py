@@ -16,7 +16,7 @@ _FEW_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class XLAConfig:
     block_q: int
     block_kv: int  # Whole pages.
     precision: lax.Precision
@@ -40,7 +40,7 @@ def unstack(x: jax.Array, rows: int) -> jax.Array:
     return x.reshape(kv_heads, rows, -1, *tail).swapaxes(0, 1).reshape(rows, -1, *tail)
 
 
-def in_whole_blocks(variant: Variant, config: Config) -> Variant:
+def in_whole_blocks(variant: Variant, config: XLAConfig) -> Variant:
     return variant.cut(per_score=lambda x: pad_to_multiple(x, config.block_kv, axis=2))
 
 
@@ -52,7 +52,7 @@ class Blocks(NamedTuple):
     head: Int[Array, "heads rows"]
     kv_heads: Int[Array, " heads"]
     pages: Pages
-    config: Config
+    config: XLAConfig
 
     @property
     def range(self) -> tuple[jax.Array, jax.Array]:

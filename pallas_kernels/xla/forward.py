@@ -13,7 +13,7 @@ from pallas_kernels.softmax import LOWEST, Attended, Softmax
 from pallas_kernels.splits import decode_in_pieces
 from pallas_kernels.tiles import Sequences, Tile, Tiles, plan_tiles
 from pallas_kernels.variant import Variant
-from pallas_kernels.xla.block import Blocks, Config, in_whole_blocks, stack, unstack
+from pallas_kernels.xla.block import Blocks, XLAConfig, in_whole_blocks, stack, unstack
 
 _CPU_SCORES = 384 * 1024  # The most scores in a step: with their exponentials, two cores' L2.
 
@@ -24,7 +24,7 @@ def decode(
     pages: Pages,
     seqs: Sequences,
     variant: Variant,
-    config: Config,
+    config: XLAConfig,
 ) -> Attended:
     """`old`, with the result for the last row of each of `seqs` filled in."""
     return decode_in_pieces(
@@ -40,7 +40,7 @@ def decode(
 
 
 def _attend_pieces(
-    pages: Pages, variant: Variant, config: Config, q: Float[Array, "tiles Hq D"], pieces: Tiles
+    pages: Pages, variant: Variant, config: XLAConfig, q: Float[Array, "tiles Hq D"], pieces: Tiles
 ) -> Attended:
     """One piece is too little work for a trip of the loop, so several share it.
 
@@ -74,7 +74,7 @@ def plan_windows(seqs: Sequences, variant: Variant, tokens: int, block_q: int) -
 
 
 def prefill(
-    q: Float[Array, "T Hq D"], pages: Pages, seqs: Sequences, variant: Variant, config: Config
+    q: Float[Array, "T Hq D"], pages: Pages, seqs: Sequences, variant: Variant, config: XLAConfig
 ) -> Attended:
     """Attends from the rows of `seqs`. Other rows of the result are undefined."""
     tokens, block_q = len(q), config.block_q
@@ -105,7 +105,7 @@ def put_owned(tile: Tile, whole: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _attend_tile(
-    q: Float[Array, "rows Hq D"], pages: Pages, tile: Tile, variant: Variant, config: Config
+    q: Float[Array, "rows Hq D"], pages: Pages, tile: Tile, variant: Variant, config: XLAConfig
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the LSE, unfinished."""
     (rows, q_heads, _), kv_heads = q.shape, pages.format.kv_heads
@@ -151,7 +151,7 @@ def _attend_heads(
     return state.output(), state.lse()
 
 
-def _heads_together(rows: int, heads: int, config: Config) -> int:
+def _heads_together(rows: int, heads: int, config: XLAConfig) -> int:
     """All KV heads; but on a CPU, only as many as keep their scores in cache."""
     most = max(_CPU_SCORES // (rows * config.block_kv), 1) if config.for_cpu else heads
     return max(n for n in range(1, min(most, heads) + 1) if heads % n == 0)

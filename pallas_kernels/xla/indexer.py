@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Sequences, Tile, plan_tiles
 from pallas_kernels.variant import At, Variant
-from pallas_kernels.xla.block import Blocks, Config
+from pallas_kernels.xla.block import Blocks, XLAConfig
 
 _SPAN_PER_CHOICE = 4  # Each span is sorted together with the best so far, which this amortises.
 
@@ -40,7 +40,7 @@ def choose_keys(
     pages: Pages,
     seqs: Sequences,
     variant: Variant,
-    config: Config,
+    config: XLAConfig,
 ) -> Int[Array, "T top_k"]:
     """`old`, with the rows of `seqs` filled in. A trip takes `decode_width` tiles."""
     (tokens, top_k), block_q = old.shape, config.block_q
@@ -67,7 +67,7 @@ def _choose_in_tile(
     tile: Tile,
     pages: Pages,
     variant: Variant,
-    config: Config,
+    config: XLAConfig,
     top_k: int,
 ) -> Int[Array, "rows top_k"]:
     (rows, heads, dim), size = q.shape, config.block_kv

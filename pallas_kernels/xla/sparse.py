@@ -9,7 +9,7 @@ from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import LOWEST, Attended, Softmax
 from pallas_kernels.tiles import Sequences, Tile, plan_tiles
 from pallas_kernels.variant import At, Variant
-from pallas_kernels.xla.block import Config
+from pallas_kernels.xla.block import XLAConfig
 
 
 def attend_chosen(
@@ -18,7 +18,7 @@ def attend_chosen(
     pages: Pages,
     seqs: Sequences,
     variant: Variant,
-    config: Config,
+    config: XLAConfig,
 ) -> Attended:
     """Takes `block_q` rows in a trip, whichever sequences they are from. Padding rows are empty."""
     (tokens, heads, _), width = q.shape, min(config.block_q, len(q))
@@ -49,7 +49,7 @@ def _attend_row(
     tile: Tile,
     pages: Pages,
     variant: Variant,
-    config: Config,
+    config: XLAConfig,
 ) -> Attended:
     form, dtype = pages.format, pages.format.matmul_dtype(q.dtype)
     chosen = jnp.sort(chosen)  # Repeats come together, and so do a page's keys.

@@ -1,4 +1,4 @@
-"""Writes deepseek_attention.json: transformers' outputs for the layers in tests/deepseek.py.
+"""Writes deepseek_attention.json: transformers' outputs for tests/support/deepseek.py.
 
 This needs torch, which the tests do not. Run `python -m tests.data.make_deepseek_attention`.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests import deepseek
+from tests.support import deepseek
 
 
 def attention_output(settings):

@@ -1,4 +1,4 @@
-"""Writes tiny_logits.json: transformers' logits for the checkpoints in tests/tiny.py.
+"""Writes tiny_logits.json: transformers' logits for the checkpoints in tests/support/tiny.py.
 
 This needs torch, which the tests do not. Run `python -m tests.data.make_tiny_logits`.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests import tiny
+from tests.support import tiny
 
 ROWS = [0, 11, 23]
 

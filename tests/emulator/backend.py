@@ -12,7 +12,7 @@ import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.diagnostics import chips
 from tests.emulator.grid import Kernel
-from tests.gpu_compiler import compile_for_gpu
+from tests.support.gpu_compiler import compile_for_gpu
 
 _recordings = []
 

@@ -7,11 +7,11 @@ import re
 import numpy as np
 import pytest
 
+from tests.backends.test_conformance import LONG, conforms
 from tests.conftest import make_backend
 from tests.emulator.backend import recording_launches
 from tests.emulator.fault import Fault
 from tests.emulator.instructions import decode
-from tests.test_conformance import LONG, conforms
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu_compiler]
 

@@ -28,7 +28,7 @@ def engine(shared_engine):
 def folder(tmp_path_factory):
     """A tiny checkpoint with the tokenizer of `words`."""
     pytest.importorskip("tokenizers", reason="text needs the `models` extra")
-    from tests import tiny
+    from tests.support import tiny
 
     return tiny.save(words.save_tokenizer(tmp_path_factory.mktemp("llm")), "llama")
 

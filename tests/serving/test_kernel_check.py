@@ -15,9 +15,9 @@ from jax_paged_attn.backends import call as call_module
 from jax_paged_attn.ops import dispatch
 from jax_paged_attn.serving import core, kernel_check
 from tests.conftest import emulated
+from tests.diagnostics.test_check import H100, LostWrite, needs_gpu_kernels
 from tests.emulator.backend import recording_launches
 from tests.serving.toy import Toy, make_engine
-from tests.test_check import H100, LostWrite, needs_gpu_kernels
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ from flax import linen
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving import llm as llm_module
-from tests import oracle
 from tests.serving.words import BOS, SPECIAL
+from tests.support import oracle
 
 MESSAGES = [{"role": "w3", "content": "w5 w6"}]
 RENDERED = [BOS, 3, 5, 6, 7]

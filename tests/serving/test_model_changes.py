@@ -112,3 +112,8 @@ def test_donated_weights_are_named_and_the_next_update_goes_on(restored):
 def test_a_float32_vector_takes_16_bit_values(restored):
     restored.update_weights({"head": {"bias": 100 * jax.nn.one_hot(7, VOCAB, dtype=jnp.bfloat16)}})
     assert generate(restored).token_ids == [7] * 6
+
+
+def test_an_empty_state_is_reported(engine, model):
+    with pytest.warns(UserWarning, match="no weight was updated"):
+        engine.update_weights(nnx.state(model, nnx.LoRAParam))

@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from tests import oracle
 from tests.serving.toy import PROMPTS, Toy, assert_greedy, finish, greedy, make_engine
+from tests.support import oracle
 
 PROMPT = PROMPTS[1] + PROMPTS[4][:2]  # Eight whole pages.
 

@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from tests import oracle
 from tests.serving.toy import PROMPTS, Toy, greedy, logprobs_after
 from tests.serving.words import Counter
+from tests.support import oracle
 
 LENGTHS = np.array([len(prompt) for prompt in PROMPTS])
 TOKENS = np.array([prompt + [10**6] * (32 - len(prompt)) for prompt in PROMPTS])

@@ -7,7 +7,7 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving.sampling import Knobs, gumbel, sample
-from tests import oracle
+from tests.support import oracle
 
 ROWS = 4000
 LOGITS = np.append(np.random.default_rng(0).normal(0, 1.5, 15), -np.inf).astype(np.float32)

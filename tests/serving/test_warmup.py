@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +13,7 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving.weights import Weights
+from tests import ROOT
 from tests.serving.toy import PROMPTS, VOCAB, WIDTH, Toy, assert_greedy, greedy, make_engine
 
 
@@ -66,8 +66,7 @@ def test_nothing_compiles_after_warm_up_on_four_devices_nor_on_a_second_start(tm
     def start():
         code = f"import {__name__} as test; test.on_four_devices({str(tmp_path)!r})"
         env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-        root = Path(__file__).parents[2]
-        return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=root).split()
+        return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=ROOT).split()
 
     assert (start(), start()) == ([b"5", b"0"], [b"0", b"5"])
 

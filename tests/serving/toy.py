@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 import jax_paged_attn as jpa
-from tests import oracle
+from tests.support import oracle
 
 VOCAB, WIDTH = 40, 16
 PROMPTS = [np.random.default_rng(n).integers(0, VOCAB, n).tolist() for n in (1, 30, 7, 16, 3, 21)]

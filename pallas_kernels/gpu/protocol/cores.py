@@ -12,14 +12,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import compat
-from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
+from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
 from pallas_kernels.gpu.protocol.memory import Memory, only_one
 
 _MMA_KEYS = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Cores(abc.ABC):
+class MatmulOps(abc.ABC):
     memory: Memory
     consumer: jax.Array
 
@@ -56,7 +56,7 @@ def rows_from(first_row: jax.Array, count: int) -> Any:
     return pl.ds(pl.multiple_of(first_row, ROW_TILE), count)  # Rule 4.
 
 
-class Wgmma(Cores):
+class Wgmma(MatmulOps):
     """Hopper: TMA moves the rows, Q stays in shared memory, and P stays in registers."""
 
     def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
@@ -98,7 +98,7 @@ class Wgmma(Cores):
         plgpu.wait_smem_to_gmem(0)  # Rule 5.
 
 
-class Mma(Cores):
+class Mma(MatmulOps):
     """Every other chip: ordinary loads and stores, and Q in registers.
 
     Each warp needs all of K and V in registers, so they are loaded a slice at a time.
@@ -167,7 +167,7 @@ class _PlainMma(Mma):
         return _plain_matmul(acc, a, b)
 
 
-def cores_type(config: Config) -> type[Cores]:
+def cores_type(config: GPUConfig) -> type[MatmulOps]:
     if not config.arch.wgmma:
         return _PlainMma if config.interpret else Mma
     return _WatchedWgmma if config.interpret else Wgmma

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.config import ROW_TILE, ROWS, Config
+from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
 from pallas_kernels.pages import Pages
 
 
@@ -35,11 +35,11 @@ def only_one(ref: Any, step: jax.Array) -> Any:
     return ref.at[jnp.minimum(step, 0)]
 
 
-def copies_per_block(pages: Pages, config: Config) -> int:
+def copies_per_block(pages: Pages, config: GPUConfig) -> int:
     return 2 * config.block_kv // pages.format.chunk(config.block_kv)
 
 
-def scratch_types(pages: Pages, out_dtype: Any, config: Config) -> dict[str, Any]:
+def scratch_types(pages: Pages, out_dtype: Any, config: GPUConfig) -> dict[str, Any]:
     """What to allocate. `unpack` names the refs that come of it."""
     arch, stages, consumers = config.arch, config.stages, config.consumers
     form = pages.format

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.config import ROWS, Config
+from pallas_kernels.gpu.config import ROWS, GPUConfig
 from pallas_kernels.gpu.protocol.memory import Memory, copies_per_block, only_one
 from pallas_kernels.pages import PageFormat, Pages
 from pallas_kernels.tiles import Tile
@@ -35,7 +35,7 @@ class Ring(abc.ABC):
     kv_head: jax.Array
     warpgroup: jax.Array
     memory: Memory
-    config: Config
+    config: GPUConfig
 
     @property
     def blocks(self) -> tuple[jax.Array, jax.Array]:
@@ -256,7 +256,7 @@ class _SynchronousRing(CpAsyncRing):
         pass
 
 
-def ring_type(config: Config, form: PageFormat) -> type[Ring]:
+def ring_type(config: GPUConfig, form: PageFormat) -> type[Ring]:
     if config.has_producer and form.dtype.itemsize == 1:
         return WideningRing
     if config.arch.tma:

@@ -1,0 +1,327 @@
+"""`Batch`: which rows of a step belong to which sequence, and where their pages are."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int, Shaped
+
+from jax_paged_attn.batch import layout
+from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_KV_LEN, MAX_SEQS, MAX_TOKENS
+from jax_paged_attn.common.modes import standard_modes
+
+Mode = Literal["mixed", "decode", "extend"]
+Ints = ArrayLike | Sequence[int]
+Table = ArrayLike | Sequence[Ints]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Batch:
+    """One step's sequences, with their queries packed along one axis.
+
+    Lengths are data and shapes are static, so all batches of the same padded sizes and `mode`
+    share an executable. Make one with `create`, `from_arrays`, `from_padded` or `unpaged`.
+    """
+
+    cu_q_lens: Int[Array, " seqs+1"]
+    kv_lens: Int[Array, " seqs"]  # This step's tokens included.
+    page_table: Int[Array, "seqs max_pages"] | None
+    positions: Int[Array, " tokens"]  # What RoPE sees; 0 in padding rows.
+    slots: Int[Array, " tokens"] | None  # page * page_size + offset; negative for no write.
+    seq_ids: Int[Array, " tokens"]  # 0 in padding rows.
+    _valid: Bool[Array, "seqs S"] | None  # From `from_padded`.
+    page_size: int | None = dataclasses.field(metadata={"static": True})
+    mode: Mode = dataclasses.field(metadata={"static": True})
+    _custom_positions: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        q_lens: Ints,
+        kv_lens: Ints,
+        page_table: Table,
+        *,
+        page_size: int,
+        max_tokens: int | None = None,
+        max_seqs: int | None = None,
+        max_pages: int | None = None,
+        mode: Mode = "mixed",
+        positions: Ints | None = None,
+    ) -> "Batch":
+        """Checks and pads a batch on the host. Rows of `page_table` may differ in length.
+
+        By default `max_tokens` fits exactly, and the other sizes round up to a power of two.
+        `mode` is `"mixed"` (split between decode and prefill on the device), `"extend"` (all to
+        prefill) or `"decode"` (a promise that no `q_len` is above 1). `positions` overrides what
+        RoPE sees; slots and causality still follow the order of the rows.
+        """
+        if not checks.is_concrete(q_lens, kv_lens, positions):
+            raise TypeError("Batch.create needs concrete lengths; under jit use Batch.from_arrays")
+        q, kv = layout.lengths("q_lens", q_lens), layout.lengths("kv_lens", kv_lens)
+        layout.check_seqs(len(q), kv_lens=kv)
+        page_size = _page_size(page_size)
+        tokens = layout.total(q) if max_tokens is None else _max_tokens(max_tokens)
+        seqs = layout.padded_size("max_seqs", max_seqs, len(q), "sequences", MAX_SEQS)
+        table = layout.rectangular_table(page_table, kv, page_size, seqs, max_pages)
+        q, kv = (np.pad(x, (0, seqs - len(x))) for x in (q, kv))
+        return cls.from_arrays(
+            layout.offsets(q),
+            kv,
+            table,
+            page_size=page_size,
+            max_tokens=tokens,
+            mode=mode,
+            positions=positions,
+        )
+
+    @classmethod
+    def from_arrays(
+        cls,
+        cu_q_lens: Ints,
+        kv_lens: Ints,
+        page_table: Table,
+        *,
+        page_size: int,
+        max_tokens: int,
+        mode: Mode = "mixed",
+        positions: Ints | None = None,
+        slots: Ints | None = None,
+    ) -> "Batch":
+        """Takes arrays that are already padded. Traceable; under `jit` it checks shapes only.
+
+        `slots` overrides where each row is written: `page * page_size + offset`, or negative for
+        nowhere.
+        """
+        page_size = _page_size(page_size)
+        return cls._build(
+            cu_q_lens, kv_lens, page_table, page_size, max_tokens, mode, positions, slots
+        )
+
+    @classmethod
+    def unpaged(
+        cls, q_lens: Ints, kv_lens: Ints | None = None, max_tokens: int | None = None
+    ) -> "Batch":
+        """Packed sequences without pages. `kv_lens` defaults to `q_lens`."""
+        q = layout.lengths("q_lens", q_lens)
+        if max_tokens is None:
+            if not checks.is_concrete(q):
+                raise TypeError("max_tokens is required when q_lens is traced")
+            max_tokens = layout.total(q)
+        return cls._build(
+            layout.offsets(q), q if kv_lens is None else kv_lens, None, None, max_tokens
+        )
+
+    @classmethod
+    def from_padded(
+        cls,
+        valid: ArrayLike,
+        kv_lens: Ints | None = None,
+        page_table: Table | None = None,
+        page_size: int | None = None,
+    ) -> "Batch":
+        """The true entries of `valid [B, S]`, padded on either side, as `B * S` rows.
+
+        Move data in and out with `pack` and `unpack`. `kv_lens` defaults to each row's count.
+        """
+        mask = checks.as_array("valid", valid, "booleans")
+        if mask.size > MAX_TOKENS:
+            raise ValueError(
+                f"valid has {mask.size} entries, but a batch has at most {MAX_TOKENS} rows"
+            )
+        mask = checks.bool_array("valid", mask, 2)
+        q = mask.sum(axis=1, dtype=np.int32)
+        return cls._build(
+            layout.offsets(q),
+            q if kv_lens is None else kv_lens,
+            page_table,
+            page_size,
+            mask.size,
+            "decode" if mask.shape[1] == 1 else "mixed",
+            valid=mask,
+        )
+
+    @classmethod
+    @standard_modes()
+    def _build(
+        cls,
+        cu_q_lens: Any,
+        kv_lens: Any,
+        page_table: Any,
+        page_size: int | None,
+        max_tokens: int,
+        mode: Mode = "mixed",
+        positions: Any = None,
+        slots: Any = None,
+        valid: Any = None,
+        is_own_table: bool = False,  # Then it is a batch's already, and is shared, not copied.
+    ) -> "Batch":
+        checks.one_of("mode", mode, ("mixed", "decode", "extend"))
+        if (page_table is None) != (page_size is None):
+            raise ValueError("page_table and page_size go together: give both or neither")
+        tokens = _max_tokens(max_tokens)
+        cu, kv = layout.sequences(cu_q_lens, kv_lens, tokens, decode_only=mode == "decode")
+        rows = layout.TokenRows.of(cu, kv, tokens)
+        table = None
+        if page_size is not None:
+            page_size = _page_size(page_size)
+            table = page_table if is_own_table else layout.table(page_table, kv, page_size)
+            layout.check_covers(table, kv, page_size)
+            slots = (
+                rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
+            )
+        seen = rows.positions
+        if positions is not None:
+            seen = rows.given("positions", checks.positions("positions", positions), 0)
+        arrays = jax.device_put((cu, kv, table, seen, slots, rows.seq_ids, valid))
+        return cls(*arrays, page_size, mode, positions is not None)  # type: ignore[call-arg]
+
+    @property
+    def max_tokens(self) -> int:
+        return self.seq_ids.shape[-1]
+
+    @property
+    def max_seqs(self) -> int:
+        return self.kv_lens.shape[-1]
+
+    @property
+    def q_lens(self) -> Int[Array, " seqs"]:
+        return jnp.diff(self.cu_q_lens)
+
+    @property
+    def token_mask(self) -> Bool[Array, " tokens"]:
+        """True for real rows. They come before all padding rows."""
+        return jnp.arange(self.max_tokens, dtype=jnp.int32) < self.cu_q_lens[-1]
+
+    @property
+    def last_tokens(self) -> Int[Array, " seqs"]:
+        """The row of each sequence's last query; 0 if it has none."""
+        return jnp.where(self.q_lens > 0, self.cu_q_lens[1:] - 1, 0)
+
+    @standard_modes()
+    def advance(self, active: ArrayLike | Sequence[bool] | None = None) -> "Batch":
+        """The next decode step, with the same structure, so that `scan` can carry it.
+
+        Active sequences get one more token, and the rest go idle. By default they are those with
+        a query in this step. The page table must already list the pages that they grow into.
+        """
+        if self._custom_positions:
+            raise ValueError("advance cannot continue from positions=; make a new Batch")
+        xp = layout.namespace(self, active)
+        if active is None:
+            step = xp.diff(xp.asarray(self.cu_q_lens)) > 0
+        else:
+            step = checks.bool_array("active", active, 1)
+            if len(step) > self.max_seqs:
+                raise ValueError(f"active has {len(step)} entries for {self.max_seqs} sequences")
+            step = xp.pad(step, (0, self.max_seqs - len(step)))
+            if xp is not np:  # A sequence with no row for its token must not grow either.
+                step &= xp.cumsum(step) <= self.max_tokens
+        valid = None
+        if self._valid is not None:
+            valid = step[:, None] & (np.arange(self._valid.shape[1]) == 0)
+        return self._build(
+            layout.offsets(step),
+            xp.asarray(self.kv_lens) + step,
+            self.page_table,
+            self.page_size,
+            self.max_tokens,
+            self.mode,
+            valid=valid,
+            is_own_table=True,
+        )
+
+    @standard_modes()
+    def with_page_table(self, table: Table, page_size: int | None = None) -> "Batch":
+        """The same step in other pages, for layers with a pool of their own.
+
+        `table` is padded to this batch's sizes. Slots follow the new table, even where `slots=`
+        chose the old ones, but a row that was not written stays so.
+        """
+        page_size = _page_size(self.page_size if page_size is None else page_size)
+        width = (
+            0
+            if self.page_table is None or page_size != self.page_size
+            else self.page_table.shape[1]
+        )
+        batch = self._build(
+            self.cu_q_lens,
+            self.kv_lens,
+            layout.replacement_table(table, self.kv_lens, page_size, width),
+            page_size,
+            self.max_tokens,
+            self.mode,
+            self.positions if self._custom_positions else None,
+            valid=self._valid,
+        )
+        if self.slots is None:
+            return batch
+        xp = layout.namespace(self, batch)
+        slots = xp.where(xp.asarray(self.slots) < 0, -1, batch.slots)
+        return dataclasses.replace(batch, slots=jax.device_put(slots))
+
+    @standard_modes()
+    def pack(self, x: Shaped[Array, "B S ..."]) -> Shaped[Array, "tokens ..."]:
+        """From `from_padded`'s layout to rows. Padding rows are 0."""
+        valid, x = self._padded_layout("pack"), _any_array("x", x)
+        if x.shape[:2] != valid.shape:
+            raise ValueError(f"x must start with axes {list(valid.shape)}, got {list(x.shape)}")
+        (source,) = jnp.nonzero(valid.ravel(), size=valid.size, fill_value=valid.size)
+        flat = x.reshape(valid.size, *x.shape[2:])
+        return flat.at[source].get(mode="fill", fill_value=0)
+
+    @standard_modes()
+    def unpack(self, y: Shaped[Array, "tokens ..."]) -> Shaped[Array, "B S ..."]:
+        """The inverse of `pack`. Entries that were not valid are 0."""
+        valid, y = self._padded_layout("unpack"), _any_array("y", y)
+        if y.shape[:1] != (valid.size,):
+            raise ValueError(f"y must have {valid.size} rows, got shape {list(y.shape)}")
+        row = jnp.where(valid, jnp.cumsum(valid).reshape(valid.shape) - 1, valid.size)
+        return y.at[row].get(mode="fill", fill_value=0)
+
+    def _padded_layout(self, method: str) -> jax.Array:
+        if self._valid is None:
+            raise ValueError(f"{method} needs a batch made by Batch.from_padded")
+        return self._valid
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self)
+        if not leaves or not all(hasattr(x, "dtype") for x in leaves):  # A tree of shardings, say.
+            return f"Batch({self.kv_lens!r}, ...)"
+        fields = []
+        if checks.is_concrete(self) and not any(map(_is_deleted, leaves)):
+            q, kv = np.diff(np.asarray(self.cu_q_lens)), np.asarray(self.kv_lens)
+            fields += [f"q_lens={_abridged(q)}", f"kv_lens={_abridged(kv)}"]
+        fields += [f"max_tokens={self.max_tokens}", f"max_seqs={self.max_seqs}"]
+        if self.page_table is not None:
+            fields += [f"max_pages={self.page_table.shape[-1]}", f"page_size={self.page_size}"]
+        nbytes = sum(x.size * x.dtype.itemsize for x in leaves)
+        return f"Batch({', '.join(fields)}, mode={self.mode!r}, {nbytes:,} bytes)"
+
+
+def _page_size(value: Any) -> int:
+    return checks.integer("page_size", value, maximum=MAX_KV_LEN)
+
+
+def _max_tokens(value: Any) -> int:
+    return checks.integer("max_tokens", value, minimum=0, maximum=MAX_TOKENS)
+
+
+def _any_array(name: str, x: Any) -> jax.Array:
+    array = x if isinstance(x, jax.Array) else checks.as_array(name, x, "numbers")
+    if not isinstance(array, jax.Array) and array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must hold numbers, got {array.dtype}")
+    return jnp.asarray(array)
+
+
+def _is_deleted(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.is_deleted()
+
+
+def _abridged(lengths: np.ndarray) -> str:
+    return " ".join(np.array2string(lengths, threshold=16, formatter={"int": str}).split())

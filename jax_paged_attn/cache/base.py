@@ -1,0 +1,68 @@
+"""What `KVCache` and `LatentCache` have in common."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_paged_attn.cache import pools
+from jax_paged_attn.cache.storage import PageStorage, Scales
+from jax_paged_attn.common.units import in_units
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class PagedCache:
+    """A pytree and a value. Operations return a new cache, in place if the old one is donated."""
+
+    storage: PageStorage  # For this package's own use: its layout differs between jax versions.
+
+    def with_scales(self, k_scale: Scales = None, v_scale: Scales = None) -> Self:
+        """The same stored values under other scales. None keeps a scale as it is."""
+        return type(self)(pools.with_scales(self.storage, k_scale, v_scale))
+
+    @property
+    def num_pages(self) -> int:
+        """Per layer."""
+        return self.storage.num_pages
+
+    @property
+    def page_size(self) -> int:
+        return self.storage.format.page_size
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.storage.format.dtype
+
+    @property
+    def num_layers(self) -> int | None:
+        return self.storage.num_layers
+
+    @property
+    def k_scale(self) -> jax.Array | None:
+        return self.storage.k_scale
+
+    @property
+    def v_scale(self) -> jax.Array | None:
+        return self.storage.v_scale
+
+    @property
+    def nbytes(self) -> int:
+        """Over all of `head_axis`, with copies of heads, and with rows padded to 128 values."""
+        return self.storage.nbytes
+
+    @property
+    def specs(self) -> Self:
+        """A tree of `PartitionSpec`s, for the `in_specs` and `out_specs` of a `shard_map`."""
+        return type(self)(self.storage.specs)
+
+    def _describe(self, *head_sizes: str) -> str:
+        name, storage = type(self).__name__, self.storage
+        if not hasattr(getattr(storage, "k", None), "shape"):  # A tree of shardings, say.
+            leaves: Any = getattr(storage, "pools", (storage,))
+            return f"{name}({', '.join(map(repr, leaves))})"
+        layers = () if self.num_layers is None else ("num_layers",)
+        sizes = *layers, "num_pages", "page_size", *head_sizes, "dtype"
+        devices = f" over {storage.num_shards} devices" if storage.num_shards > 1 else ""
+        listed = ", ".join(f"{size}={getattr(self, size)}" for size in sizes)
+        return f"{name}({listed}, {in_units(self.nbytes)}{devices})"

@@ -1,0 +1,128 @@
+"""Making a `PageStorage`, on one device or a mesh, and taking its pages out again."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_paged_attn.cache.shards import map_heads, map_shards
+from jax_paged_attn.cache.storage import PageStorage, Scales, to_rows
+from jax_paged_attn.common import checks, compat
+from jax_paged_attn.common.limits import MAX_LAYERS, check_fits
+from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis
+from pallas_kernels.pages import PageFormat, Pair
+
+
+def zeros(
+    form: PageFormat, num_pages: int, num_layers: int | None, mesh_axis: MeshAxis | None
+) -> PageStorage:
+    if num_layers is not None:
+        num_layers = checks.integer("num_layers", num_layers, maximum=MAX_LAYERS)
+    pages = checks.integer("num_pages", num_pages) * (num_layers or 1)
+    _check_slots(pages, form.page_size)
+    storage = PageStorage.without_pools(form, num_layers, mesh_axis)
+    if mesh_axis is None or _is_one_host(mesh_axis.mesh):
+        row = (storage.format.k_width + storage.format.v_width) * form.dtype.itemsize
+        nbytes = pages * form.page_size * row * (mesh_axis.size if mesh_axis else 1)
+        check_fits(f"a cache of num_pages={num_pages}", nbytes)
+    return storage.with_pools((_zero_pools if mesh_axis is None else _zero_shards)(storage, pages))
+
+
+def from_pages(
+    k_pages: Any, v_pages: Any, *, latent: bool = False, mesh_axis: MeshAxis | None = None
+) -> PageStorage:
+    """A copy of checked pages in the layout NHD, with all the heads."""
+    *leading, page_size, kv_heads, head_dim = k_pages.shape
+    _check_slots(math.prod(leading), page_size)
+    dtype = jax.dtypes.canonicalize_dtype(k_pages.dtype)
+    form = PageFormat(page_size, kv_heads, head_dim, v_pages.shape[-1], dtype, latent)
+    storage = PageStorage.without_pools(form, leading[0] if len(leading) == 2 else None, mesh_axis)
+    k, v = (x.reshape(math.prod(leading), *x.shape[-3:]) for x in (k_pages, v_pages))
+    if mesh_axis is None:
+        return storage.with_pools(_pools_of(storage, (jnp.array(k), jnp.array(v))))
+    # Inside a `shard_map` this picks the device's own heads, or its copy of one.
+    dim = 2 if not latent and (mesh_axis.is_local or storage.head_copies == 1) else None
+    placed = mesh_axis.place(k, dim), mesh_axis.place(v, dim)
+    return storage.with_pools(_shards_of(storage, placed))
+
+
+@standard_modes()
+def to_pages(storage: PageStorage) -> Pair:
+    """The inverse of `from_pages`."""
+    k, v = map_heads(_stored_heads, storage, dim=2)
+    if storage.num_layers is not None:
+        k, v = (x.reshape(storage.num_layers, storage.num_pages, *x.shape[1:]) for x in (k, v))
+    return k, v
+
+
+@standard_modes()
+def with_scales(storage: PageStorage, k_scale: Scales, v_scale: Scales) -> PageStorage:
+    """None keeps a scale as it is."""
+
+    def checked(name: str, scale: Scales) -> Any:
+        if scale is None:
+            return getattr(storage, name)
+        x = checks.scales(name, scale, storage.total_kv_heads, storage.num_layers)
+        # A copy, since donating the cache donates its scales.
+        return jnp.array(x) if storage.mesh_axis is None else storage.mesh_axis.place(x.copy())
+
+    return dataclasses.replace(
+        storage, k_scale=checked("k_scale", k_scale), v_scale=checked("v_scale", v_scale)
+    )
+
+
+def with_initial_scales(storage: PageStorage, k_scale: Scales, v_scale: Scales) -> PageStorage:
+    """None is 1 for float8, and no scale for a wider dtype."""
+    dtype = storage.format.dtype
+    if dtype == jnp.int8 and (k_scale is None or v_scale is None):
+        raise TypeError("dtype int8 needs k_scale and v_scale; calibrate_scale finds them")
+    default = 1.0 if dtype.itemsize == 1 else None
+    return with_scales(storage, *(default if x is None else x for x in (k_scale, v_scale)))
+
+
+def _is_one_host(mesh: Mesh) -> bool:
+    return isinstance(mesh, jax.sharding.Mesh) and all(
+        device.platform == "cpu" and device.process_index == jax.process_index()
+        for device in mesh.devices.flat
+    )
+
+
+def _zero_pools(shard: PageStorage, pages: int) -> Pair:
+    form, stored = shard.format, compat.storage_dtype(shard.format.dtype)
+    k, v = (jnp.zeros((pages, form.page_size, w), stored) for w in (form.k_width, form.v_width))
+    return k, v
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _zero_shards(storage: PageStorage, pages: int) -> Pair:
+    def local(shard: PageStorage) -> Pair:
+        pools, axis = _zero_pools(shard, pages), storage.mesh_axis
+        assert axis is not None
+        return pools if shard.format.latent else lax.pcast(pools, axis.name, to="varying")
+
+    return map_shards(local, storage, in_dim=None, out_dim=2)
+
+
+def _pools_of(shard: PageStorage, pages: Pair) -> Pair:
+    """From `[pages, page_size, Hkv, dim]`."""
+    return to_rows(pages[0], shard.format.dtype), to_rows(pages[1], shard.format.dtype)
+
+
+_shards_of = jax.jit(functools.partial(map_shards, _pools_of, in_dim=2, out_dim=2))
+
+
+def _stored_heads(shard: PageStorage) -> Pair:
+    return shard.to_heads(*shard.pools)
+
+
+def _check_slots(pages: int, page_size: int) -> None:
+    if pages * page_size >= checks.INT32_MAX:
+        raise ValueError(
+            f"num_pages * page_size is {pages * page_size} over all layers, "
+            f"but a cache holds fewer than {checks.INT32_MAX} tokens"
+        )

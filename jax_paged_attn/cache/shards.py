@@ -1,0 +1,89 @@
+"""The shard of a `PageStorage` that each device holds, and how a function runs on every shard."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jax_paged_attn.cache.storage import PageStorage
+from jax_paged_attn.sharding.transfers import gathered
+from pallas_kernels.pages import Pair
+
+
+def check_is_shard(storage: PageStorage) -> None:
+    """Inside a `shard_map` over the heads, the pools must have come in as shards."""
+    axis = storage.mesh_axis
+    if axis and axis.is_local and storage.v.shape[-1] != storage.format.v_width:
+        raise ValueError(
+            f"this shard_map has the whole cache on each device of {axis.name!r}; "
+            "pass the cache as an argument, with cache.specs in in_specs and out_specs"
+        )
+
+
+def local_shard(storage: PageStorage) -> PageStorage:
+    """Inside `MeshAxis.map`: this device's, as a storage with no mesh."""
+    scales = storage.k_scale, storage.v_scale
+    if (axis := storage.mesh_axis) and storage.num_shards > 1:
+        scales = jax.tree.map(lambda x: axis.own(x, x.ndim - 1), scales)
+    return PageStorage(*storage.pools, storage.format, storage.num_layers, *scales)
+
+
+def abstract_shard(storage: PageStorage) -> PageStorage:
+    """The shapes of `local_shard`, from anywhere."""
+
+    def cut(x: Any, last: int) -> Any:
+        return None if x is None else jax.ShapeDtypeStruct((*x.shape[:-1], last), x.dtype)
+
+    form = storage.format
+    scales = cut(storage.k_scale, form.kv_heads), cut(storage.v_scale, form.kv_heads)
+    k, v = cut(storage.k, form.k_width), cut(storage.v, form.v_width)
+    return PageStorage(k, v, form, storage.num_layers, *scales)
+
+
+def map_shards(
+    function: Callable[..., Pair],
+    storage: PageStorage,
+    *args: Any,
+    in_dim: int | None,
+    out_dim: int,
+) -> Pair:
+    """`function(shard, *args)` on each device, with no collective. Use it under `jit`.
+
+    With `in_dim`, the first argument is a pair of arrays that have heads, or shards of a pool, on
+    that axis, and each device gets its own. In the results, whose heads are on `out_dim`, a head
+    comes once for each device that holds it.
+    """
+    if (axis := storage.mesh_axis) is None:
+        return function(storage, *args)
+    if storage.format.latent:  # Every device has it all.
+        in_dim = None
+    # Fewer heads than devices cannot be a sharding, so each device picks its own from them all.
+    picks = in_dim if in_dim is not None and args[0][0].shape[in_dim] < axis.in_view else None
+
+    def local(storage: PageStorage, *args: Any) -> Pair:
+        if picks is not None:
+            args = tuple(axis.own(x, picks) for x in args[0]), *args[1:]
+        return function(local_shard(storage), *args)
+
+    dims = [in_dim if i == 0 and picks is None else None for i in range(len(args))]
+    out_spec = axis.spec(None if storage.format.latent else out_dim)
+    return axis.map(local, (storage.specs, *map(axis.spec, dims)), out_spec)(storage, *args)
+
+
+def map_heads(function: Callable[..., Pair], storage: PageStorage, *args: Any, dim: int) -> Pair:
+    """As `map_shards`, but with each head once. That takes a gather where heads have copies."""
+    if storage.mesh_axis is None:
+        return function(storage, *args)
+    check_is_shard(storage)
+    return _map_heads(function, dim, storage, *args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _map_heads(function: Callable[..., Pair], dim: int, storage: PageStorage, *args: Any) -> Pair:
+    results = map_shards(function, storage, *args, in_dim=None, out_dim=dim)
+    if storage.head_copies == 1 or (storage.mesh_axis and storage.mesh_axis.is_local):
+        return results
+    k, v = (lax.slice_in_dim(gathered(x), 0, None, storage.head_copies, dim) for x in results)
+    return k, v

@@ -1,0 +1,144 @@
+"""`PageStorage`: the arrays under a cache, and where each page and slot lies in them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import P, lax
+from jax.tree import static
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jax_paged_attn.common import compat
+from jax_paged_attn.sharding.axis import MeshAxis
+from pallas_kernels.formats import saturate
+from pallas_kernels.pages import LANES, PageFormat, Pair, pad_to_multiple
+
+Scales = ArrayLike | Sequence[float] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PageStorage:
+    """A pool for K and one for V. No method touches memory outside them, whatever its ids."""
+
+    # Each is [layers * pages, page_size, width]. Layers are folded into the page axis, so that
+    # choosing one offsets page ids and never slices the pool. On a mesh, the last axis holds one
+    # such width for each device, but a latent pool is the same on all of them.
+    k: jax.Array
+    v: jax.Array
+    format: PageFormat = static()  # Of one device's shard.
+    num_layers: int | None = static(default=None)
+    # A value is what is stored times its scale. Each is [Hkv], or [layers, Hkv] when stacked.
+    k_scale: jax.Array | None = None
+    v_scale: jax.Array | None = None
+    mesh_axis: MeshAxis | None = static(default=None)
+    head_copies: int = static(default=1)  # Of each KV head, where devices outnumber them.
+
+    @classmethod
+    def without_pools(
+        cls, form: PageFormat, num_layers: int | None, mesh_axis: MeshAxis | None
+    ) -> Self:
+        """The static part, to be completed by `with_pools`. `form` has all the heads."""
+        none: Any = None
+        if mesh_axis is None or form.latent:
+            return cls(none, none, form, num_layers, mesh_axis=mesh_axis)
+        mesh_axis.check(kv_heads=form.kv_heads)
+        shard = dataclasses.replace(form, kv_heads=mesh_axis.share(form.kv_heads))
+        copies = -(-mesh_axis.size // form.kv_heads)
+        return cls(none, none, shard, num_layers, mesh_axis=mesh_axis, head_copies=copies)
+
+    def with_pools(self, pools: Pair) -> Self:
+        return dataclasses.replace(self, k=pools[0], v=pools[1])
+
+    @property
+    def pools(self) -> Pair:
+        return self.k, self.v
+
+    @property
+    def num_pages(self) -> int:
+        """Per layer."""
+        return self.k.shape[-3] // (self.num_layers or 1)
+
+    @property
+    def num_shards(self) -> int:
+        return 1 if self.mesh_axis is None or self.format.latent else self.mesh_axis.size
+
+    @property
+    def total_kv_heads(self) -> int:
+        """Over all devices, without copies."""
+        return self.format.kv_heads * self.num_shards // self.head_copies
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(pool.shape) for pool in self.pools) * self.format.dtype.itemsize
+
+    @property
+    def specs(self) -> Self:
+        """The same tree, with `PartitionSpec`s for leaves."""
+        spec = P() if self.mesh_axis is None or self.format.latent else self.mesh_axis.spec(2)
+        return jax.tree.map(lambda _: P(), self).with_pools((spec, spec))
+
+    def pool_pages(self, pages: jax.Array, layer: ArrayLike | None) -> jax.Array:
+        """Where a layer's pages lie in the pools, with bad ids clamped."""
+        pages = jnp.clip(pages, 0, self.num_pages - 1)
+        if self.num_layers is None or layer is None:
+            return pages
+        return pages + jnp.clip(layer, 0, self.num_layers - 1) * self.num_pages
+
+    def pool_slots(self, slots: jax.Array, layer: ArrayLike | None) -> jax.Array:
+        """Where a layer's slots lie in the pools, with -1 for bad ones."""
+        slots_per_layer = self.num_pages * self.format.page_size
+        valid = (slots >= 0) & (slots < slots_per_layer)
+        if self.num_layers is not None and layer is not None:
+            valid &= jnp.greater_equal(layer, 0) & jnp.less(layer, self.num_layers)
+            slots += jnp.asarray(layer) * slots_per_layer
+        return jnp.where(valid, slots, -1)
+
+    def scales(self, layer: ArrayLike | None) -> tuple[Any, Any]:
+        """One layer's, each as `[Hkv]` or None."""
+        scales = self.k_scale, self.v_scale
+        if self.num_layers is None or layer is None:
+            return scales
+        index = jnp.clip(layer, 0, self.num_layers - 1)
+        return jax.tree.map(lambda x: x[index], scales)
+
+    def gather(self, pages: jax.Array, layer: ArrayLike | None) -> Pair:
+        """The pages end to end, as `[keys, kv_heads, dim]`. Scaled values come as float32."""
+        ids = self.pool_pages(pages, layer)
+        k, v = (lax.collapse(pool[ids], 0, 2) for pool in self.pools)
+        return self.dequantize(k, v, layer)
+
+    def quantize(self, k: Any, v: Any, layer: ArrayLike | None) -> Pair:
+        """From `[..., kv_heads, dim]` to rows of the pools."""
+        k, v = (
+            to_rows(
+                x if scale is None else x.astype(jnp.float32) / scale[:, None], self.format.dtype
+            )
+            for x, scale in zip((k, v), self.scales(layer), strict=True)
+        )
+        return k, v
+
+    def dequantize(self, k: Any, v: Any, layer: ArrayLike | None) -> Pair:
+        """The inverse of `quantize`, but for its rounding."""
+        k, v = (
+            x if scale is None else x.astype(jnp.float32) * scale[:, None]
+            for x, scale in zip(self.to_heads(k, v), self.scales(layer), strict=True)
+        )
+        return k, v
+
+    def to_heads(self, k: jax.Array, v: jax.Array) -> Pair:
+        """From rows of the pools to `[..., kv_heads, dim]`, not yet scaled."""
+        form = self.format
+        return form.heads(k, form.head_dim), form.heads(v, form.v_head_dim)
+
+
+def to_rows(x: Float[Array, "*B Hkv D"], dtype: jnp.dtype) -> jax.Array:
+    """Values as a pool stores them: rounded, saturated, and with the heads side by side."""
+    rows = saturate(x, dtype).reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+    if (stored := compat.storage_dtype(dtype)) != dtype:
+        rows = lax.bitcast_convert_type(rows, stored)
+    return pad_to_multiple(rows, LANES, -1)

@@ -1,0 +1,1 @@
+"""What every other folder uses: argument checks, size limits, and JAX's modes and versions."""

@@ -1,0 +1,1 @@
+"""A mesh axis, and moving arrays over it."""

@@ -1,0 +1,168 @@
+"""Registers, shared memory and working memory of the GPU kernels, on each architecture."""
+
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_paged_attn as jpa
+from jax_paged_attn.backends.call import describe_call
+from jax_paged_attn.backends.target import Target
+from jax_paged_attn.diagnostics.chips import GPUS
+from pallas_kernels import compat
+from pallas_kernels.pages import PageFormat, Pages, round_up
+from tests.support import absent_chips
+from tests.support.absent_chips import kernels_in, ptxas_complaints
+from tests.support.gpu_compiler import compile_for_gpu
+from tests.support.latents import latent_step
+
+pytestmark = pytest.mark.gpu_compiler
+
+CHIPS = [chip for chip, card in GPUS.items() if card.major >= 8]
+RELATIVES = "sm_86", "sm_103a", "sm_120a"
+# Heads, KV heads, head_dim, v_head_dim, page_size and dtype.
+TUNED = [
+    (32, 8, 128, 128, 16, "bfloat16"),
+    (9, 3, 64, 64, 16, "bfloat16"),
+    (28, 4, 128, 128, 64, "float16"),
+    (32, 8, 64, 64, 64, "bfloat16"),
+]
+OTHERS = [
+    (4, 4, 80, 80, 16, "bfloat16"),
+    (6, 3, 96, 64, 48, "float16"),
+    (71, 1, 192, 128, 256, "bfloat16"),
+    (4, 2, 256, 256, 16, "bfloat16"),
+    (4, 2, 256, 192, 64, "bfloat16"),
+]
+# The same for latents, with None for the KV heads, and then rope_dim and latent_dim.
+LATENTS = [
+    (128, None, 64, 512, 64, "bfloat16"),
+    (16, None, 64, 512, 16, "float16"),
+    (16, None, 64, 512, 64, "float8_e4m3fn"),
+    (20, None, 32, 256, 64, "bfloat16"),
+    (8, None, 64, 128, 64, "float8_e5m2"),
+]
+slow = pytest.mark.slow
+
+
+def attention(shape, tokens=512, seqs=16, context=4096, mode="mixed", **options):
+    """A jitted call, and then its arguments."""
+    heads, kv_heads, dim, v_dim, page_size, dtype = shape
+    padding = {"max_tokens": tokens, "max_seqs": seqs, "max_pages": context // page_size}
+    batch = jpa.Batch.create([], [], [], page_size=page_size, mode=mode, **padding)
+    if kv_heads is None:
+        return latent_step(batch, heads, v_dim, dim, dtype, **options)
+    sizes = {"num_kv_heads": kv_heads, "head_dim": dim, "v_head_dim": v_dim, "dtype": dtype}
+    cache = jax.eval_shape(
+        lambda: jpa.KVCache.create(num_pages=40000, page_size=page_size, **sizes)
+    )
+    q = jax.ShapeDtypeStruct((tokens, heads, dim), dtype)
+    return jax.jit(lambda *x: jpa.paged_attention(*x, **options)), q, cache, batch
+
+
+def ptxas_log(chip, shape):
+    compiled = compile_for_gpu(chip, *attention(shape, return_lse=shape[0] < 32))
+    assert kernels_in(compiled) == ["decode", "prefill"]
+    assert compiled.printed.count(f"for '{chip}'") == 2
+    return compiled.printed
+
+
+def each(chips, shapes, in_ci):
+    """`in_ci` has the indices of the shapes that CI takes, for some chips."""
+    cases = [
+        pytest.param(
+            chip,
+            shape,
+            marks=[] if index in in_ci.get(chip, ()) else pytest.mark.exhaustive,
+            id="-".join(map(str, (chip, *shape))),
+        )
+        for chip in chips
+        for index, shape in enumerate(shapes)
+    ]
+    return pytest.mark.parametrize(("chip", "shape"), cases)
+
+
+@slow
+@each(CHIPS, TUNED, dict.fromkeys(CHIPS, (0,)) | {"sm_89": [0, 1], "sm_90a": [0, 1, 2]})
+def test_heads_of_64_and_128_fit_without_spills(chip, shape):
+    """Before jax 0.12 the relatives need only compile: sm_120a's prefill spills 24 bytes there."""
+    complaints = ptxas_complaints(ptxas_log(chip, shape))
+    assert complaints == [] or (chip in RELATIVES and jax.__version_info__ < (0, 12))
+
+
+@slow
+@each(["sm_90a"], LATENTS, {"sm_90a": [0, 2]})
+def test_latents_fit_without_spills(chip, shape):
+    assert ptxas_complaints(ptxas_log(chip, shape)) == []
+
+
+@slow
+@each(["sm_80", "sm_90a", "sm_100a"], OTHERS, {"sm_80": [0], "sm_90a": [3]})
+def test_other_shapes_compile(chip, shape):
+    complaints = ptxas_complaints(ptxas_log(chip, shape))
+    assert complaints == [] or shape[2] > 128  # Wider heads may spill.
+
+
+@slow
+@pytest.mark.parametrize(
+    ("tokens", "seqs", "context", "mode", "pieces"),
+    [
+        (16384, 4, 4096, "extend", 0),
+        (2112, 64, 8192, "mixed", 64 + 66),
+        (64, 64, 4096, "decode", 64 + 66),
+        (1, 1, 131072, "decode", 66),
+    ],
+)
+def test_working_memory(tokens, seqs, context, mode, pieces):
+    call = attention((32, 8, 128, 128, 64, "bfloat16"), tokens, seqs, context, mode)
+    q_bytes = tokens * 32 * 128 * 2
+    partials = pieces * 8 * (8 * 128 + 64) * 4  # For each KV head, a row tile and its LSE.
+    temporary = compile_for_gpu("sm_90a", *call).memory_analysis().temp_size_in_bytes
+    assert temporary <= (q_bytes // 100 if mode == "extend" else 3 * q_bytes + partials)
+
+
+def scratch_bytes(scratch):
+    """Mosaic starts each buffer on a multiple of 1 KiB, and puts the barriers last."""
+    if hasattr(scratch, "num_arrivals"):
+        return 8 * np.prod(scratch.num_barriers)
+    return round_up(np.prod(scratch.shape) * np.dtype(scratch.dtype).itemsize, 1024)
+
+
+@pytest.mark.skipif(not compat.HAS_GPU_KERNELS, reason="the GPU kernels need jax 0.11.2")
+@pytest.mark.parametrize("chip", CHIPS)
+def test_every_accepted_size_fits_in_shared_memory(chip):
+    """The backend counts stages by a formula of its own, and this adds up the real buffers."""
+    from pallas_kernels.gpu.protocol.memory import scratch_types
+
+    card, dims, accepted = GPUS[chip], (64, 80, 96, 128, 192, 256), 0
+    target = Target("gpu", card.name, f"{card.major}.{card.minor}", 132)
+    q, cache, batch = attention((1, 1, 64, 64, 64, "bfloat16"), mode="extend")[1:]
+    template = dataclasses.replace(describe_call(q, cache, batch), target=target)
+    heads = [*itertools.product(dims, dims, [False]), *((64, x, True) for x in (128, 256, 512))]
+    for (dim, v_dim, latent), dtype, out_dtype, block_q, block_kv in itertools.product(
+        heads, ["bfloat16", "int8"], [None, np.dtype("float32")], [64, 128], [64, 128]
+    ):
+        form = PageFormat(64, 1, dim, v_dim, np.dtype(dtype), latent)
+        sized = jpa.KVCache(dataclasses.replace(cache.storage, format=form))
+        call = dataclasses.replace(template, cache=sized, out_dtype=out_dtype)
+        backend = jpa.backends.MosaicGPU(block_q=block_q, block_kv=block_kv)
+        if backend.unsupported(call) is None:
+            pages = Pages(jax.ShapeDtypeStruct((), dtype), None, None, 1, form)
+            config = backend._config(call, decode=False)
+            buffers = scratch_types(pages, config.out_dtype, config).values()
+            assert sum(map(scratch_bytes, buffers)) < card.smem_kib << 10, (form, config)
+            accepted += 1
+    assert accepted > 100
+
+
+def test_a_t4_gets_xla_in_large_tiles():
+    with pytest.warns(UserWarning, match="Tesla T4 is 7.5"):
+        call = attention((32, 8, 128, 128, 64, "float16"), tokens=2048, seqs=64)
+        compiled = absent_chips.compile_for("sm_75", *call)
+    assert kernels_in(compiled) == []
+    hlo = compiled.as_text()
+    assert "f32[8,2048,1024]" in hlo  # Prefill scores: 512 rows of 4 heads by 1024 keys.
+    assert "f32[32,8,4,256]" in hlo  # Decode scores: 32 sequences at once.
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 << 20

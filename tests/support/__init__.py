@@ -1,0 +1,1 @@
+"""References, inputs and compilers that the tests share."""
