@@ -37,7 +37,7 @@ RIGHT = {
     **{name: {"dict"} for name in ("cache_options", "chat_template_kwargs", "rope_scaling")},
     **{f"make_step().{tree}": {"dict"} for tree in ("state", "caches")},
 }
-HOOKS = {"linen.PagedAttention.setup", "nn.LatentAttention.by_head"}  # No user calls these.
+HOOKS = {"linen.PagedAttention.setup"}  # For Flax to call.
 # Keywords of other libraries, which someone may well bring.
 FOREIGN = "causal", "softmax_scale", "block_table", "max_new_tokens", "torch_dtype", "do_sample"
 

@@ -77,7 +77,7 @@ def explain(
     joined along their last axis.
     """
     asked = named_backend(options.pop("implementation", None))
-    indices = None
+    indices: Any = None
     if isinstance(cache, LatentCache):
         cache, indices = cache._pages, options.pop("indices", None)
         options.setdefault("scale", 1)

@@ -80,5 +80,5 @@ def _num_heads(options: dict[str, Any]) -> int | None:
     for name in _PER_HEAD:
         if options.get(name) is not None:
             return _checks.real_array(name, options[name]).size
-    shape = getattr(options.get("bias"), "shape", ())
+    shape: tuple[int, ...] = getattr(options.get("bias"), "shape", ())
     return shape[1] if len(shape) == 3 and shape[1] > 1 else None

@@ -32,8 +32,8 @@ def paged_attention(
 def paged_attention(
     q: jax.Array, cache: KVCache, batch: Batch, *, return_lse: Literal[True], **options: Any
 ) -> tuple[jax.Array, jax.Array]: ...
-@standard_modes()
-def paged_attention(  # type: ignore[misc]
+@standard_modes()  # type: ignore[misc]
+def paged_attention(
     q: Shaped[Array, "T Hq D"],
     cache: KVCache,
     batch: Batch,

@@ -30,7 +30,7 @@ def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) 
     source = cache if source is None else source
     if isinstance(cache, LatentCache):
         _checks.instance("source", source, LatentCache)
-        return LatentCache(copy_pages(cache._pages, src, dst, source._pages))
+        return LatentCache(copy_pages(cache._pages, src, dst, source._pages))  # type: ignore[arg-type]
     _checks.instance("cache", cache, KVCache)
     _checks.instance("source", source, KVCache)
     check_view(cache)
@@ -88,7 +88,7 @@ def copy_slots(cache: Cache, src: Ints, dst: Ints) -> Cache:
     A slot is `page * page_size + offset`, as in `batch.slots`.
     """
     if isinstance(cache, LatentCache):
-        return LatentCache(copy_slots(cache._pages, src, dst))
+        return LatentCache(copy_slots(cache._pages, src, dst))  # type: ignore[arg-type]
     _checks.instance("cache", cache, KVCache)
     check_view(cache)
     slots = cache.num_pages * cache.page_size

@@ -74,7 +74,9 @@ def apply_rope(
         (turning[..., ::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, axis=-1)
     )
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
-    return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), x[..., dim:]], axis=-1)
+    turned = turned.reshape(turning.shape).astype(x.dtype)
+    # On jax 0.10.2 an empty slice of a split array fails outside `jit`.
+    return turned if dim == x.shape[-1] else jnp.concatenate([turned, x[..., dim:]], axis=-1)
 
 
 def check_tables(name: str, tables: Any) -> None:
