@@ -36,6 +36,7 @@ RIGHT = {
     **{f"LLM.{method}.prompts": {"keys", "generator", "str"} for method in ("generate", "stream")},
     **{name: {"dict"} for name in ("cache_options", "chat_template_kwargs", "rope_scaling")},
     **{f"make_step().{tree}": {"dict"} for tree in ("state", "caches")},
+    "Engine.update_weights.state": {"dict"},
 }
 HOOKS = {"linen.PagedAttention.setup"}  # For Flax to call.
 # Keywords of other libraries, which someone may well bring.
