@@ -76,7 +76,7 @@ def explain(
     joined along their last axis.
     """
     asked = named_backend(options.pop("implementation", None))
-    indices = None
+    indices: Any = None
     if isinstance(cache, LatentCache):
         cache, indices = KVCache(cache.storage), options.pop("indices", None)
         options.setdefault("scale", 1)
