@@ -13,7 +13,7 @@ from flax import nnx
 import jax_paged_attn as jpa
 from jax_paged_attn.nn.parallel import placements
 from jax_paged_attn.serving.caches import bytes_on_each_device
-from jax_paged_attn.serving.sizing import ACCELERATOR_SHARE
+from jax_paged_attn.serving.config.sizing import ACCELERATOR_SHARE
 
 _8B = jpa.models.DecoderConfig(
     vocab_size=128256,

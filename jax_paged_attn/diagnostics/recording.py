@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from jax_paged_attn.serving.engine import Engine
-from jax_paged_attn.serving.plan import Plan
-from jax_paged_attn.serving.scheduler import Scheduler
+from jax_paged_attn.serving.scheduling.plan import Plan
+from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 
 
 class RequestRecord(NamedTuple):

@@ -1,6 +1,6 @@
 """The requests of one call of `generate` or `stream`."""
 
-from jax_paged_attn.serving.generation import Generation, Inbox
+from jax_paged_attn.serving.scheduling.generation import Generation, Inbox
 
 
 class Call:

@@ -11,20 +11,20 @@ import numpy as np
 
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.common import checks
-from jax_paged_attn.serving import sizing
-from jax_paged_attn.serving.audit import read_page
 from jax_paged_attn.serving.caches import kv_caches, mesh_of
 from jax_paged_attn.serving.call import Call
-from jax_paged_attn.serving.generation import Generation
-from jax_paged_attn.serving.hosts import Hosts
-from jax_paged_attn.serving.intake import Intake
-from jax_paged_attn.serving.kernel_check import check_kernels
-from jax_paged_attn.serving.limits import MAX_EMBED_DIM
+from jax_paged_attn.serving.checks.kernel_check import check_kernels
+from jax_paged_attn.serving.checks.kv_audit import read_page
+from jax_paged_attn.serving.config import sizing
+from jax_paged_attn.serving.config.limits import MAX_EMBED_DIM
+from jax_paged_attn.serving.config.options import EngineOptions
+from jax_paged_attn.serving.execution.hosts import Hosts
+from jax_paged_attn.serving.execution.runner import Runner
+from jax_paged_attn.serving.execution.weights import Weights
+from jax_paged_attn.serving.frontend.intake import Intake
 from jax_paged_attn.serving.loop import Loop, Receipt
-from jax_paged_attn.serving.options import EngineOptions
 from jax_paged_attn.serving.request import RequestOutput, SamplingParams
-from jax_paged_attn.serving.runner import Runner
-from jax_paged_attn.serving.weights import Weights
+from jax_paged_attn.serving.scheduling.generation import Generation
 
 
 class EngineCore:

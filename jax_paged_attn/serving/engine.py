@@ -13,11 +13,11 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jax_paged_attn.serving.call import Call
+from jax_paged_attn.serving.config.options import EngineOptions, switch
 from jax_paged_attn.serving.core import EngineCore
+from jax_paged_attn.serving.frontend.prompts import listed
 from jax_paged_attn.serving.loop import Receipt
-from jax_paged_attn.serving.options import EngineOptions, switch
 from jax_paged_attn.serving.progress import TokenBar
-from jax_paged_attn.serving.prompts import listed
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.stats import EngineStats
 from jax_paged_attn.serving.turns import Turns

@@ -16,12 +16,12 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.models import from_pretrained, hub
 from jax_paged_attn.models.checkpoint import abstract_model
 from jax_paged_attn.models.tokenizer import load_tokenizer, read_eos_token_ids
-from jax_paged_attn.serving import chat
+from jax_paged_attn.serving.config.options import EngineOptions, switch
+from jax_paged_attn.serving.config.sizing import page_size_of
 from jax_paged_attn.serving.engine import Engine, Params, Tokens
-from jax_paged_attn.serving.options import EngineOptions, switch
-from jax_paged_attn.serving.prompts import encode
+from jax_paged_attn.serving.frontend import chat
+from jax_paged_attn.serving.frontend.prompts import encode
 from jax_paged_attn.serving.request import RequestOutput, SamplingParams
-from jax_paged_attn.serving.sizing import page_size_of
 from jax_paged_attn.serving.step import trace_step
 
 Conversation = Sequence[Mapping[str, Any]]

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jax_paged_attn.serving.audit import Audit
-from jax_paged_attn.serving.generation import Generation, Inbox
-from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.plan import Plan
+from jax_paged_attn.serving.checks.kv_audit import Audit
+from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.execution.runner import Flight, Runner
 from jax_paged_attn.serving.request import RequestOutput
-from jax_paged_attn.serving.runner import Flight, Runner
-from jax_paged_attn.serving.scheduler import Scheduler
+from jax_paged_attn.serving.scheduling.generation import Generation, Inbox
+from jax_paged_attn.serving.scheduling.plan import Plan
+from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 from jax_paged_attn.serving.stats import EngineStats
 
 Receipt = tuple[Generation, int]  # One whose output is on its way, and its `shown` before that.

@@ -3,7 +3,7 @@
 import array
 import hashlib
 
-from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.scheduling.generation import Generation
 
 
 def page_keys(generation: Generation, count: int, page_size: int) -> list[bytes]:

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any, Self
 
-from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.scheduling.generation import Generation
 
 
 def bar(label: str, shown: bool, **options: Any) -> Any:

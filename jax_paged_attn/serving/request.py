@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from jax.typing import ArrayLike
 
 from jax_paged_attn.common import checks
-from jax_paged_attn.serving.limits import MAX_N
+from jax_paged_attn.serving.config.limits import MAX_N
 
 FinishReason = Literal["stop", "length", "abort"]
 

@@ -16,9 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_paged_attn.batch import Batch, Ints
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches, whole_logits
-from jax_paged_attn.serving.limits import MAX_ROLLOUT_TOKENS
+from jax_paged_attn.serving.config import sizing
+from jax_paged_attn.serving.config.limits import MAX_ROLLOUT_TOKENS
 from jax_paged_attn.serving.request import SamplingParams
 from jax_paged_attn.serving.sampling import Knobs, sample
 from jax_paged_attn.serving.step import check_model, trace_step

@@ -13,8 +13,8 @@ from jax_paged_attn.batch import Batch
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.serving.caches import kv_caches
-from jax_paged_attn.serving.sizing import window_of
-from jax_paged_attn.serving.watch import AttributeWatch
+from jax_paged_attn.serving.config.sizing import window_of
+from jax_paged_attn.serving.execution.model_watch import AttributeWatch
 
 
 def make_step(model: Any, *, sliding_window: int | None = None) -> "Step":

@@ -11,7 +11,7 @@ from flax import linen, nnx
 from jax import lax
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.weights import Weights
+from jax_paged_attn.serving.execution.weights import Weights
 from tests.support import oracle
 
 X = np.random.default_rng(0).normal(size=(6, 16)).astype(np.float32)

@@ -224,7 +224,7 @@ def test_a_step_takes_only_the_columns_of_a_wide_table_that_it_needs(monkeypatch
             widths.append(batch.page_table.shape[1])
             return super().__call__(token_ids, caches, batch)
 
-    monkeypatch.setattr("jax_paged_attn.serving.shapes._CHEAP_TABLE", 2)
+    monkeypatch.setattr("jax_paged_attn.serving.execution.inputs._CHEAP_TABLE", 2)
     engine = make_engine(Watched(), max_num_seqs=1)
     widths.clear()
     (out,) = engine.generate([PROMPTS[2]], greedy())  # It outgrows two pages as it decodes.

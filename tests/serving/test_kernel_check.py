@@ -13,7 +13,8 @@ from flax import nnx
 import jax_paged_attn as jpa
 from jax_paged_attn.backends import call as call_module
 from jax_paged_attn.ops import dispatch
-from jax_paged_attn.serving import core, kernel_check
+from jax_paged_attn.serving import core
+from jax_paged_attn.serving.checks import kernel_check
 from tests.conftest import emulated
 from tests.diagnostics.test_check import H100, LostWrite, needs_gpu_kernels
 from tests.emulator.backend import recording_launches

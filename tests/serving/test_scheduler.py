@@ -11,9 +11,9 @@ import zlib
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.generation import Generation
-from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.scheduler import Scheduler
+from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.scheduling.generation import Generation
+from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 
 STOP = 3
 

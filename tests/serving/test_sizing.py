@@ -6,7 +6,7 @@ import types
 import psutil
 import pytest
 
-from jax_paged_attn.serving import memory, sizing
+from jax_paged_attn.serving.config import memory, sizing
 
 MIB, GIB = 2**20, 2**30
 

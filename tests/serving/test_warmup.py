@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.weights import Weights
+from jax_paged_attn.serving.execution.weights import Weights
 from tests import ROOT
 from tests.serving.toy import PROMPTS, VOCAB, WIDTH, Toy, assert_greedy, greedy, make_engine
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving import kernel_check
+from jax_paged_attn.serving.checks import kernel_check
 from tests import ROOT
 from tests.sharding.worker import AUTO, make_mesh
 from tests.support import tiny

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import P
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.weights import Weights
+from jax_paged_attn.serving.execution.weights import Weights
 from pallas_kernels.variant import At
 from tests.serving.toy import Toy
 from tests.sharding.worker import AUTO, EXPLICIT, make_mesh, on_eight_devices

@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.scheduling.generation import Generation
 
 
 def _ints() -> "array.array[int]":

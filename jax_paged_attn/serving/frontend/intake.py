@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from jax_paged_attn.common import checks
+from jax_paged_attn.serving.config.limits import MAX_REQUEST_TOKENS, Limits
 from jax_paged_attn.serving.detokenizer import Detokenizer
-from jax_paged_attn.serving.generation import Generation
-from jax_paged_attn.serving.limits import MAX_REQUEST_TOKENS, Limits
-from jax_paged_attn.serving.prompts import check_is_tokens
+from jax_paged_attn.serving.execution.weights import Weights
+from jax_paged_attn.serving.frontend.prompts import check_is_tokens
 from jax_paged_attn.serving.request import Prompt, SamplingParams
+from jax_paged_attn.serving.scheduling.generation import Generation
 from jax_paged_attn.serving.step import trace_step
 from jax_paged_attn.serving.text import Text
-from jax_paged_attn.serving.weights import Weights
 
 
 class Intake:

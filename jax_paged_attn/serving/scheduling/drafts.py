@@ -2,7 +2,7 @@
 
 import sys
 
-from jax_paged_attn.serving.generation import Generation
+from jax_paged_attn.serving.scheduling.generation import Generation
 
 _MATCH_LENGTHS = (4, 3, 2)
 

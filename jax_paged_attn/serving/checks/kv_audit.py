@@ -13,10 +13,10 @@ import numpy as np
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import read_kv
 from jax_paged_attn.serving.caches import kv_caches
-from jax_paged_attn.serving.generation import Generation
-from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.plan import Plan
-from jax_paged_attn.serving.runner import Runner
+from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.execution.runner import Runner
+from jax_paged_attn.serving.scheduling.generation import Generation
+from jax_paged_attn.serving.scheduling.plan import Plan
 from jax_paged_attn.sharding.transfers import gathered
 
 Values = tuple[bytes, ...]  # One token's K and V, for each layer.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jax_paged_attn.serving.generation import Generation, Placement
-from jax_paged_attn.serving.plan import Plan
+from jax_paged_attn.serving.scheduling.generation import Generation, Placement
+from jax_paged_attn.serving.scheduling.plan import Plan
 
 
 class Decoders:

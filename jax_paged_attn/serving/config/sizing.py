@@ -12,8 +12,8 @@ from jax_paged_attn.common.limits import MAX_KV_LEN, MAX_SEQS, MAX_TABLE_ENTRIES
 from jax_paged_attn.common.units import in_units
 from jax_paged_attn.models import Decoder
 from jax_paged_attn.serving.caches import bytes_on_each_device
-from jax_paged_attn.serving.limits import MAX_DRAFTS, MAX_PAGES, Limits
-from jax_paged_attn.serving.memory import free_bytes
+from jax_paged_attn.serving.config.limits import MAX_DRAFTS, MAX_PAGES, Limits
+from jax_paged_attn.serving.config.memory import free_bytes
 
 _DEFAULT_TOKENS = 16384  # In a pool or a request, where nothing else gives a size.
 _UNKNOWN = 2**63  # Free bytes, where no device says. It is never the least over hosts.

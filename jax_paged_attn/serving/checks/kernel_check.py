@@ -15,7 +15,7 @@ from jax_paged_attn.backends.tiled import TiledBackend, max_kv_len
 from jax_paged_attn.comparison.compare import compare
 from jax_paged_attn.comparison.data import ENGINE_JUNK, Lengths
 from jax_paged_attn.ops.watch import Seen
-from jax_paged_attn.serving.hosts import Hosts
+from jax_paged_attn.serving.execution.hosts import Hosts
 from pallas_kernels.variant import At
 
 # These bound the real rows and keys, and so the reference's work, whatever the engine's sizes.

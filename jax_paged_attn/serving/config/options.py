@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from jax_paged_attn.common import checks
-from jax_paged_attn.serving import sizing
 from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.step import check_model
 
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from jax_paged_attn.serving.generation import Generation, Placement
-from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.pool import PagePool
+from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.prefix import page_keys
+from jax_paged_attn.serving.scheduling.generation import Generation, Placement
+from jax_paged_attn.serving.scheduling.page_pool import PagePool
 
 
 class Prefix(NamedTuple):

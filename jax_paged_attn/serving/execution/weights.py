@@ -11,8 +11,8 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_paged_attn.nn.parallel import placements
-from jax_paged_attn.serving.projections import kernels_to_transpose, put_kernels_first
-from jax_paged_attn.serving.watch import AttributeWatch
+from jax_paged_attn.serving.execution.model_watch import AttributeWatch
+from jax_paged_attn.serving.execution.projections import kernels_to_transpose, put_kernels_first
 from jax_paged_attn.sharding.transfers import put, to_host
 
 

@@ -14,11 +14,8 @@ from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.kv import watching_writes
 from jax_paged_attn.ops.watch import Seen, watching_calls
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits
-from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.plan import Plan
-from jax_paged_attn.serving.progress import bar
-from jax_paged_attn.serving.sampling import Knobs, sample
-from jax_paged_attn.serving.shapes import (
+from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.execution.inputs import (
     SEAT_WORDS,
     Inputs,
     Shape,
@@ -27,7 +24,10 @@ from jax_paged_attn.serving.shapes import (
     pack_embeds,
     smallest_fit,
 )
-from jax_paged_attn.serving.weights import Weights
+from jax_paged_attn.serving.execution.weights import Weights
+from jax_paged_attn.serving.progress import bar
+from jax_paged_attn.serving.sampling import Knobs, sample
+from jax_paged_attn.serving.scheduling.plan import Plan
 
 _BULK_EDITS = 1024
 

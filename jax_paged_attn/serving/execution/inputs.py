@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.plan import Plan
+from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.scheduling.plan import Plan
 
 SEAT_WORDS = 7  # The prompt's length, then the packed `Knobs`.
 _FEWEST_MIXED_ROWS = 16

@@ -4,13 +4,13 @@ import collections
 import itertools
 from collections.abc import Sequence
 
-from jax_paged_attn.serving.decoders import Decoders
-from jax_paged_attn.serving.drafts import propose
-from jax_paged_attn.serving.generation import Generation, Placement
-from jax_paged_attn.serving.limits import Limits
-from jax_paged_attn.serving.plan import Plan
+from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.scheduling.decode_batch import Decoders
+from jax_paged_attn.serving.scheduling.drafts import propose
+from jax_paged_attn.serving.scheduling.generation import Generation, Placement
+from jax_paged_attn.serving.scheduling.kv_manager import PageTables, Prefix
+from jax_paged_attn.serving.scheduling.plan import Plan
 from jax_paged_attn.serving.stats import EngineStats
-from jax_paged_attn.serving.tables import PageTables, Prefix
 
 
 class Scheduler:

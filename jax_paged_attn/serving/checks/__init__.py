@@ -1,0 +1,1 @@
+"""Checks that an engine runs on itself."""

@@ -1,0 +1,1 @@
+"""An engine's options, and the sizes that follow from them."""
