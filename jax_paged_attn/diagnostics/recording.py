@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from jax_paged_attn.serving.engine import Engine
-from jax_paged_attn.serving.scheduling.plan import Plan
+from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 
 
@@ -41,10 +41,10 @@ def record_steps(engine: Engine) -> Iterator[list[StepRecord]]:
         )
     steps: list[StepRecord] = []
 
-    def watch(plan: Plan, scheduler: Scheduler) -> None:
-        pool, pages = scheduler.tables.pool, scheduler.limits.num_pages
-        requests = (*_running(plan), *_queued(plan, scheduler))
-        steps.append(StepRecord(requests, pages - pool.num_free, pool.num_idle, pages))
+    def watch(scheduled: SchedulerOutput, scheduler: Scheduler) -> None:
+        pool, pages = scheduler.kv_manager.pool, scheduler.limits.num_pages
+        requests = (*_running(scheduled), *_queued(scheduled, scheduler))
+        steps.append(StepRecord(requests, pages - pool.num_free, pool.num_evictable, pages))
 
     engine._loop.watchers.append(watch)
     try:
@@ -53,25 +53,27 @@ def record_steps(engine: Engine) -> Iterator[list[StepRecord]]:
         engine._loop.watchers.remove(watch)
 
 
-def _running(plan: Plan) -> Iterator[RequestRecord]:
-    for i, (generation, kv_len) in enumerate(zip(plan.generations, plan.kv_lens, strict=True)):
-        q_len = plan.q_lens.get(i, 1)
+def _running(scheduled: SchedulerOutput) -> Iterator[RequestRecord]:
+    for i, (continuation, kv_len) in enumerate(
+        zip(scheduled.continuations, scheduled.kv_lens, strict=True)
+    ):
+        q_len = scheduled.q_lens.get(i, 1)
         start = kv_len - q_len
         # Not by q_len: a prompt's last chunk may be one token, and a decode may carry drafts.
-        decodes = start >= max(generation.prompt_len, len(generation.tokens) - 1)
+        decodes = start >= max(continuation.prompt_len, len(continuation.tokens) - 1)
         yield RequestRecord(
-            generation.request_id,
-            generation.index,
+            continuation.request_id,
+            continuation.index,
             "decode" if decodes else "prefill",
             q_len,
             kv_len,
-            start if i in plan.admitted else 0,
+            start if i in scheduled.admitted else 0,
         )
 
 
-def _queued(plan: Plan, scheduler: Scheduler) -> Iterator[RequestRecord]:
-    for generation in scheduler.waiting:
-        preempted = generation in plan.preempted
+def _queued(scheduled: SchedulerOutput, scheduler: Scheduler) -> Iterator[RequestRecord]:
+    for continuation in scheduler.waiting:
+        preempted = continuation in scheduled.preempted
         yield RequestRecord(
-            generation.request_id, generation.index, "preempted" if preempted else "waiting"
+            continuation.request_id, continuation.index, "preempted" if preempted else "waiting"
         )

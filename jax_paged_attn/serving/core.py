@@ -12,31 +12,50 @@ import numpy as np
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.common import checks
 from jax_paged_attn.serving.caches import kv_caches, mesh_of
-from jax_paged_attn.serving.call import Call
 from jax_paged_attn.serving.checks.kernel_check import check_kernels
 from jax_paged_attn.serving.checks.kv_audit import read_page
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_EMBED_DIM
 from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.execution.hosts import Hosts
-from jax_paged_attn.serving.execution.runner import Runner
+from jax_paged_attn.serving.execution.runner import ModelRunner
 from jax_paged_attn.serving.execution.weights import Weights
-from jax_paged_attn.serving.frontend.intake import Intake
-from jax_paged_attn.serving.loop import Loop, Receipt
+from jax_paged_attn.serving.frontend.input_processor import InputProcessor
+from jax_paged_attn.serving.loop import EngineLoop, Receipt
 from jax_paged_attn.serving.request import RequestOutput, SamplingParams
-from jax_paged_attn.serving.scheduling.generation import Generation
+from jax_paged_attn.serving.scheduling.continuation import Continuation, Inbox
+
+
+class Submission:
+    """The requests of one call of `generate` or `stream`.
+
+    Any thread's step may advance them, so those that have grown wait in an inbox for their caller.
+    """
+
+    def __init__(self, requests: list[list[Continuation]]) -> None:
+        self.requests = requests
+        self.continuations = [continuation for request in requests for continuation in request]
+        self.inbox: Inbox = {}
+        self.unfinished = set(self.continuations)  # As far as the call has seen.
+
+    def take_updated(self) -> list[Continuation]:
+        """Those that have grown or ended since the last time."""
+        updated = list(self.inbox)
+        self.inbox.clear()
+        self.unfinished.difference_update(c for c in updated if c.finish_reason)
+        return updated
 
 
 class EngineCore:
-    """The weights, the intake and the loop. `Engine` calls each method within a turn."""
+    """All of an engine's state. `Engine` calls each method with its lock held."""
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
         self._options = options
         self._model, weights = model, Weights(model, mesh_of(options.one_page(model)))
-        self._hosts = hosts = Hosts(weights.home)
+        self._hosts = hosts = Hosts(weights.replicated)
         self.limits = limits = sizing.choose_limits(
             model,
-            weights.home.addressable_devices,
+            weights.replicated.addressable_devices,
             functools.partial(options.init_caches, model),
             least=hosts.least,
             **options.sizes,
@@ -45,16 +64,18 @@ class EngineCore:
         stored = [options.cache_options.get(name) for name in ("dtype", "k_scale", "v_scale")]
         hosts.check_same("the engine's options", lambda: (limits, prefix_caching, check_kv, stored))
         seed = hosts.first(secrets.randbits(64))
-        self._intake = Intake(weights, limits, options.eos_token_ids, options.tokenizer, seed)
+        self._processor = InputProcessor(
+            weights, limits, options.eos_token_ids, options.tokenizer, seed
+        )
         runner = self._new_runner(weights)
-        self.loop = Loop(runner, limits, prefix_caching=prefix_caching, check_kv=check_kv)
+        self.loop = EngineLoop(runner, limits, prefix_caching=prefix_caching, check_kv=check_kv)
         self._checked_embed_dims: set[int | None] = set()  # Those whose steps have been checked.
 
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
         self._follow_model()
         if embed_dim is not None:
             embed_dim = checks.integer("embed_dim", embed_dim, maximum=MAX_EMBED_DIM)
-            self._intake.check_embed_dim("embed_dim", embed_dim)
+            self._processor.check_embed_dim("embed_dim", embed_dim)
         self.rebuild_pool()
         runner = self.loop.runner
         if find_target(runner.weights.arrays).platform != "cpu":
@@ -67,22 +88,27 @@ class EngineCore:
     def check_kernels(self, embed_dim: int | None) -> None:
         if embed_dim not in self._checked_embed_dims:
             runner = self.loop.runner
-            device = min(runner.weights.home.addressable_devices, key=operator.attrgetter("id"))
+            devices = runner.weights.replicated.addressable_devices
+            device = min(devices, key=operator.attrgetter("id"))
             check_kernels(runner.trace_calls(embed_dim), device, self._hosts)
             self._checked_embed_dims |= {None, embed_dim}
 
-    def new_call(self, prompts: list[Any], params: Sequence[SamplingParams | None]) -> Call:
-        make = self._intake.request
-        return Call(
-            self._agreed(
+    def new_submission(
+        self, prompts: list[Any], params: Sequence[SamplingParams | None]
+    ) -> Submission:
+        make = self._processor.request
+        return Submission(
+            self._on_every_host(
                 lambda: [make(f"prompts[{i}]", p, params[i], i) for i, p in enumerate(prompts)]
             )
         )
 
     def add_request(self, token_ids: Any, params: SamplingParams | None) -> int:
-        (request,) = self._agreed(lambda: [self._intake.request("token_ids", token_ids, params)])
-        for generation in request:
-            generation.added_by = threading.current_thread()
+        (request,) = self._on_every_host(
+            lambda: [self._processor.request("token_ids", token_ids, params)]
+        )
+        for continuation in request:
+            continuation.added_by = threading.current_thread()
         with self.loop.transaction():
             self.loop.add(request, self.loop.inbox)
         return request[0].request_id
@@ -103,17 +129,18 @@ class EngineCore:
             self.loop.take_back(receipts)
 
     def count_added_here(self) -> int:
+        """The unfinished requests that the calling thread gave to `add_request`."""
         thread = threading.current_thread()
         return sum(request[0].added_by is thread for request in self.loop.requests.values())
 
     def next_added_here(self, receipts: list[Receipt]) -> list[RequestOutput]:
-        """One at a time, so that closing the stream loses none."""
+        """An output of one of those. They go singly, so that closing the stream loses none."""
         thread = threading.current_thread()
         with self.loop.transaction():
-            first = next((g for g in self.loop.inbox if g.added_by is thread), None)
+            first = next((c for c in self.loop.inbox if c.added_by is thread), None)
             return self.loop.report([first] if first else [], receipts)
 
-    def start(self, call: Call) -> None:
+    def start(self, submission: Submission) -> None:
         if count := self.count_added_here():
             raise RuntimeError(
                 f"this thread has {count} unfinished requests from add_request, whose output this "
@@ -121,23 +148,24 @@ class EngineCore:
             )
         self._follow_model()
         with self.loop.transaction():
-            for request in call.requests:
-                self.loop.add(request, call.inbox)
+            for request in submission.requests:
+                self.loop.add(request, submission.inbox)
 
-    def wait_for_news(self, call: Call) -> list[Generation]:
+    def wait_for_updates(self, submission: Submission) -> list[Continuation]:
         with self.loop.transaction():
-            if not call.inbox:  # Otherwise another thread has just run a step.
+            if not submission.inbox:  # Otherwise another thread has just run a step.
                 self.loop.advance(overlap=True)
-        return call.take_news()
+        return submission.take_updated()
 
-    def stream_step(self, call: Call) -> list[RequestOutput]:
+    def stream_step(self, submission: Submission) -> list[RequestOutput]:
         self._follow_model()
         # `abort` has returned the last output of one that it ended.
-        return [g.output() for g in self.wait_for_news(call) if g.finish_reason != "abort"]
+        return [c.output() for c in self.wait_for_updates(submission) if c.finish_reason != "abort"]
 
-    def abandon(self, call: Call) -> None:
+    def abandon(self, submission: Submission) -> None:
+        """Aborts what is left of it."""
         with self.loop.transaction():
-            for request in call.requests:
+            for request in submission.requests:
                 self.loop.abort(request[0].request_id)
 
     def release_pool(self) -> None:
@@ -158,9 +186,11 @@ class EngineCore:
             self.loop.restart()
             self.loop.runner.release_pool()  # Its scales may come from the weights.
 
-    def _agreed(self, make: Callable[[], list[list[Generation]]]) -> list[list[Generation]]:
+    def _on_every_host(
+        self, make: Callable[[], list[list[Continuation]]]
+    ) -> list[list[Continuation]]:
         """Every host takes the requests, or every host raises and is as it was before."""
-        first_id, requests = self._intake.next_id, None
+        first_id, requests = self._processor.next_id, None
         try:
             try:
                 requests = make()
@@ -169,7 +199,7 @@ class EngineCore:
                     "the requests", lambda: requests and [x[0].identity() for x in requests]
                 )
         except Exception:
-            self._intake.next_id = first_id
+            self._processor.next_id = first_id
             raise
         return requests
 
@@ -196,8 +226,8 @@ class EngineCore:
             return
         weights = Weights(model, mesh_of(self._options.one_page(model)), before=old)
         window = sizing.window_of(model, self._options.sliding_window)
-        same_pool = weights.home == old.home and window == self.limits.window
-        if not (same_pool and self._intake.follow(weights)):
+        same_pool = weights.replicated == old.replicated and window == self.limits.window
+        if not (same_pool and self._processor.follow(weights)):
             raise RuntimeError(
                 "the model's devices, sliding window, vocabulary or dtype have changed since the "
                 "engine was made; make a new Engine"
@@ -208,8 +238,8 @@ class EngineCore:
             self.loop.runner = self._new_runner(weights)
             self.loop.restart()
 
-    def _new_runner(self, weights: Weights) -> Runner:
+    def _new_runner(self, weights: Weights) -> ModelRunner:
         sizes = {"num_pages": self.limits.num_pages, "page_size": self.limits.page_size}
         make_pool = functools.partial(self._options.init_caches, **sizes)
-        dtype, keep_writes = self._intake.embed_dtype, self._options.check_kv
-        return Runner(make_pool, weights, self.limits, dtype, keep_writes=keep_writes)
+        dtype, keep_writes = self._processor.embed_dtype, self._options.check_kv
+        return ModelRunner(make_pool, weights, self.limits, dtype, keep_writes=keep_writes)

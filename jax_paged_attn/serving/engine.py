@@ -12,15 +12,15 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jax_paged_attn.serving.call import Call
 from jax_paged_attn.serving.config.options import EngineOptions, switch
-from jax_paged_attn.serving.core import EngineCore
+from jax_paged_attn.serving.core import EngineCore, Submission
 from jax_paged_attn.serving.frontend.prompts import listed
+from jax_paged_attn.serving.lock import EngineLock
 from jax_paged_attn.serving.loop import Receipt
+from jax_paged_attn.serving.model import Model
 from jax_paged_attn.serving.progress import TokenBar
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.stats import EngineStats
-from jax_paged_attn.serving.turns import Turns
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Tokens = Sequence[int] | Prompt
@@ -39,7 +39,7 @@ class Engine:
     make the same calls in the same order, and each gets all the outputs.
 
     Args:
-        model: See `make_step`.
+        model: See `Model`.
         num_pages: Pages in the pool. By default, what `memory_fraction` holds, but no more than
             `max_num_seqs` requests can use. It takes more if a given `max_model_len` needs it, and
             raises `ValueError` if free memory cannot hold that.
@@ -62,7 +62,7 @@ class Engine:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         *,
         num_pages: int | None = None,
         page_size: int | None = None,
@@ -101,7 +101,7 @@ class Engine:
             compilation_cache.set_cache_dir(os.path.expanduser(compilation_cache_dir))
             compilation_cache.reset_cache()
 
-        self._core, self._turns = EngineCore(model, options), Turns()
+        self._core, self._lock = EngineCore(model, options), EngineLock()
         self._model, self._loop, limits = model, self._core.loop, self._core.limits
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
         self.max_model_len = limits.max_len
@@ -114,7 +114,7 @@ class Engine:
     @property
     def num_free_pages(self) -> int:
         """Pages that no request holds. The prefix cache gives up its own on demand."""
-        return self._loop.scheduler.tables.pool.num_free
+        return self._loop.scheduler.kv_manager.pool.num_free
 
     @property
     def stats(self) -> EngineStats:
@@ -122,8 +122,8 @@ class Engine:
         scheduler = self._loop.scheduler
         return dataclasses.replace(
             self._loop.stats,
-            used_pages=self.num_pages - scheduler.tables.pool.num_free,
-            cached_pages=scheduler.tables.pool.num_idle,
+            used_pages=self.num_pages - scheduler.kv_manager.pool.num_free,
+            cached_pages=scheduler.kv_manager.pool.num_evictable,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
         )
@@ -138,11 +138,11 @@ class Engine:
             embed_dim: Also compile the steps for `Prompt`s with embeddings of this width.
             progress: Whether to show a progress bar.
         """
-        self._turns.run(self._core.warm_up, embed_dim, switch("progress", progress))
+        self._lock.run(self._core.warm_up, embed_dim, switch("progress", progress))
 
     def add_request(self, token_ids: Tokens, params: SamplingParams | None = None) -> int:
         """Queues a prompt and returns the request's id."""
-        return self._turns.run(self._core.add_request, token_ids, params)
+        return self._lock.run(self._core.add_request, token_ids, params)
 
     def abort(self, request_id: int) -> RequestOutput | None:
         """Ends a request and returns what it has generated; None if it is not unfinished.
@@ -151,7 +151,7 @@ class Engine:
         """
         if not isinstance(request_id, numbers.Integral):
             raise TypeError(f"request_id must be one id from add_request, got {request_id!r:.80}")
-        return self._turns.run(self._core.abort, request_id)
+        return self._lock.run(self._core.abort, request_id)
 
     def step(self, *, overlap: bool = False) -> list[RequestOutput]:
         """Runs one batch, and returns the output so far of each added request that has grown.
@@ -168,11 +168,11 @@ class Engine:
 
         The outputs are in the prompts' order, with each prompt's `n` side by side.
         """
-        shown, call = switch("progress", progress), self._new_call(prompts, params)
-        with TokenBar(call.generations, shown) as bar, self._serving(call):
-            while call.unfinished:
-                bar.count(self._turns.run(self._core.wait_for_news, call))
-        return [generation.output() for generation in call.generations]
+        shown, submission = switch("progress", progress), self._new_submission(prompts, params)
+        with TokenBar(submission.continuations, shown) as bar, self._serving(submission):
+            while submission.unfinished:
+                bar.count(self._lock.run(self._core.wait_for_updates, submission))
+        return [continuation.output() for continuation in submission.continuations]
 
     def stream(
         self, prompts: Sequence[Tokens], params: Params = None
@@ -181,16 +181,13 @@ class Engine:
 
         It also runs and yields any request that its thread adds while it is open.
         """
-        call = self._new_call(prompts, params)
+        submission = self._new_submission(prompts, params)
 
         def outputs() -> Generator[RequestOutput, None, None]:
-            with self._serving(call):
-                while len(call.unfinished) or self._turns.run(self._core.count_added_here):
-                    yield from self._turns.run(self._core.stream_step, call)
-                    while self._loop.inbox and (
-                        added := self._reporting(self._core.next_added_here)
-                    ):
-                        yield from added
+            with self._serving(submission):
+                while len(submission.unfinished) or self._lock.run(self._core.count_added_here):
+                    yield from self._lock.run(self._core.stream_step, submission)
+                    yield from self._outputs_added_here()
 
         return outputs()
 
@@ -201,19 +198,23 @@ class Engine:
         their tokens so far. The model object is left as it is. JAX arrays are shared, not copied:
         after donating them, call this again before the next step.
         """
-        self._turns.run(self._core.update_weights, state)
+        self._lock.run(self._core.update_weights, state)
         if not jax.tree.leaves(state):
             warnings.warn("state is empty, so no weight was updated", stacklevel=2)
 
     def release_pool(self) -> None:
         """Frees the pool's memory. Unfinished requests keep their tokens, and are recomputed."""
-        self._turns.run(self._core.release_pool)
+        self._lock.run(self._core.release_pool)
 
     def rebuild_pool(self) -> None:
         """Allocates a released pool now. The next step would otherwise do so."""
-        self._turns.run(self._core.rebuild_pool)
+        self._lock.run(self._core.rebuild_pool)
 
-    def _new_call(self, prompts: Sequence[Tokens], params: Params) -> Call:
+    def _outputs_added_here(self) -> Iterator[RequestOutput]:
+        while self._loop.inbox and (outputs := self._reporting(self._core.next_added_here)):
+            yield from outputs
+
+    def _new_submission(self, prompts: Sequence[Tokens], params: Params) -> Submission:
         prompts = listed(prompts)
         if not isinstance(params, SamplingParams | Sequence | None) or isinstance(params, str):
             raise TypeError(
@@ -222,26 +223,26 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"params has {len(each)} entries for {len(prompts)} prompts")
-        return self._turns.run(self._core.new_call, prompts, each)
+        return self._lock.run(self._core.new_submission, prompts, each)
 
     @contextlib.contextmanager
-    def _serving(self, call: Call) -> Iterator[None]:
+    def _serving(self, submission: Submission) -> Iterator[None]:
         """Leaves none of the call's requests behind."""
         try:
-            self._turns.run(self._core.start, call)
+            self._lock.run(self._core.start, submission)
             yield
         finally:
-            if call.unfinished:
-                self._turns.run_soon(functools.partial(self._core.abandon, call))
+            if submission.unfinished:
+                self._lock.run_soon(functools.partial(self._core.abandon, submission))
 
     def _reporting(
         self, report: Callable[[list[Receipt]], list[RequestOutput]]
     ) -> list[RequestOutput]:
-        """If this raises, a later call reports what it would have."""
+        """Runs `report` under the lock. If it is interrupted, a later call gives its outputs."""
         receipts: list[Receipt] = []
         try:
-            return self._turns.run(report, receipts)
+            return self._lock.run(report, receipts)
         except BaseException:
             if receipts:
-                self._turns.run(self._core.take_back, receipts)
+                self._lock.run(self._core.take_back, receipts)
             raise

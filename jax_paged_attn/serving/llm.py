@@ -21,8 +21,8 @@ from jax_paged_attn.serving.config.sizing import page_size_of
 from jax_paged_attn.serving.engine import Engine, Params, Tokens
 from jax_paged_attn.serving.frontend import chat
 from jax_paged_attn.serving.frontend.prompts import encode
+from jax_paged_attn.serving.model import abstract_forward
 from jax_paged_attn.serving.request import RequestOutput, SamplingParams
-from jax_paged_attn.serving.step import trace_step
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompts = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any] | Tokens]
@@ -57,7 +57,7 @@ class LLM:
         options = _with_defaults(engine_options)
         shapes = abstract_model(*source, head_axis=head_axis, revision=revision)
         options["eos_token_ids"] = EngineOptions(model=shapes, **options).eos_token_ids
-        trace_step(*nnx.split(shapes), page_size_of(options["page_size"]))
+        abstract_forward(*nnx.split(shapes), page_size_of(options["page_size"]))
         self.tokenizer = options["tokenizer"] = load_tokenizer(name_or_folder, revision=revision)
         if "eos_token_ids" not in engine_options:
             eos = read_eos_token_ids(name_or_folder, self.tokenizer, revision=revision)
@@ -157,10 +157,10 @@ def _progress(progress: bool, options: dict[str, Any]) -> bool:
 
 def _params(method: str, params: Any, options: dict[str, Any]) -> Params:
     """`params` or its vLLM spelling, with the fields that were given as keywords."""
-    if (spelled := options.pop("sampling_params", None)) is not None:
+    if (alias := options.pop("sampling_params", None)) is not None:
         if params is not None:
             raise TypeError("params and sampling_params are one argument, but both are given")
-        params = spelled
+        params = alias
     if unknown := options.keys() - _SAMPLING_FIELDS:
         raise TypeError(
             f"{method} got the keyword {min(unknown)!r}, which is no field of SamplingParams"

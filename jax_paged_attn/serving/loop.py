@@ -1,4 +1,4 @@
-"""The scheduler and the runner in step, and how they get over a failure."""
+"""The loop between the scheduler and the model runner, and its recovery from a failure."""
 
 import contextlib
 import time
@@ -7,45 +7,48 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jax_paged_attn.serving.checks.kv_audit import Audit
+from jax_paged_attn.serving.checks.kv_audit import KVAudit
 from jax_paged_attn.serving.config.limits import Limits
-from jax_paged_attn.serving.execution.runner import Flight, Runner
+from jax_paged_attn.serving.execution.runner import ModelRunner, PendingStep
 from jax_paged_attn.serving.request import RequestOutput
-from jax_paged_attn.serving.scheduling.generation import Generation, Inbox
-from jax_paged_attn.serving.scheduling.plan import Plan
+from jax_paged_attn.serving.scheduling.continuation import Continuation, Inbox
+from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 from jax_paged_attn.serving.stats import EngineStats
 
-Receipt = tuple[Generation, int]  # One whose output is on its way, and its `shown` before that.
+# A continuation whose output is on its way, and its `num_reported_pieces` before that.
+Receipt = tuple[Continuation, int]
 
 
-class Loop:
-    """All that matters is in `requests`: pages, queues and caches can be rebuilt from its tokens.
+class EngineLoop:
+    """Schedules a step, launches it, and hands out its tokens.
 
-    So no operation needs to undo itself. If one is cut short, at whatever line, the next begins
-    by rebuilding the rest. Call the methods that change it within a `transaction`.
+    The only state that matters is `requests`: pages, queues and caches can be rebuilt from their
+    tokens. So no operation needs to undo itself. If an exception cuts one short, at whatever line,
+    the next begins by rebuilding the rest. Call the methods that change it within a `transaction`.
     """
 
     def __init__(
-        self, runner: Runner, limits: Limits, *, prefix_caching: bool, check_kv: bool
+        self, runner: ModelRunner, limits: Limits, *, prefix_caching: bool, check_kv: bool
     ) -> None:
         self.runner, self.stats = runner, EngineStats()
-        self.requests: dict[int, list[Generation]] = {}  # Until their ends have been reported.
-        self.watchers: list[Callable[[Plan, Scheduler], None]] = []  # Told of each step's launch.
+        self.requests: dict[int, list[Continuation]] = {}  # Until their ends have been reported.
+        # Called as each step is launched.
+        self.watchers: list[Callable[[SchedulerOutput, Scheduler], None]] = []
         self._limits, self._prefix_caching, self._check_kv = limits, prefix_caching, check_kv
         self.inbox: Inbox = {}  # Of the requests from `add_request`.
-        self._torn = False
+        self._needs_recovery = False
         self.restart()
 
     @property
     def is_idle(self) -> bool:
         """Whether a `restart` would throw no request's work away."""
-        return not (self.scheduler.running or self._flight)
+        return not (self.scheduler.running or self._pending)
 
     def restart(self) -> None:
-        """Forgets what the pages hold, and queues every unfinished generation again."""
-        self._flight: Flight | None = None
-        self._audit = Audit(self._limits) if self._check_kv else None
+        """Forgets what the pages hold, and queues every unfinished continuation again."""
+        self._pending: PendingStep | None = None
+        self._audit = KVAudit(self._limits) if self._check_kv else None
         self.scheduler = Scheduler(
             self._limits,
             self.stats,
@@ -53,113 +56,123 @@ class Loop:
             can_copy=self.runner.can_copy,
         )
         for siblings in self.requests.values():
-            for generation in siblings:
-                if not generation.finish_reason:
-                    self.scheduler.add(generation)
+            for continuation in siblings:
+                if not continuation.finish_reason:
+                    self.scheduler.add(continuation)
 
-    def _mend(self) -> None:
-        if not self._torn:
+    def _recover(self) -> None:
+        """Rebuilds everything from `requests`, if the last transaction did not reach its end."""
+        if not self._needs_recovery:
             return
         self.runner.release_pool()  # A failed step may have consumed it.
-        generations = [generation for group in self.requests.values() for generation in group]
-        for generation in generations:
-            generation.repair()
+        continuations = [continuation for group in self.requests.values() for continuation in group]
+        for continuation in continuations:
+            continuation.repair()
         self.restart()
-        self._notify([g for g in generations if g.finish_reason and not g.end_reported])
-        self._forget_ended(generations)
-        self._torn = False
+        self._notify([c for c in continuations if c.finish_reason and not c.end_reported])
+        self._forget_ended(continuations)
+        self._needs_recovery = False
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        self._mend()
-        self._torn = True
+        self._recover()
+        self._needs_recovery = True
         yield
-        self._torn = False
+        self._needs_recovery = False
 
-    def add(self, siblings: list[Generation], inbox: Inbox) -> None:
-        for generation in siblings:
-            generation.inbox = inbox
-            self.scheduler.add(generation)
+    def add(self, siblings: list[Continuation], inbox: Inbox) -> None:
+        for continuation in siblings:
+            continuation.inbox = inbox
+            self.scheduler.add(continuation)
         self.requests[siblings[0].request_id] = siblings
 
-    def abort(self, request_id: int) -> list[Generation]:
-        """Returns those of its generations whose ends had not been reported."""
-        ended = [g for g in self.requests.get(request_id, ()) if not g.end_reported]
-        for generation in ended:
-            generation.finish_reason = generation.finish_reason or "abort"
-            self.scheduler.remove(generation)
+    def abort(self, request_id: int) -> list[Continuation]:
+        """Returns those of its continuations whose ends had not been reported."""
+        ended = [c for c in self.requests.get(request_id, ()) if not c.end_reported]
+        for continuation in ended:
+            continuation.finish_reason = continuation.finish_reason or "abort"
+            self.scheduler.remove(continuation)
         self._notify(ended)
         self._mark_reported(ended)
         return ended
 
     def advance(self, overlap: bool) -> None:
-        """Commits a step, and puts its news in the inboxes. `overlap` first launches the next."""
+        """Commits a step, and fills the inboxes. `overlap` first launches the next."""
         started = time.perf_counter()
-        flight, self._flight = self._flight or self._launch(), None
+        pending, self._pending = self._pending or self._launch(), None
         # Drafts and the audit need the newest tokens on the host.
-        if flight and overlap and not (self._limits.max_drafts or self._audit):
-            self._flight = self._launch()
-        self._notify(self._commit(flight) if flight else [])
+        if pending and overlap and not (self._limits.max_drafts or self._audit):
+            self._pending = self._launch()
+        self._notify(self._commit(pending) if pending else [])
         self.stats.seconds += time.perf_counter() - started
 
-    def report(self, news: list[Generation], receipts: list[Receipt]) -> list[RequestOutput]:
-        """Takes `news` out of the loop's own inbox. With `receipts`, `take_back` can undo that."""
-        receipts += [(generation, generation.shown) for generation in news]
-        outputs = list(map(Generation.output, news))
-        self._mark_reported(news)
+    def report(self, updated: list[Continuation], receipts: list[Receipt]) -> list[RequestOutput]:
+        """Takes `updated` out of its own inbox. With `receipts`, `take_back` can undo that."""
+        receipts += [(continuation, continuation.num_reported_pieces) for continuation in updated]
+        outputs = list(map(Continuation.output, updated))
+        self._mark_reported(updated)
         return outputs
 
     def take_back(self, receipts: list[Receipt]) -> None:
         """For outputs that never reached the caller."""
-        for generation, shown in receipts:
-            generation.shown, generation.end_reported = shown, False
-            self.requests[generation.request_id] = generation.siblings
-            self.inbox[generation] = None
+        for continuation, num_reported_pieces in receipts:
+            continuation.num_reported_pieces, continuation.end_reported = num_reported_pieces, False
+            self.requests[continuation.request_id] = continuation.siblings
+            self.inbox[continuation] = None
 
-    def _notify(self, news: list[Generation]) -> None:
-        for generation in news:
-            generation.inbox[generation] = None
-        # A call holds its own generations, so the loop need not wait for it to read their ends.
-        self._mark_reported([g for g in news if g.finish_reason and g.inbox is not self.inbox])
+    def _notify(self, updated: list[Continuation]) -> None:
+        """Puts each continuation that has grown or ended in the inbox of whoever reads it."""
+        for continuation in updated:
+            continuation.inbox[continuation] = None
+        # A `Submission` holds its own, so the loop need not wait for it to read their ends.
+        self._mark_reported([c for c in updated if c.finish_reason and c.inbox is not self.inbox])
 
-    def _mark_reported(self, news: list[Generation]) -> None:
-        for generation in news:
-            self.inbox.pop(generation, None)
-        ended = [generation for generation in news if generation.finish_reason]
-        for generation in ended:
-            generation.end_reported = True
+    def _mark_reported(self, updated: list[Continuation]) -> None:
+        for continuation in updated:
+            self.inbox.pop(continuation, None)
+        ended = [continuation for continuation in updated if continuation.finish_reason]
+        for continuation in ended:
+            continuation.end_reported = True
         self._forget_ended(ended)
 
-    def _forget_ended(self, generations: list[Generation]) -> None:
-        for request_id, siblings in {g.request_id: g.siblings for g in generations}.items():
+    def _forget_ended(self, continuations: list[Continuation]) -> None:
+        for request_id, siblings in {c.request_id: c.siblings for c in continuations}.items():
             # They start in order, so one that is still going is soonest found from the end.
             if all(sibling.end_reported for sibling in reversed(siblings)):
                 self.requests.pop(request_id, None)
         if not self.requests:
-            self._flight = None
+            self._pending = None
 
-    def _launch(self) -> Flight | None:
-        plan = self.scheduler.schedule()
-        if not plan.tokens:
+    def _launch(self) -> PendingStep | None:
+        scheduled = self.scheduler.schedule()
+        if not scheduled.tokens:
             return None
-        flight = self.runner.launch(plan, self.scheduler.tables.take_edits())
+        pending = self.runner.launch(scheduled, self.scheduler.kv_manager.take_edits())
         for watcher in self.watchers:
-            watcher(plan, self.scheduler)
+            watcher(scheduled, self.scheduler)
         if self._audit:
-            self._audit.check(plan, self.runner)
-        return flight
+            self._audit.check(scheduled, self.runner)
+        return pending
 
-    def _commit(self, flight: Flight) -> list[Generation]:
-        tokens, logprobs, sampling_logprobs = flight.wait()
+    def _commit(self, pending: PendingStep) -> list[Continuation]:
+        draws = pending.wait()
         grown = self.scheduler.commit(
-            flight.plan, tokens.tolist(), logprobs.tolist(), sampling_logprobs.tolist()
+            pending.scheduled,
+            draws.tokens.tolist(),
+            draws.logprobs.tolist(),
+            draws.sampling_logprobs.tolist(),
         )
-        for generation in grown if np.isnan(logprobs).any() else ():
-            if np.isnan(generation.logprobs[-1]):
-                warnings.warn(
-                    f"the logits of request {generation.request_id} hold NaN, so its tokens mean "
-                    "nothing; try a wider dtype, and run `jax-paged-attn check`",
-                    RuntimeWarning,
-                    stacklevel=7,
-                )
+        if np.isnan(draws.logprobs).any():
+            _warn_of_nan(grown)
         return grown
+
+
+def _warn_of_nan(grown: list[Continuation]) -> None:
+    for continuation in grown:
+        if np.isnan(continuation.logprobs[-1]):
+            warnings.warn(
+                f"the logits of request {continuation.request_id} hold NaN, so its tokens mean "
+                "nothing; try a wider dtype, and run `jax-paged-attn check`",
+                RuntimeWarning,
+                stacklevel=7,  # The caller of `generate`.
+            )

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any, Self
 
-from jax_paged_attn.serving.scheduling.generation import Generation
+from jax_paged_attn.serving.scheduling.continuation import Continuation
 
 
 def bar(label: str, shown: bool, **options: Any) -> Any:
@@ -16,14 +16,14 @@ def bar(label: str, shown: bool, **options: Any) -> Any:
 
 
 class TokenBar:
-    """Counts the new tokens of some generations."""
+    """Counts the new tokens of some continuations."""
 
-    def __init__(self, generations: list[Generation], shown: bool) -> None:
-        most = sum(generation.max_len - generation.prompt_len for generation in generations)
+    def __init__(self, continuations: list[Continuation], shown: bool) -> None:
+        most = sum(continuation.max_len - continuation.prompt_len for continuation in continuations)
         self._bar = (
             bar("Generating", True, total=most, unit="token", leave=False) if shown else None
         )
-        self._counted = dict.fromkeys(generations if shown else (), 0)
+        self._counted = dict.fromkeys(continuations if shown else (), 0)
 
     def __enter__(self) -> Self:
         return self
@@ -32,8 +32,8 @@ class TokenBar:
         if self._bar is not None:
             self._bar.close()
 
-    def count(self, grown: list[Generation]) -> None:
+    def count(self, grown: list[Continuation]) -> None:
         if self._bar is not None:
-            counts = {generation: len(generation.logprobs) for generation in grown}
-            self._bar.update(sum(count - self._counted[g] for g, count in counts.items()))
+            counts = {continuation: len(continuation.logprobs) for continuation in grown}
+            self._bar.update(sum(count - self._counted[c] for c, count in counts.items()))
             self._counted.update(counts)

@@ -144,7 +144,7 @@ class RequestOutput:
 
         def __getattr__(self, name: str) -> Any:
             # The engine leaves these to be copied on first use, or else each step would take
-            # longer the more had been generated. See `Generation.output`.
+            # longer the more had been generated. See `Continuation.output`.
             if name not in ("token_ids", "logprobs", "sampling_logprobs", "text"):
                 raise AttributeError(f"RequestOutput has no attribute {name!r}")
             fields = vars(self)

@@ -19,9 +19,9 @@ from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches, whole_logits
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_ROLLOUT_TOKENS
+from jax_paged_attn.serving.model import Model, abstract_forward, check_model, forward
 from jax_paged_attn.serving.request import SamplingParams
-from jax_paged_attn.serving.sampling import Knobs, sample
-from jax_paged_attn.serving.step import check_model, trace_step
+from jax_paged_attn.serving.sampling import SamplingTensors, sample
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis, indivisible
 from jax_paged_attn.sharding.varying import as_on_one_device
 
@@ -37,7 +37,7 @@ class Rollout(NamedTuple):
 
 @standard_modes()
 def rollout(
-    model: Any,
+    model: Model,
     tokens: ArrayLike,
     lengths: Ints,
     key: jax.Array,
@@ -55,7 +55,7 @@ def rollout(
     raised only for a model in float16, which overflows easily.
 
     Args:
-        model: See `make_step`.
+        model: See `Model`.
         tokens: Prompts as `[B, S]`, padded on the right with anything.
         lengths: Of the prompts. Under `jit`, a length of 0 gives an empty row.
         key: A JAX random key, in place of `params.seed`.
@@ -93,7 +93,7 @@ def rollout(
 
 
 def _uses_float16(graph: Any, state: Any, page_size: int) -> bool:
-    arrays = jax.tree.leaves((state, trace_step(graph, state, page_size)))
+    arrays = jax.tree.leaves((state, abstract_forward(graph, state, page_size)))
     return any(getattr(x, "dtype", None) == jnp.float16 for x in arrays)
 
 
@@ -155,10 +155,11 @@ def _checked_prompts(model: Any, tokens: Any, lengths: Any, page_size: int) -> t
         )
     if checks.is_concrete(lengths):
         most = min(tokens.shape[1], _most_positions(model) - 1)
-        for i in np.flatnonzero((lengths < 1) | (lengths > most))[:1]:
+        if (bad := (lengths < 1) | (lengths > most)).any():
+            i = bad.argmax()
             raise ValueError(f"lengths[{i}] is {lengths[i]}, but must be from 1 to {most}")
     if checks.is_concrete(tokens, lengths):
-        _, logits = trace_step(*nnx.split(model), page_size)
+        _, logits = abstract_forward(*nnx.split(model), page_size)
         for i, (row, length) in enumerate(zip(tokens, lengths, strict=True)):
             checks.below(f"tokens[{i}]", row[:length], logits.shape[-1], "the model's tokens")
     return tokens, lengths
@@ -176,8 +177,10 @@ class _Prefilled(NamedTuple):
     caches: Any
 
 
-class _Progress(NamedTuple):
-    drawn: Int[Array, ""]  # Tokens, by each active row.
+class _Carry(NamedTuple):
+    """The decode loop's carry."""
+
+    drawn: Int[Array, ""]  # How many tokens each active row has drawn.
     active: Bool[Array, " rows"]
     result: Rollout
     caches: Any
@@ -225,32 +228,35 @@ def _rollout(
     logits, table, caches = _prefill(model, tokens, lengths, params, page_size)
     lengths, rows = lengths.repeat(params.n), len(table)
     room = jnp.minimum(params.max_tokens, _most_positions(model) - lengths)
-    knobs = Knobs.unpack(jnp.tile(Knobs.pack(params), (rows, 1)))
-    knobs = knobs._replace(seed=seeds)
+    sampling = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (rows, *x.shape)), SamplingTensors.of(params)
+    )
+    sampling = sampling._replace(seed=seeds)
 
-    def draw(logits: jax.Array, progress: _Progress) -> _Progress:
-        count, active, result, caches = progress
-        draws = as_on_one_device(sample, whole_logits(logits, caches), knobs, jnp.full(rows, count))
-        old = result.tokens, result.logprobs, result.sampling_logprobs
-        new = [x.at[:, count].set(jnp.where(active, y, 0)) for x, y in zip(old, draws, strict=True)]
+    def draw(logits: jax.Array, carry: _Carry) -> _Carry:
+        count, active, result, caches = carry
+        draws = as_on_one_device(
+            sample, whole_logits(logits, caches), sampling, jnp.full(rows, count)
+        )
+        columns = {
+            name: getattr(result, name).at[:, count].set(jnp.where(active, drawn, 0))
+            for name, drawn in draws._asdict().items()
+        }
         going = active & (count + 1 < room) & ~jnp.isin(draws.tokens, np.array(stop_ids, np.int32))
-        return _Progress(
-            count + 1, going, Rollout(new[0], result.lengths + active, *new[1:]), caches
-        )
+        result = Rollout(lengths=result.lengths + active, **columns)
+        return _Carry(count + 1, going, result, caches)
 
-    def decode(progress: _Progress) -> _Progress:
+    def decode(carry: _Carry) -> _Carry:
         model = nnx.merge(graph, state, copy=True)  # Its variables must belong to the loop's trace.
-        batch = Batch.from_padded(
-            progress.active[:, None], lengths + progress.drawn, table, page_size
-        )
-        newest = progress.result.tokens[:, progress.drawn - 1, None]
-        hidden, caches = model(batch.pack(newest), progress.caches, batch)
-        return draw(model.logits(hidden[batch.last_tokens]), progress._replace(caches=caches))
+        batch = Batch.from_padded(carry.active[:, None], lengths + carry.drawn, table, page_size)
+        newest = carry.result.tokens[:, carry.drawn - 1, None]
+        logits, caches = forward(model, batch.pack(newest), carry.caches, batch)
+        return draw(logits, carry._replace(caches=caches))
 
     zeros = jnp.zeros((rows, params.max_tokens), jnp.float32)
     empty = Rollout(zeros.astype(jnp.int32), jnp.zeros(rows, jnp.int32), zeros, zeros)
-    first = draw(logits, _Progress(jnp.int32(0), (lengths > 0) & (room > 0), empty, caches))
-    return lax.while_loop(lambda progress: progress.active.any(), decode, first).result
+    first = draw(logits, _Carry(jnp.int32(0), (lengths > 0) & (room > 0), empty, caches))
+    return lax.while_loop(lambda carry: carry.active.any(), decode, first).result
 
 
 def _prefill(
@@ -264,11 +270,11 @@ def _prefill(
     caches = model.init_caches(num_pages=num_pages, page_size=page_size)
     valid = jnp.arange(tokens.shape[1]) < lengths[:, None]
     batch = Batch.from_padded(valid, lengths, table[::n], page_size)
-    hidden, caches = model(batch.pack(tokens), caches, batch)
+    logits, caches = forward(model, batch.pack(tokens), caches, batch)
     if n > 1:
         partial = table[jnp.arange(len(table)), lengths.repeat(n) // page_size]
         caches = copy_everywhere(caches, partial[::n].repeat(n), partial)
-    return _Prefilled(model.logits(hidden[batch.last_tokens]).repeat(n, axis=0), table, caches)
+    return _Prefilled(logits.repeat(n, axis=0), table, caches)
 
 
 def _allocate(

@@ -1,6 +1,6 @@
 """Choosing the next tokens, on the device. No row affects another."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,41 +13,43 @@ from jax_paged_attn.serving.request import SamplingParams
 
 _INFINITY_BITS = 0x7F800000
 _FLOAT32 = np.finfo(np.float32)
-_HOTTEST = float(_FLOAT32.max) / 64  # The noise is below 64, so their product is finite.
+_MAX_TEMPERATURE = float(_FLOAT32.max) / 64  # The noise is below 64, so their product is finite.
 
 
-class Knobs(NamedTuple):
+class SamplingTensors(NamedTuple):
     """Each row's sampling options."""
 
-    seed: jax.Array  # uint32 [rows, 2]
-    top_k: jax.Array
-    temperature: jax.Array
-    top_p: jax.Array
-    min_p: jax.Array
-
-    @staticmethod
-    def pack(params: SamplingParams, seed: int = 0) -> np.ndarray:
-        """One row as int32 words, so that all rows reach the device in one array."""
-        top_k = min(params.top_k or checks.INT32_MAX, checks.INT32_MAX)
-        # A filter keeps ties, which bfloat16 logits are full of, but `top_k=1` means greedy.
-        temperature = 0 if top_k == 1 else min(float(params.temperature), _HOTTEST)
-        integers = np.array([*divmod(seed, 2**32), top_k], np.uint32)
-        floats = np.array([temperature, params.top_p, params.min_p], np.float32)
-        return np.concatenate([integers.view(np.int32), floats.view(np.int32)])
+    seed: Any  # uint32 [rows, 2]; the others are [rows].
+    top_k: Any
+    temperature: Any
+    top_p: Any
+    min_p: Any
 
     @classmethod
-    def unpack(cls, words: Int[Array, "rows 6"]) -> "Knobs":
-        seed = lax.bitcast_convert_type(words[:, :2], jnp.uint32)
-        return cls(seed, words[:, 2], *lax.bitcast_convert_type(words[:, 3:], jnp.float32).T)
+    def of(cls, params: SamplingParams, seed: int = 0) -> "SamplingTensors":
+        """One row, in NumPy."""
+        # A filter keeps ties, which bfloat16 logits are full of, but `top_k=1` means greedy.
+        temperature = 0 if params.top_k == 1 else min(float(params.temperature), _MAX_TEMPERATURE)
+        return cls(
+            seed=np.array(divmod(seed, 2**32), np.uint32),
+            top_k=np.int32(min(params.top_k or checks.INT32_MAX, checks.INT32_MAX)),
+            temperature=np.float32(temperature),
+            top_p=np.float32(params.top_p),
+            min_p=np.float32(params.min_p),
+        )
 
 
 class Draws(NamedTuple):
+    """A sampled token for each row."""
+
     tokens: Int[Array, " rows"]
     logprobs: Float[Array, " rows"]  # In the model's own distribution.
     sampling_logprobs: Float[Array, " rows"]  # In the one that was drawn from.
 
 
-def sample(logits: Float[Array, "rows vocab"], knobs: Knobs, counts: Int[Array, " rows"]) -> Draws:
+def sample(
+    logits: Float[Array, "rows vocab"], sampling: SamplingTensors, counts: Int[Array, " rows"]
+) -> Draws:
     """Draws each row's token number `counts` from the stream of its seed."""
     logits = logits.astype(jnp.float32)
     # Tokens are chosen by these: adding the normalizer can round two close logits into a tie.
@@ -57,30 +59,36 @@ def sample(logits: Float[Array, "rows vocab"], knobs: Knobs, counts: Int[Array, 
         return _argmax(shifted), jnp.zeros(len(logits), jnp.float32)
 
     def random() -> tuple[jax.Array, jax.Array]:
-        temperature = knobs.temperature[:, None]
+        temperature = sampling.temperature[:, None]
         gaps = abs(shifted) / jnp.where(temperature > 0, temperature, 1)
-        kept = gaps <= _widest_gap(gaps, knobs)[:, None]
+        kept = gaps <= _widest_gap(gaps, sampling)[:, None]
         # Scaling the noise, not the logits, makes temperature 0 greedy.
-        noise = temperature * gumbel(knobs.seed, counts, logits.shape[1])
+        noise = temperature * gumbel(sampling.seed, counts, logits.shape[1])
         tokens = _argmax(jnp.where(kept, shifted + noise, -jnp.inf))
         drawn = -_at(gaps, tokens) - jnp.log(jnp.where(kept, jnp.exp(-gaps), 0).sum(axis=-1))
-        return tokens, jnp.where(knobs.temperature > 0, drawn, 0)
+        return tokens, jnp.where(sampling.temperature > 0, drawn, 0)
 
-    tokens, sampling_logprobs = lax.cond(jnp.any(knobs.temperature > 0), random, greedy)
+    tokens, sampling_logprobs = lax.cond(jnp.any(sampling.temperature > 0), random, greedy)
     logprobs = _at(shifted, tokens) - jnp.log(jnp.exp(shifted).sum(axis=-1))
     return Draws(tokens, logprobs, sampling_logprobs)
 
 
-def _widest_gap(gaps: jax.Array, knobs: Knobs) -> jax.Array:
+def _widest_gap(gaps: jax.Array, sampling: SamplingTensors) -> jax.Array:
     """How far below the top a tempered logit may lie and still pass the filters."""
-    by_k = _cutoff(gaps, jnp.int32(1), knobs.top_k, knobs.top_k < gaps.shape[1], knobs)
+    by_k = _cutoff(gaps, jnp.int32(1), sampling.top_k, sampling.top_k < gaps.shape[1], sampling)
     weights = jnp.where(gaps <= by_k[:, None], jnp.exp(-gaps), 0)
-    by_p = _cutoff(gaps, weights, knobs.top_p * weights.sum(axis=-1), knobs.top_p < 1, knobs)
-    return jnp.minimum(jnp.minimum(by_k, by_p), -jnp.log(knobs.min_p))
+    by_p = _cutoff(
+        gaps, weights, sampling.top_p * weights.sum(axis=-1), sampling.top_p < 1, sampling
+    )
+    return jnp.minimum(jnp.minimum(by_k, by_p), -jnp.log(sampling.min_p))
 
 
 def _cutoff(
-    gaps: jax.Array, weights: jax.Array, needed: jax.Array, in_use: jax.Array, knobs: Knobs
+    gaps: jax.Array,
+    weights: jax.Array,
+    needed: jax.Array,
+    in_use: jax.Array,
+    sampling: SamplingTensors,
 ) -> jax.Array:
     """The least gap within which the weights add up to `needed`; infinite where not `in_use`.
 
@@ -89,7 +97,7 @@ def _cutoff(
     """
     bits = lax.bitcast_convert_type(gaps, jnp.int32)
     high = jnp.full(len(gaps), _INFINITY_BITS, jnp.int32)
-    low = jnp.where(in_use & (knobs.temperature > 0), 0, high)
+    low = jnp.where(in_use & (sampling.temperature > 0), 0, high)
 
     def halve(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds

@@ -1,24 +1,22 @@
-"""The jitted step."""
+"""`make_step`: the jitted forward pass, for a loop of the caller's own."""
 
 import functools
-import os
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from jax_paged_attn.backends.operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.common import checks
-from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.config.sizing import window_of
 from jax_paged_attn.serving.execution.model_watch import AttributeWatch
+from jax_paged_attn.serving.model import Model, check_model, forward
 
 
-def make_step(model: Any, *, sliding_window: int | None = None) -> "Step":
-    """Jits one step of a model that has `init_caches`, `__call__` and `logits`.
+def make_step(model: Model, *, sliding_window: int | None = None) -> "Step":
+    """Jits one step of a `Model`, for a serving loop of your own.
 
     The result is called as `step(nnx.state(model), token_ids, caches, batch, logit_rows=None)` and
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
@@ -80,48 +78,11 @@ class Step:
         self._graph, self._watch = graph, AttributeWatch(model)
 
 
-def check_model(model: Any) -> None:
-    if isinstance(model, str | os.PathLike):
-        raise TypeError(f"model must be an nnx.Module, got {model!r}; LLM loads a checkpoint")
-    if not isinstance(model, nnx.Module):
-        kind = type(model).__name__
-        is_linen = any(base.__module__ == "flax.linen.module" for base in type(model).__mro__)
-        raise TypeError(
-            f"model must be an nnx.Module, but {kind} is a Linen module, which holds no weights; "
-            "wrap it in an nnx.Module that keeps its parameters and calls its apply"
-            if is_linen
-            else f"model must be an nnx.Module, got {kind}"
-        )
-    for method in "init_caches", "__call__", "logits":
-        if not callable(getattr(model, method, None)):
-            raise TypeError(
-                f"model must have a method {method}, and {type(model).__name__} has none"
-            )
-
-
-def trace_step(graph: Any, state: Any, page_size: int, **embeds: Any) -> tuple[Any, Any]:
-    """The shapes of one token's hidden state and logits. It also shows if the backend refuses."""
-    batch = Batch.create([1], [1], [[0]], page_size=page_size, mode="decode")
-    return _one_token.eval_shape(graph, state, np.zeros(1, np.int32), batch, embeds)
-
-
-@jax.jit  # As a pytree the graph is compared, not hashed, so its attributes need no hash.
-@standard_modes()
-def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
-    model = nnx.merge(graph, state)
-    caches = model.init_caches(num_pages=1, page_size=batch.page_size)
-    hidden, _ = model(token_ids, caches, batch, **embeds)
-    return hidden, model.logits(hidden)
-
-
 def _jit_step(graph: Any) -> Any:
     @functools.partial(jax.jit, donate_argnames="caches")
     def step(
         state: Any, token_ids: jax.Array, caches: Any, batch: Batch, logit_rows: Any = None
     ) -> tuple[jax.Array, Any]:
-        merged = nnx.merge(graph, state)
-        hidden, caches = merged(token_ids, caches, batch)
-        rows = batch.last_tokens if logit_rows is None else logit_rows
-        return merged.logits(hidden[rows]), caches
+        return forward(nnx.merge(graph, state), token_ids, caches, batch, logit_rows)
 
     return step

@@ -135,7 +135,7 @@ def test_n_samples_share_their_prompt_and_copy_only_its_last_page(engine):
     assert alone.token_ids == outputs[0].token_ids
 
 
-def test_more_samples_than_seats_are_each_right(engine, model):
+def test_more_samples_than_request_slots_are_each_right(engine, model):
     for out in engine.generate([PROMPTS[2]], greedy(n=5)):
         assert_greedy(model, PROMPTS[2], out)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.sampling import Knobs, gumbel, sample
+from jax_paged_attn.serving.sampling import SamplingTensors, gumbel, sample
 from tests.support import oracle
 
 ROWS = 4000
@@ -26,15 +26,18 @@ CASES = [
 ]
 
 
-@jax.jit
-def draw(logits, words, counts):
-    return sample(logits, Knobs.unpack(words), counts)
+draw = jax.jit(sample)
+
+
+def stacked(params, seeds):
+    rows = [SamplingTensors.of(p, seed) for p, seed in zip(params, seeds, strict=True)]
+    return SamplingTensors(*map(np.stack, zip(*rows, strict=True)))
 
 
 def run(params, seeds, counts=0):
-    words = np.stack([Knobs.pack(p, seed) for p, seed in zip(params, seeds, strict=True)])
+    sampling = stacked(params, seeds)
     counts = np.broadcast_to(counts, ROWS).astype(np.int32)
-    return jax.device_get(draw(np.tile(LOGITS, (ROWS, 1)), words, counts))
+    return jax.device_get(draw(np.tile(LOGITS, (ROWS, 1)), sampling, counts))
 
 
 def distribution(params):
@@ -74,8 +77,8 @@ def test_a_stream_depends_on_its_seed_and_count_and_on_no_other_row():
 def test_top_k_of_1_is_greedy_where_logits_tie():
     logits = jnp.tile(jnp.array([3, 19.01, 19.04, -2], jnp.bfloat16), (64, 1))
     each = [jpa.SamplingParams(temperature=0), *[jpa.SamplingParams(top_k=1)] * 63]
-    words = np.stack([Knobs.pack(params, seed) for seed, params in enumerate(each)])
-    assert draw(logits, words, np.zeros(64, np.int32)).tokens.tolist() == [1] * 64
+    sampling = stacked(each, range(64))
+    assert draw(logits, sampling, np.zeros(64, np.int32)).tokens.tolist() == [1] * 64
 
 
 @pytest.mark.parametrize(("bits", "want"), [(0, -2.8), (2**31, 0.37), (2**32 - 1, 22.2)])
@@ -89,9 +92,9 @@ def test_the_noise_is_finite_and_high_for_extreme_bits(monkeypatch, bits, want):
 @pytest.mark.exhaustive
 def test_the_far_tail_of_a_large_vocabulary_gets_its_share():
     logits = jnp.zeros((32, 262_144)).at[:, 1:].set(-17.5)
-    words = np.stack([Knobs.pack(jpa.SamplingParams(), seed) for seed in range(32)])
+    sampling = stacked([jpa.SamplingParams()] * 32, range(32))
     counts = (np.full(32, count, np.int32) for count in range(4096 // 32))
-    in_tail = sum(int((draw(logits, words, count).tokens > 0).sum()) for count in counts)
+    in_tail = sum(int((draw(logits, sampling, count).tokens > 0).sum()) for count in counts)
     assert abs(in_tail - 26.8) < 3 * 5.2
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.frontend.intake import sibling_seed
+from jax_paged_attn.serving.frontend.input_processor import sibling_seed
 from jax_paged_attn.serving.sampling import gumbel
 from tests.serving.toy import Toy, logprobs_after
 

@@ -6,8 +6,7 @@ import random
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.detokenizer import Detokenizer
-from jax_paged_attn.serving.text import Text
+from jax_paged_attn.serving.detokenizer import Detokenizer, OutputText
 from tests.serving.toy import greedy, interrupted
 from tests.serving.words import CALL, Counter
 
@@ -25,7 +24,7 @@ class Bytes:
 
 def grow(prompt, new, stops=(), tokenizer=None):
     """The text after each token, up to a stop string."""
-    text = Text(Detokenizer(tokenizer or Bytes()), len(prompt), stops)
+    text = OutputText(Detokenizer(tokenizer or Bytes()), len(prompt), stops)
     tokens, seen = list(prompt), []
     for i, token in enumerate(new):
         tokens.append(token)

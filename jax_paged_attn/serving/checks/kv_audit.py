@@ -1,4 +1,4 @@
-"""The checking mode: the pages must return each K and V just as it was when it was written."""
+"""`check_kv`: the pages must return each K and V just as it was when it was written."""
 
 import collections
 import hashlib
@@ -14,16 +14,16 @@ from jax_paged_attn.batch import Batch
 from jax_paged_attn.ops.kv import read_kv
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.config.limits import Limits
-from jax_paged_attn.serving.execution.runner import Runner
-from jax_paged_attn.serving.scheduling.generation import Generation
-from jax_paged_attn.serving.scheduling.plan import Plan
+from jax_paged_attn.serving.execution.runner import ModelRunner
+from jax_paged_attn.serving.scheduling.continuation import Continuation
+from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 from jax_paged_attn.sharding.transfers import gathered
 
 Values = tuple[bytes, ...]  # One token's K and V, for each layer.
 
 
-class Audit:
-    """Files what a step wrote under the text that it was computed from, never under its page.
+class KVAudit:
+    """Records what a step wrote, keyed by the prefix that it was computed from, not by its page.
 
     So it shares nothing with the pool's bookkeeping, and finds a write that was lost, and a page
     that was overwritten, wrongly shared or not copied.
@@ -31,36 +31,36 @@ class Audit:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        # Rounding depends on the batch, so one text may have been written in several ways.
+        # Rounding depends on the batch, so one prefix may have been written in several ways.
         self._written: dict[bytes, set[Values]] = collections.defaultdict(set)
 
-    def check(self, plan: Plan, runner: Runner) -> None:
+    def check(self, scheduled: SchedulerOutput, runner: ModelRunner) -> None:
         """Call it after the step has been launched, and before it is committed."""
         pools, tables, old = kv_caches(runner.caches), np.array(runner.table), []
         jax.effects_barrier()
         writes, rows = jax.device_get(runner.writes), itertools.count()
-        for index, generation in enumerate(plan.generations):
-            texts = _texts(generation, plan.drafts.get(generation, []))
-            stop, table = plan.kv_lens[index], tables[plan.seats[index]]
-            start = stop - plan.q_lens.get(index, 1)
+        for index, continuation in enumerate(scheduled.continuations):
+            prefixes = _prefix_digests(continuation, scheduled.drafts.get(continuation, []))
+            stop, table = scheduled.kv_lens[index], tables[scheduled.request_slots[index]]
+            start = stop - scheduled.q_lens.get(index, 1)
             for position, page, values in self._read(pools, table, start, stop):
                 if position >= start:
                     row = next(rows)
                     if any(k[row].tobytes() + v[row].tobytes() not in values for k, v in writes):
                         raise RuntimeError(
                             f"page {page} lacks a K and V that this step wrote for position "
-                            f"{position} of request {generation.request_id}; does the model return "
-                            "the caches that write_kv gave it?"
+                            f"{position} of request {continuation.request_id}; does the model "
+                            "return the caches that write_kv gave it?"
                         )
-                    self._written[texts[position]].add(values)
+                    self._written[prefixes[position]].add(values)
                 else:  # Checked last, since another sequence may have written it in this step.
-                    old.append((generation, position, page, texts[position], values))
-        for generation, position, page, text, values in old:
-            if values not in self._written[text]:
+                    old.append((continuation, position, page, prefixes[position], values))
+        for continuation, position, page, prefix, values in old:
+            if values not in self._written[prefix]:
                 raise RuntimeError(
                     f"page {page} does not hold the K and V that were written for position "
-                    f"{position} of request {generation.request_id}"
-                    f"{_first_difference(values, self._written[text])}"
+                    f"{position} of request {continuation.request_id}"
+                    f"{_first_difference(values, self._written[prefix])}"
                 )
 
     def _read(
@@ -86,16 +86,16 @@ def read_page(pools: list[Any], page: Any) -> list[tuple[jax.Array, jax.Array]]:
     ]
 
 
-def _texts(generation: Generation, drafts: list[int]) -> list[bytes]:
+def _prefix_digests(continuation: Continuation, drafts: list[int]) -> list[bytes]:
     """For each position, a digest of the salt and of every input up to it."""
-    digest, texts = hashlib.sha256(ascii(generation.params.cache_salt).encode()), []
-    for position, token in enumerate(generation.tokens + drafts):
-        embed = generation.embeds.get(position)
+    digest, prefixes = hashlib.sha256(ascii(continuation.params.cache_salt).encode()), []
+    for position, token in enumerate(continuation.tokens + drafts):
+        embed = continuation.embeds.get(position)
         digest.update(b" %d" % token if embed is None else b" [%b]" % embed.tobytes())
-        texts.append(digest.digest())
-    return texts
+        prefixes.append(digest.digest())
+    return prefixes
 
 
 def _first_difference(values: Values, written: set[Values]) -> str:
     layers = (i for i, value in enumerate(values) if all(value != w[i] for w in written))
-    return f", in layer {next(layers, 0)}" if written else ", whose text was never computed"
+    return f", in layer {next(layers, 0)}" if written else ", whose prefix was never computed"

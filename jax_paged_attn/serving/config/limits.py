@@ -17,9 +17,9 @@ class Limits:
     page_size: int
     max_seqs: int
     max_tokens: int  # In a step.
-    max_len: int  # Of a generation, prompt included.
+    max_len: int  # Of a continuation, prompt included.
     window: int | None = None
-    max_drafts: int = 0  # For each generation in a step.
+    max_drafts: int = 0  # For each continuation in a step.
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -29,6 +29,6 @@ class Limits:
         return max(position - self.window + 1, 0) // self.page_size if self.window else 0
 
     def pages_to_reach(self, length: int) -> int:
-        """The fewest pages with which a generation can get to `length`, a token at a time."""
+        """The fewest pages with which a continuation can get to `length`, a token at a time."""
         pages = self.pages_for(length)
         return min(pages, self.pages_for(self.window - 1) + 1) if self.window else pages

@@ -13,7 +13,7 @@ from flax import nnx
 from jax_paged_attn.common import checks
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.config import sizing
-from jax_paged_attn.serving.step import check_model
+from jax_paged_attn.serving.model import check_model
 
 
 @dataclasses.dataclass(kw_only=True)

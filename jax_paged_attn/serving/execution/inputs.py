@@ -1,24 +1,38 @@
-"""The few padded shapes that steps take, and a plan packed into one of them."""
+"""The few padded shapes that steps take, and a step's inputs laid out in one of them."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_paged_attn.serving.config.limits import Limits
-from jax_paged_attn.serving.scheduling.plan import Plan
+from jax_paged_attn.serving.request import SamplingParams
+from jax_paged_attn.serving.sampling import SamplingTensors
+from jax_paged_attn.serving.scheduling.kv_manager import TableEdit
+from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 
-SEAT_WORDS = 7  # The prompt's length, then the packed `Knobs`.
 _FEWEST_MIXED_ROWS = 16
 _CHEAP_TABLE = 2**17  # Entries that a step can gather at no cost to speak of.
 _WIDTH_GROWTH = 16  # Each further width of the table is one more program to compile.
 
+# The records that cross between host and device. See `records`.
+_SAMPLING = [
+    (name, x.dtype, x.shape) for name, x in SamplingTensors.of(SamplingParams())._asdict().items()
+]
+REQUEST = np.dtype([("prompt_len", np.int32), ("sampling", _SAMPLING)])
+TABLE_EDIT = np.dtype([(name, np.int32) for name in TableEdit._fields])
+PAGE_COPY = np.dtype([("src", np.int32), ("dst", np.int32)])
+DRAW = np.dtype([("tokens", np.int32), ("logprobs", np.float32), ("sampling_logprobs", np.float32)])
 
-class Shape(NamedTuple):
+
+class StepShape(NamedTuple):
+    """The padded sizes of a step. Each compiles once."""
+
     decode_only: bool
-    rows: int
+    rows: int  # Tokens.
     seqs: int
-    draws: int
+    draws: int  # Tokens to sample: one for each sequence, and one for each of its drafts.
     pages: int  # Columns of the page table.
 
     @property
@@ -27,36 +41,30 @@ class Shape(NamedTuple):
         return 2 * self.rows
 
 
-class Inputs(NamedTuple):
-    """A step's arrays, as parts of one flat array, so that they take one transfer."""
-
-    tokens: Any  # [rows]
-    q_lens: Any  # [seqs]
-    kv_lens: Any
-    draw_rows: Any  # [draws]: the row of the batch that each is drawn after.
-    draw_words: Any  # [draws, SEAT_WORDS]
-    seats: Any  # [seqs]: the rows of the page table, which stays on the device.
-    edits: Any  # [edits, 3]: seat, column and page. A negative seat is padding.
-
-    @staticmethod
-    def sizes(shape: Shape) -> tuple[int, ...]:
-        seqs, draws = shape.seqs, shape.draws
-        return shape.rows, seqs, seqs, draws, draws * SEAT_WORDS, seqs, 3 * shape.edits
-
-    @classmethod
-    def within(cls, flat: Any, shape: Shape) -> "Inputs":
-        ends = itertools.pairwise((0, *itertools.accumulate(cls.sizes(shape))))
-        *lengths, words, seats, edits = (flat[start:stop] for start, stop in ends)
-        return cls._make((*lengths, words.reshape(shape.draws, -1), seats, edits.reshape(-1, 3)))
+@functools.cache
+def inputs_dtype(shape: StepShape) -> np.dtype:
+    """All that the host tells a step, as one record."""
+    fields = [
+        ("tokens", np.int32, shape.rows),
+        ("q_lens", np.int32, shape.seqs),
+        ("kv_lens", np.int32, shape.seqs),
+        ("request_slots", np.int32, shape.seqs),  # Rows of the page table, which is on the device.
+        ("table_edits", TABLE_EDIT, shape.edits),
+        ("logit_rows", np.int32, shape.draws),  # The row of the batch that each draw follows.
+        ("requests", REQUEST, shape.draws),
+    ]
+    return np.dtype([(name, dtype, (count,)) for name, dtype, count in fields])
 
 
-def all_shapes(limits: Limits) -> list[Shape]:
+def all_shapes(limits: Limits) -> list[StepShape]:
     """For decode and then for mixed steps: fewest rows first, and of those, narrowest first."""
     seqs, draws = limits.max_seqs, limits.max_seqs * (1 + limits.max_drafts)
     decode = [(True, n, n, n) for n in _ladder(min(seqs, limits.max_tokens), 1, 4)]
     mixed = [(False, n, min(n, seqs), min(n, draws)) for n in _ladder(limits.max_tokens)]
     widest = limits.pages_for(limits.max_len)
-    return [Shape(*sizes, pages) for sizes in decode + mixed for pages in _widths(sizes[2], widest)]
+    return [
+        StepShape(*sizes, pages) for sizes in decode + mixed for pages in _widths(sizes[2], widest)
+    ]
 
 
 def _widths(seqs: int, widest: int) -> list[int]:
@@ -70,41 +78,51 @@ def _ladder(top: int, *first: int) -> list[int]:
     return [n for n in (*first, *doubling) if n < top] + [top]
 
 
-def smallest_fit(shapes: list[Shape], plan: Plan, limits: Limits) -> Shape:
-    wanted = not plan.q_lens and not plan.embeds
-    rows, pages = len(plan.tokens), limits.pages_for(max(plan.kv_lens))
+def smallest_fit(shapes: list[StepShape], scheduled: SchedulerOutput, limits: Limits) -> StepShape:
+    wanted = not scheduled.q_lens and not scheduled.embeds
+    rows, pages = len(scheduled.tokens), limits.pages_for(max(scheduled.kv_lens))
     return next(
         s for s in shapes if s.decode_only == wanted and s.rows >= rows and s.pages >= pages
     )
 
 
-def pack(plan: Plan, shape: Shape, edits: list[Any], seat_words: np.ndarray) -> np.ndarray:
-    """The flat array of `Inputs`. `seat_words` has a row for each seat."""
-    flat = np.zeros(sum(Inputs.sizes(shape)), np.int32)
-    inputs, count = Inputs.within(flat, shape), len(plan.generations)
-    seats = np.array(plan.seats, np.int32)
-    inputs.tokens[: len(plan.tokens)] = plan.tokens
-    inputs.seats[:count] = seats
-    inputs.edits[: len(edits)] = np.reshape(edits, (-1, 3))
-    inputs.edits[len(edits) :] = -1
-    inputs.kv_lens[:count] = plan.kv_lens
-    inputs.q_lens[:count] = 1
-    for index, q_len in plan.q_lens.items():
-        inputs.q_lens[index] = q_len
+def prepare_inputs(
+    scheduled: SchedulerOutput, shape: StepShape, edits: list[TableEdit], requests: np.ndarray
+) -> np.ndarray:
+    """A record of `inputs_dtype(shape)`. `requests` has a `REQUEST` for each request slot."""
+    inputs, count = np.zeros((), inputs_dtype(shape)), len(scheduled.continuations)
+    request_slots = np.array(scheduled.request_slots, np.int32)
+    inputs["tokens"][: len(scheduled.tokens)] = scheduled.tokens
+    inputs["request_slots"][:count] = request_slots
+    inputs["table_edits"] = padded(edits, shape.edits, TABLE_EDIT)
+    inputs["kv_lens"][:count] = scheduled.kv_lens
+    q_lens = inputs["q_lens"][:count]
+    q_lens[:] = 1
+    for index, q_len in scheduled.q_lens.items():
+        q_lens[index] = q_len
 
-    rows = inputs.q_lens[:count].cumsum() - 1
-    if plan.drafts:  # The last few rows of each sequence, and not only the very last.
-        each = np.array([1 + len(plan.drafts.get(g, ())) for g in plan.generations])
+    rows = q_lens.cumsum() - 1
+    if scheduled.drafts:  # The last few rows of each sequence, and not only the very last.
+        each = np.array([1 + len(scheduled.drafts.get(c, ())) for c in scheduled.continuations])
         rows = (rows + 1 - each.cumsum()).repeat(each) + np.arange(each.sum())
-        seats = seats.repeat(each)
-    inputs.draw_rows[: len(rows)] = rows
-    inputs.draw_words[: len(rows)] = seat_words.take(seats, axis=0)
-    return flat
+        request_slots = request_slots.repeat(each)
+    inputs["logit_rows"][: len(rows)] = rows
+    inputs["requests"][: len(rows)] = requests.take(request_slots)
+    return inputs
 
 
-def pack_embeds(plan: Plan, shape: Shape, dim: int, dtype: Any) -> dict[str, np.ndarray]:
+def padded(tuples: list[Any], length: int, dtype: np.dtype) -> np.ndarray:
+    """Records of int32 fields. Those of the padding are all -1."""
+    records = np.full(length * dtype.itemsize, -1, np.int8).view(dtype)
+    records[: len(tuples)] = tuples
+    return records
+
+
+def prepare_embeds(
+    scheduled: SchedulerOutput, shape: StepShape, dim: int, dtype: Any
+) -> dict[str, np.ndarray]:
     """The model's two keyword arguments."""
     embeds, mask = np.zeros((shape.rows, dim), dtype), np.zeros(shape.rows, bool)
-    for row, embed in plan.embeds.items():
+    for row, embed in scheduled.embeds.items():
         embeds[row], mask[row] = embed, True
     return {"embeds": embeds, "embed_mask": mask}

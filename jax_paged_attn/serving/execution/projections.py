@@ -25,7 +25,7 @@ def _linears(model: Any) -> list[nnx.Linear]:
 
 
 def kernels_to_transpose(model: Any, arrays: Sequence[Any], devices: set[Any]) -> set[int]:
-    """Their places among `arrays`, the model's leaves. Empty unless it pays, and they all fit."""
+    """Their indices in `arrays`, the model's leaves. Empty unless it pays, and they all fit."""
     if [device.platform for device in devices] != ["cpu"]:
         return set()
     kernels = {id(linear.kernel.get_raw_value()) for linear in _linears(model)}

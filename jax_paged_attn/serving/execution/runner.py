@@ -1,4 +1,4 @@
-"""The device's side of the engine: the pool, and the step from a plan to its draws."""
+"""The device's side of the engine: the pool, and the jitted step that ends in sampled tokens."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.common.modes import standard_modes
@@ -15,36 +14,44 @@ from jax_paged_attn.ops.kv import watching_writes
 from jax_paged_attn.ops.watch import Seen, watching_calls
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits
 from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.execution import records
 from jax_paged_attn.serving.execution.inputs import (
-    SEAT_WORDS,
-    Inputs,
-    Shape,
+    DRAW,
+    PAGE_COPY,
+    REQUEST,
+    TABLE_EDIT,
+    StepShape,
     all_shapes,
-    pack,
-    pack_embeds,
+    inputs_dtype,
+    padded,
+    prepare_embeds,
+    prepare_inputs,
     smallest_fit,
 )
 from jax_paged_attn.serving.execution.weights import Weights
+from jax_paged_attn.serving.model import forward
 from jax_paged_attn.serving.progress import bar
-from jax_paged_attn.serving.sampling import Knobs, sample
-from jax_paged_attn.serving.scheduling.plan import Plan
+from jax_paged_attn.serving.sampling import Draws, SamplingTensors, sample
+from jax_paged_attn.serving.scheduling.kv_manager import TableEdit
+from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 
-_BULK_EDITS = 1024
+_BULK_EDITS = 1024  # In one launch of their own, when they are too many to ride with a step.
 
 
-class Flight(NamedTuple):
+class PendingStep(NamedTuple):
     """A step that the device may still be running."""
 
-    plan: Plan
-    draws: jax.Array  # int32 [3, most draws]: the fields of `Draws`, as bits.
+    scheduled: SchedulerOutput
+    draws: jax.Array  # The words of a `DRAW` for each sampled token, and then padding.
 
-    def wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        count = len(self.plan.generations) + sum(map(len, self.plan.drafts.values()))
-        tokens, logprobs, sampling_logprobs = np.asarray(self.draws)[:, :count]
-        return tokens, logprobs.view(np.float32), sampling_logprobs.view(np.float32)
+    def wait(self) -> Draws:
+        """As NumPy arrays."""
+        count = len(self.scheduled.continuations) + sum(map(len, self.scheduled.drafts.values()))
+        draws = records.as_records(np.asarray(self.draws)[:count], DRAW)
+        return Draws(**{name: draws[name] for name in Draws._fields})  # type: ignore[arg-type]
 
 
-class Runner:
+class ModelRunner:
     """Launches steps without waiting for them. Each can read the draws of the one before."""
 
     def __init__(
@@ -62,8 +69,10 @@ class Runner:
         on_write = self.writes.append if keep_writes else None
         self.weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
         self._shapes = all_shapes(limits)
-        self._seat_words = np.zeros((limits.max_seqs, SEAT_WORDS), np.int32)
-        self._no_draws = weights.settle(np.zeros((3, self._shapes[-1].draws), np.int32))
+        self._requests = np.zeros(limits.max_seqs, REQUEST)  # By request slot.
+        self._no_draws = weights.on_devices(
+            records.as_words(np.zeros(self._shapes[-1].draws, DRAW))
+        )
         self._pool, self._structure = self._new_pool()  # Its last array is the page table.
         self._draws = self._no_draws
         self.can_copy = can_copy(self.caches)
@@ -74,7 +83,7 @@ class Runner:
             functools.partial(_step, weights, self._structure, limits.page_size, on_write),
             static_argnums=0,
             donate_argnums=2,
-            out_shardings=(weights.home, shardings),
+            out_shardings=(weights.replicated, shardings),
         )
         self._copy = jax.jit(
             functools.partial(_copy, self._structure), donate_argnums=0, out_shardings=shardings
@@ -93,7 +102,7 @@ class Runner:
         limits, model = self._limits, self.weights.model(self.weights.arrays)
         table = np.full((limits.max_seqs, limits.pages_for(limits.max_len)), -1, np.int32)
         arrays, structure = jax.tree.flatten((self._init_caches(model), table))
-        return [self.weights.settle(x) for x in arrays], structure
+        return [self.weights.on_devices(x) for x in arrays], structure
 
     def release_pool(self) -> None:
         pool, self._pool, self._draws = self._pool, [], self._no_draws
@@ -105,23 +114,26 @@ class Runner:
         if not self._pool:
             self._pool, _ = self._new_pool()
 
-    def launch(self, plan: Plan, edits: list[Any]) -> Flight:
+    def launch(self, scheduled: SchedulerOutput, edits: list[TableEdit]) -> PendingStep:
         self.ensure_pool()
-        for index in plan.admitted:
-            generation, words = plan.generations[index], self._seat_words[plan.seats[index]]
-            words[0] = generation.prompt_len
-            words[1:] = Knobs.pack(generation.params, generation.seed)
-        if plan.copies:
-            self._copy_pages(plan.copies)
-        embed_dim = len(next(iter(plan.embeds.values()))) if plan.embeds else None
-        shape = smallest_fit(self._shapes, plan, self._limits)
+        for index in scheduled.admitted:
+            continuation, request = (
+                scheduled.continuations[index],
+                self._requests[scheduled.request_slots[index]],
+            )
+            request["prompt_len"] = continuation.prompt_len
+            request["sampling"] = SamplingTensors.of(continuation.params, continuation.seed)
+        if scheduled.copies:
+            self._copy_pages(scheduled.copies)
+        embed_dim = len(next(iter(scheduled.embeds.values()))) if scheduled.embeds else None
+        shape = smallest_fit(self._shapes, scheduled, self._limits)
         while len(edits) > shape.edits:  # A long cached prefix brings more than a step carries.
             self._edit_table(edits[:_BULK_EDITS])
             edits = edits[_BULK_EDITS:]
         self.writes.clear()
-        self._run(plan, shape, edits, embed_dim)
+        self._run(scheduled, shape, edits, embed_dim)
         self._draws.copy_to_host_async()
-        return Flight(plan, self._draws)
+        return PendingStep(scheduled, self._draws)
 
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
         """Runs every shape on nothing but padding, which leaves the pool as it was."""
@@ -130,7 +142,7 @@ class Runner:
         for shape, dim in bar(
             "Warm-up", progress, iterable=self._all_steps(embed_dim), unit="shape"
         ):
-            self._run(Plan(), shape, [], dim)
+            self._run(SchedulerOutput(), shape, [], dim)
             self._draws.block_until_ready()
         self._draws = draws
         self._edit_table([])
@@ -142,32 +154,42 @@ class Runner:
         self.ensure_pool()
         with watching_calls() as seen:
             for shape, dim in self._all_steps(embed_dim):
-                self._step.trace(*self._arguments(Plan(), shape, [], dim))
+                self._step.trace(*self._arguments(SchedulerOutput(), shape, [], dim))
         return seen
 
-    def _all_steps(self, embed_dim: int | None) -> list[tuple[Shape, int | None]]:
-        steps: list[tuple[Shape, int | None]] = [(shape, None) for shape in self._shapes]
+    def _all_steps(self, embed_dim: int | None) -> list[tuple[StepShape, int | None]]:
+        steps: list[tuple[StepShape, int | None]] = [(shape, None) for shape in self._shapes]
         if embed_dim:
             steps += [(shape, embed_dim) for shape in self._shapes if not shape.decode_only]
         return steps
 
-    def _run(self, plan: Plan, shape: Shape, edits: list[Any], embed_dim: int | None) -> None:
-        self._draws, self._pool = self._step(*self._arguments(plan, shape, edits, embed_dim))
+    def _run(
+        self,
+        scheduled: SchedulerOutput,
+        shape: StepShape,
+        edits: list[TableEdit],
+        embed_dim: int | None,
+    ) -> None:
+        self._draws, self._pool = self._step(*self._arguments(scheduled, shape, edits, embed_dim))
 
     def _arguments(
-        self, plan: Plan, shape: Shape, edits: list[Any], embed_dim: int | None
+        self,
+        scheduled: SchedulerOutput,
+        shape: StepShape,
+        edits: list[TableEdit],
+        embed_dim: int | None,
     ) -> tuple[Any, ...]:
-        inputs = pack(plan, shape, edits, self._seat_words)
-        embeds = pack_embeds(plan, shape, embed_dim, self._embed_dtype) if embed_dim else {}
+        inputs = records.as_words(prepare_inputs(scheduled, shape, edits, self._requests))
+        embeds = prepare_embeds(scheduled, shape, embed_dim, self._embed_dtype) if embed_dim else {}
         return shape, self.weights.arrays, self._pool, self._draws, inputs, embeds
 
-    def _edit_table(self, edits: list[Any]) -> None:
-        padded = edits + [(-1, -1, -1)] * (_BULK_EDITS - len(edits))
-        self._pool[-1] = self._edit(self._pool[-1], np.array(padded, np.int32))
+    def _edit_table(self, edits: list[TableEdit]) -> None:
+        words = records.as_words(padded(edits, _BULK_EDITS, TABLE_EDIT))
+        self._pool[-1] = self._edit(self._pool[-1], words)
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        padded = copies + [(-1, -1)] * (self._limits.max_seqs - len(copies))
-        self._pool = self._copy(self._pool, np.array(padded, np.int32))
+        words = records.as_words(padded(copies, self._limits.max_seqs, PAGE_COPY))
+        self._pool = self._copy(self._pool, words)
 
 
 @standard_modes()
@@ -176,43 +198,54 @@ def _step(
     structure: Any,
     page_size: int,
     on_write: Callable[[Any], None] | None,
-    shape: Shape,
+    shape: StepShape,
     arrays: list[jax.Array],
     pool: list[jax.Array],
-    previous: jax.Array,
-    flat: jax.Array,
+    previous_draws: jax.Array,
+    input_words: jax.Array,
     embeds: dict[str, jax.Array],
 ) -> tuple[jax.Array, list[jax.Array]]:
-    tokens, q_lens, kv_lens, rows, words, seats, edits = Inputs.within(flat, shape)
+    """Edits the page table, runs the model and samples. Returns the draws and the new pool."""
+    inputs = records.unpack(input_words, inputs_dtype(shape))
     caches, table = structure.unflatten(pool)
-    table = _edit(table, edits)
+    table = _edited(table, **inputs["table_edits"])
     batch = Batch.from_arrays(
-        jnp.pad(jnp.cumsum(q_lens), (1, 0)),
-        kv_lens,
-        table[seats, : shape.pages],
+        jnp.pad(jnp.cumsum(inputs["q_lens"]), (1, 0)),
+        inputs["kv_lens"],
+        table[inputs["request_slots"], : shape.pages],
         page_size=page_size,
-        max_tokens=len(tokens),
+        max_tokens=shape.rows,
         mode="decode" if shape.decode_only else "mixed",
     )
-    model = weights.model(arrays)
-    tokens = jnp.where(tokens < 0, previous[0, jnp.maximum(~tokens, 0)], tokens)
+    tokens, just_drawn = inputs["tokens"], records.unpack(previous_draws, DRAW)["tokens"]
+    tokens = jnp.where(
+        tokens < 0, just_drawn[jnp.maximum(~tokens, 0)], tokens
+    )  # See `SchedulerOutput.tokens`.
+    rows, requests = inputs["logit_rows"], inputs["requests"]
     with watching_writes(on_write):
-        hidden, caches = model(tokens, caches, batch, **embeds)
-
-    counts = batch.positions[rows] + 1 - words[:, 0]
-    logits = whole_logits(model.logits(hidden[rows]), caches)
-    drawn = sample(logits, Knobs.unpack(words[:, 1:]), counts)
-    bits = jnp.stack([lax.bitcast_convert_type(field, jnp.int32) for field in drawn])
-    padded = jnp.pad(bits, ((0, 0), (0, previous.shape[1] - len(rows))))
-    return padded, jax.tree.leaves((caches, table))
+        logits, caches = forward(weights.model(arrays), tokens, caches, batch, rows, **embeds)
+    num_generated = batch.positions[rows] + 1 - requests["prompt_len"]
+    drawn = sample(
+        whole_logits(logits, caches), SamplingTensors(**requests["sampling"]), num_generated
+    )
+    # Every shape returns as many, so that any step can follow any other.
+    padding = (0, len(previous_draws) - shape.draws), (0, 0)
+    return jnp.pad(records.pack(drawn._asdict(), DRAW), padding), jax.tree.leaves((caches, table))
 
 
 @standard_modes()
-def _copy(structure: Any, pool: list[jax.Array], pairs: jax.Array) -> list[jax.Array]:
+def _copy(structure: Any, pool: list[jax.Array], copy_words: jax.Array) -> list[jax.Array]:
     caches, table = structure.unflatten(pool)
-    return jax.tree.leaves((copy_everywhere(caches, *pairs.T), table))
+    caches = copy_everywhere(caches, **records.unpack(copy_words, PAGE_COPY))
+    return jax.tree.leaves((caches, table))
 
 
-def _edit(table: jax.Array, edits: jax.Array) -> jax.Array:
-    seat, column, page = edits.T
-    return table.at[seat, column].set(page, mode="drop", wrap_negative_indices=False)
+def _edit(table: jax.Array, edit_words: jax.Array) -> jax.Array:
+    return _edited(table, **records.unpack(edit_words, TABLE_EDIT))
+
+
+def _edited(
+    table: jax.Array, *, request_slot: jax.Array, column: jax.Array, page: jax.Array
+) -> jax.Array:
+    """An edit with a negative request slot is padding."""
+    return table.at[request_slot, column].set(page, mode="drop", wrap_negative_indices=False)

@@ -31,38 +31,42 @@ class Weights:
         self.graph, self.model_state = nnx.split(model)
         self._structure: Any
         arrays, self._structure = jax.tree.flatten(self.model_state)
-        self._places = {name: i for i, name in enumerate(_names(self.model_state))}
+        self._indices = {name: i for i, name in enumerate(_names(self.model_state))}
         self._placements = {".".join(map(str, path)): x for path, x in placements(model).items()}
-        self.home = _home(arrays) if mesh is None else NamedSharding(mesh, PartitionSpec())
-        self._transposed = kernels_to_transpose(model, arrays, self.home.device_set)
+        self.replicated = (
+            _replicated(arrays) if mesh is None else NamedSharding(mesh, PartitionSpec())
+        )
+        self._transposed = kernels_to_transpose(model, arrays, self.replicated.device_set)
         kept = before._unchanged() if before else {}
         values = map(kept.get, _identities(self.model_state), arrays)
-        placed = map(self._placed, self._places, map(_unshared, values))
-        self.arrays = [self._flip(i, self.settle(x)) for i, x in enumerate(placed)]
+        placed = map(self._placed, self._indices, map(_unshared, values))
+        self.arrays = [
+            self._transpose_if_needed(i, self.on_devices(x)) for i, x in enumerate(placed)
+        ]
         self._track(model, self.model_state)
         self._seen_values, self._seen_leaves = self._model_values(), arrays
 
     def model(self, arrays: list[jax.Array]) -> Any:
         """The model with these weights, for use under `jit`."""
-        leaves = itertools.starmap(self._flip, enumerate(arrays))
+        leaves = itertools.starmap(self._transpose_if_needed, enumerate(arrays))
         model = nnx.merge(self.graph, self._structure.unflatten(leaves))
         if self._transposed:
             put_kernels_first(model)
         return model
 
-    def _flip(self, place: int, x: jax.Array) -> jax.Array:
+    def _transpose_if_needed(self, index: int, x: jax.Array) -> jax.Array:
         """Between the model's layout of an array and the engine's, either way."""
-        return x.T if place in self._transposed else x
+        return x.T if index in self._transposed else x
 
     def _placed(self, name: str, x: Any) -> Any:
         """Splits a parameter that has the shape that it has without a mesh."""
         placement = self._placements.get(name)
         return placement.place(x) if placement and jnp.shape(x) == placement.plain_shape else x
 
-    def settle(self, x: Any) -> jax.Array:
+    def on_devices(self, x: Any) -> jax.Array:
         """Leaves an array as it is if it is on the weights' devices, and else copies it to each."""
-        there = isinstance(x, jax.Array) and x.sharding.device_set == self.home.device_set
-        return put(x, x.sharding if there else self.home)
+        there = isinstance(x, jax.Array) and x.sharding.device_set == self.replicated.device_set
+        return put(x, x.sharding if there else self.replicated)
 
     def structure_changed(self, model: Any) -> bool:
         """Whether a module or a static attribute was replaced, which calls for new steps."""
@@ -95,17 +99,17 @@ class Weights:
             raise TypeError(f"state must be an nnx.State or a dict, got {type(state).__name__}")
         arrays = list(self.arrays)
         leaves = zip(
-            self._places, jax.tree.leaves(self.model_state), self._seen_leaves, strict=True
+            self._indices, jax.tree.leaves(self.model_state), self._seen_leaves, strict=True
         )
         changes = {name: leaf for name, leaf, seen in leaves if leaf is not seen}
         given_values = dict(zip(_names(state), jax.tree.leaves(state), strict=True))
         for name, new in (changes | given_values).items():
-            if (place := self._places.get(name)) is None:
+            if (index := self._indices.get(name)) is None:
                 raise ValueError(f"state has {name}, which the model lacks")
-            old = self.arrays[place]
+            old = self.arrays[index]
             if _is_deleted(new):
                 raise _deleted(name)
-            shape = old.shape[::-1] if place in self._transposed else old.shape
+            shape = old.shape[::-1] if index in self._transposed else old.shape
             placement, given, new = (
                 self._placements.get(name),
                 new,
@@ -123,7 +127,7 @@ class Weights:
                     if name in given_values
                     else f"the model now has {has}, but had {had}; make a new Engine"
                 )
-            arrays[place] = self._flip(place, put(new, old.sharding))
+            arrays[index] = self._transpose_if_needed(index, put(new, old.sharding))
         return arrays
 
     def set(self, arrays: list[jax.Array]) -> None:
@@ -132,7 +136,7 @@ class Weights:
 
     def check_alive(self) -> None:
         if any(map(operator.methodcaller("is_deleted"), self.arrays)):
-            raise _deleted(next(n for n, i in self._places.items() if self.arrays[i].is_deleted()))
+            raise _deleted(next(n for n, i in self._indices.items() if self.arrays[i].is_deleted()))
 
     def _track(self, model: Any, state: Any) -> None:
         self.model_state = state
@@ -147,12 +151,12 @@ class Weights:
         """The engine's arrays for those leaves that the model has kept, in the model's layout."""
         leaves, kept = jax.tree.leaves(self.model_state), {}
         for (name, i), identity in zip(
-            self._places.items(), _identities(self.model_state), strict=True
+            self._indices.items(), _identities(self.model_state), strict=True
         ):
             if _same(leaves[i], self._seen_leaves[i]):
                 if self.arrays[i].is_deleted():
                     raise _deleted(name)
-                kept[identity] = self._flip(i, self.arrays[i])
+                kept[identity] = self._transpose_if_needed(i, self.arrays[i])
         return kept
 
 
@@ -203,7 +207,7 @@ def _names(state: Any) -> list[str]:
     return [name.removesuffix(".value").rstrip(".") for name in names]
 
 
-def _home(arrays: list[Any]) -> Sharding:
+def _replicated(arrays: list[Any]) -> Sharding:
     """A whole copy on each device that holds weights."""
     placed = [x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed]
     widest = max(placed or [jnp.zeros(()).sharding], key=lambda sharding: sharding.num_devices)

@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from jax_paged_attn.serving.detokenizer import OutputText
 from jax_paged_attn.serving.request import FinishReason, RequestOutput, SamplingParams
-from jax_paged_attn.serving.text import Text
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Placement:
-    """Where a running generation is. Preemption discards this and nothing else."""
+class Allocation:
+    """What a running continuation holds. Preemption discards this and nothing else."""
 
-    seat: int  # Its row in the page tables.
+    request_slot: int  # Its row in the page table.
     pages: list[int]  # Those freed behind a window are -1.
-    cached: int  # Tokens whose K and V are in the pages, once the launched steps have run.
-    freed: int = 0  # Leading pages that are -1.
-    published: int = 0  # Leading pages that the prefix cache has been offered.
+    num_computed: int  # Tokens in the pages, once the launched steps have run.
+    first_kept_page: int = 0  # Those before it are -1.
+    num_cached_pages: int = 0  # Leading pages that were offered to the prefix cache.
     prefilled_at: int | None = None  # The step that reached the end of the prompt.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Generation:
-    """A request has `n` of these."""
+class Continuation:
+    """One of a request's `n` sequences: its tokens, its outputs, and who reads them."""
 
     request_id: int
     tokens: list[int]  # The prompt, then the new tokens.
@@ -35,9 +35,9 @@ class Generation:
     stop_ids: frozenset[int] = frozenset()
     index: int = 0
     prompt_index: int | None = None
-    siblings: list["Generation"] = dataclasses.field(default_factory=list)  # Itself included.
+    siblings: list["Continuation"] = dataclasses.field(default_factory=list)  # Itself included.
     embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By position.
-    text: Text | None = None
+    text: OutputText | None = None
     # Who is told when it grows: a call of `generate` or `stream`, or else whoever calls `step`.
     inbox: "Inbox" = dataclasses.field(default_factory=dict)
     added_by: threading.Thread | None = None  # The caller of `add_request`.
@@ -47,8 +47,8 @@ class Generation:
     finish_reason: FinishReason | None = None
     end_reported: bool = False
     page_keys: list[bytes] = dataclasses.field(default_factory=list)
-    spelled: str = ""  # `tokens`, as the drafter searches them.
-    shown: int = 0  # Pieces of text in the latest output that reached the caller.
+    tokens_as_text: str = ""  # `tokens`, as the drafter searches them.
+    num_reported_pieces: int = 0  # Of text, in the outputs that have reached the caller.
     _fixed_fields: dict[str, Any] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -100,7 +100,7 @@ class Generation:
         return self.text.has_stop
 
     def output(self) -> RequestOutput:
-        """Until the last, made in constant time: the output copies what is long when it is read."""
+        """Takes constant time, except for the last: the output copies a list when it is read."""
         fields = self._fixed_fields.copy()
         fields["_count"] = len(self.logprobs)
         if self.finish_reason:
@@ -111,11 +111,12 @@ class Generation:
             self.text.read(self.tokens, end, final=bool(self.finish_reason))
             pieces, count = self.text.pieces, self.text.num_pieces
             fields["_pieces"] = pieces, count
-            fields["new_text"], self.shown = "".join(pieces[self.shown : count]), count
+            fields["new_text"] = "".join(pieces[self.num_reported_pieces : count])
+            self.num_reported_pieces = count
         output = _new(RequestOutput)
         _set(output, "__dict__", fields)
         return dataclasses.replace(output) if self.finish_reason else output
 
 
-Inbox = dict[Generation, None]  # Those that have grown since their reader last looked, in order.
+Inbox = dict[Continuation, None]  # Those that have grown since their reader last looked, in order.
 _new, _set = object.__new__, object.__setattr__

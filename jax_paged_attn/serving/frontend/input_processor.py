@@ -1,4 +1,4 @@
-"""From a caller's prompt to checked generations."""
+"""From a caller's prompt to checked continuations."""
 
 import hashlib
 from collections.abc import Iterable
@@ -8,16 +8,15 @@ import numpy as np
 
 from jax_paged_attn.common import checks
 from jax_paged_attn.serving.config.limits import MAX_REQUEST_TOKENS, Limits
-from jax_paged_attn.serving.detokenizer import Detokenizer
+from jax_paged_attn.serving.detokenizer import Detokenizer, OutputText
 from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.frontend.prompts import check_is_tokens
+from jax_paged_attn.serving.model import abstract_forward
 from jax_paged_attn.serving.request import Prompt, SamplingParams
-from jax_paged_attn.serving.scheduling.generation import Generation
-from jax_paged_attn.serving.step import trace_step
-from jax_paged_attn.serving.text import Text
+from jax_paged_attn.serving.scheduling.continuation import Continuation
 
 
-class Intake:
+class InputProcessor:
     """Refuses now whatever would otherwise fail a step, and with it every other request."""
 
     def __init__(
@@ -32,21 +31,23 @@ class Intake:
         self._seed = seed
         self._weights, self._limits, self._eos = weights, limits, frozenset(eos_token_ids)
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
-        hidden, logits = trace_step(weights.graph, weights.model_state, limits.page_size)
+        hidden, logits = abstract_forward(weights.graph, weights.model_state, limits.page_size)
         self.embed_dtype, self._vocab_size = hidden.dtype, logits.shape[-1]
         self._embed_dim: int | None = None
         self.next_id = 0
 
     def follow(self, weights: Weights) -> bool:
         """Takes up a changed model, unless requests checked against the old one might not fit."""
-        hidden, logits = trace_step(weights.graph, weights.model_state, self._limits.page_size)
+        hidden, logits = abstract_forward(
+            weights.graph, weights.model_state, self._limits.page_size
+        )
         fits = (hidden.dtype, logits.shape[-1]) == (self.embed_dtype, self._vocab_size)
         self._weights = weights if fits else self._weights
         return fits
 
     def request(
         self, name: str, prompt: Any, params: SamplingParams | None, prompt_index: int | None = None
-    ) -> list[Generation]:
+    ) -> list[Continuation]:
         params = SamplingParams() if params is None else params
         checks.instance(f"params of {name}", params, SamplingParams)
         if params.stop and self._detokenizer is None:
@@ -62,10 +63,14 @@ class Intake:
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos)
         request_id, self.next_id = self.next_id, self.next_id + 1
         seed = _mixed(self._seed, request_id) if params.seed is None else int(params.seed)
-        siblings: list[Generation] = []
+        siblings: list[Continuation] = []
         for index in range(params.n):
-            text = Text(self._detokenizer, len(tokens), params.stop) if self._detokenizer else None
-            generation = Generation(
+            text = (
+                OutputText(self._detokenizer, len(tokens), params.stop)
+                if self._detokenizer
+                else None
+            )
+            continuation = Continuation(
                 request_id=request_id,
                 tokens=list(tokens),
                 prompt_len=len(tokens),
@@ -79,7 +84,7 @@ class Intake:
                 embeds=embeds,
                 text=text,
             )
-            siblings.append(generation)
+            siblings.append(continuation)
         return siblings
 
     def _tokens(self, name: str, token_ids: Any) -> list[int]:
@@ -122,7 +127,7 @@ class Intake:
                 "embed_mask": np.ones(1, bool),
             }
             try:
-                trace_step(
+                abstract_forward(
                     self._weights.graph, self._weights.model_state, self._limits.page_size, **embeds
                 )
             except (TypeError, ValueError) as error:

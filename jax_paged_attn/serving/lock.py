@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 
-class Turns:
+class EngineLock:
     """A lock that a stepping thread cannot keep to itself, and that Ctrl-C cannot leave held."""
 
     def __init__(self) -> None:
         # A thread waits for the lock with the turnstile held, so the one that has just released
         # the lock cannot take it straight back. Unlike a Lock, an RLock knows its owner.
         self._turnstile, self._lock = threading.RLock(), threading.RLock()
-        self._inside: set[int] = set()  # Threads that have a turn, or are waiting for one.
+        self._inside: set[int] = set()  # Threads that hold the lock, or are waiting for it.
         self._deferred: collections.deque[Callable[[], None]] = collections.deque()
 
     def run(self, call: Callable[..., _Result], *args: Any) -> _Result:
+        """`call(*args)`, with the lock held."""
         if threading.get_ident() in self._inside:
             raise RuntimeError(
                 "the engine was called from inside one of its own calls, as by a signal handler; "
@@ -45,9 +46,9 @@ class Turns:
         return result
 
     def run_soon(self, call: Callable[[], None]) -> None:
-        """Now, or else before the next turn. It must do no harm if it is run twice.
+        """Now, or else before the next `run`. It must do no harm if it is run twice.
 
-        This is for a finalizer, which may run in any thread, even in the middle of a turn.
+        This is for a finalizer, which may run in any thread, even in the middle of a `run`.
         """
         self._deferred.append(call)
         self._run_deferred()

@@ -1,0 +1,71 @@
+"""What serving asks of a model, and the forward pass that every serving loop runs."""
+
+import os
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.common.modes import standard_modes
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What `Engine`, `make_step` and `rollout` take: an `nnx.Module` with these three methods.
+
+    It need not inherit from this. To take a `Prompt`'s embeddings, `__call__` also needs the
+    keywords `embeds` and `embed_mask`.
+    """
+
+    def init_caches(self, *, num_pages: int, page_size: int) -> Any:
+        """Any pytree of empty caches."""
+
+    def __call__(self, token_ids: jax.Array, caches: Any, batch: Batch, /) -> tuple[jax.Array, Any]:
+        """A hidden state for each row of `batch`, and the caches with those rows written."""
+
+    def logits(self, hidden: jax.Array, /) -> jax.Array:
+        """`[rows, vocab]`, from some rows of the hidden states."""
+
+
+def forward(
+    model: Any, token_ids: Any, caches: Any, batch: Batch, logit_rows: Any = None, **embeds: Any
+) -> tuple[jax.Array, Any]:
+    """The logits of `logit_rows`, by default each sequence's last, and the new caches."""
+    hidden, caches = model(token_ids, caches, batch, **embeds)
+    return model.logits(hidden[batch.last_tokens if logit_rows is None else logit_rows]), caches
+
+
+def check_model(model: Any) -> None:
+    if isinstance(model, str | os.PathLike):
+        raise TypeError(f"model must be an nnx.Module, got {model!r}; LLM loads a checkpoint")
+    if not isinstance(model, nnx.Module):
+        kind = type(model).__name__
+        is_linen = any(base.__module__ == "flax.linen.module" for base in type(model).__mro__)
+        raise TypeError(
+            f"model must be an nnx.Module, but {kind} is a Linen module, which holds no weights; "
+            "wrap it in an nnx.Module that keeps its parameters and calls its apply"
+            if is_linen
+            else f"model must be an nnx.Module, got {kind}"
+        )
+    for method in "init_caches", "__call__", "logits":
+        if not callable(getattr(model, method, None)):
+            raise TypeError(
+                f"model must have a method {method}, and {type(model).__name__} has none"
+            )
+
+
+def abstract_forward(graph: Any, state: Any, page_size: int, **embeds: Any) -> tuple[Any, Any]:
+    """The shapes of one token's hidden state and logits. It also shows if the backend refuses."""
+    batch = Batch.create([1], [1], [[0]], page_size=page_size, mode="decode")
+    return _one_token.eval_shape(graph, state, np.zeros(1, np.int32), batch, embeds)
+
+
+@jax.jit  # As a pytree the graph is compared, not hashed, so its attributes need no hash.
+@standard_modes()
+def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
+    model = nnx.merge(graph, state)
+    caches = model.init_caches(num_pages=1, page_size=batch.page_size)
+    hidden, _ = model(token_ids, caches, batch, **embeds)
+    return hidden, model.logits(hidden)
