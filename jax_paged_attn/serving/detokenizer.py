@@ -117,7 +117,10 @@ def _first_start(text: str, stops: Iterable[str]) -> int:
 
 
 class _Progress(NamedTuple):
-    """It changes in one assignment, so that an interrupt cannot leave it half changed."""
+    """How far an `OutputText` has read.
+
+    It changes in one assignment, so that an interrupt cannot leave it half changed.
+    """
 
     tokens_read: int
     state: DecodeState | None  # None before the first token.

@@ -26,7 +26,8 @@ class Weights:
     def __init__(self, model: Any, mesh: Any = None, before: "Weights | None" = None) -> None:
         """`mesh` is that of the model's caches, if they have one.
 
-        `before` is for the same model with another structure. What it was given still holds.
+        `before` is for the same model, before a module of it was replaced. Weights that were given
+        to `update_weights` carry over from it.
         """
         self.graph, self.model_state = nnx.split(model)
         self._structure: Any
@@ -44,6 +45,7 @@ class Weights:
             self._transpose_if_needed(i, self.on_devices(x)) for i, x in enumerate(placed)
         ]
         self._track(model, self.model_state)
+        # The model as it was last taken up: what its `Variable`s held, and the leaves of that.
         self._seen_values, self._seen_leaves = self._model_values(), arrays
 
     def model(self, arrays: list[jax.Array]) -> Any:
@@ -59,7 +61,7 @@ class Weights:
         return x.T if index in self._transposed else x
 
     def _placed(self, name: str, x: Any) -> Any:
-        """Splits a parameter that has the shape that it has without a mesh."""
+        """Shards a parameter that came in its unsharded shape, as from `gather_state`."""
         placement = self._placements.get(name)
         return placement.place(x) if placement and jnp.shape(x) == placement.plain_shape else x
 
@@ -94,47 +96,48 @@ class Weights:
         return False
 
     def checked(self, state: Any) -> list[jax.Array]:
-        """The arrays, with any that changed in the model and then those of `state` in place."""
+        """New `arrays`: with what has changed in the model, and then with what `state` gives."""
         if not isinstance(state, nnx.State | dict):
             raise TypeError(f"state must be an nnx.State or a dict, got {type(state).__name__}")
+        leaves = jax.tree.leaves(self.model_state)
+        pairs = zip(self._indices, leaves, self._seen_leaves, strict=True)
+        changed = {name: leaf for name, leaf, seen in pairs if leaf is not seen}
+        given = dict(zip(_names(state), jax.tree.leaves(state), strict=True))
         arrays = list(self.arrays)
-        leaves = zip(
-            self._indices, jax.tree.leaves(self.model_state), self._seen_leaves, strict=True
-        )
-        changes = {name: leaf for name, leaf, seen in leaves if leaf is not seen}
-        given_values = dict(zip(_names(state), jax.tree.leaves(state), strict=True))
-        for name, new in (changes | given_values).items():
-            if (index := self._indices.get(name)) is None:
+        for name, new in (changed | given).items():
+            if name not in self._indices:
                 raise ValueError(f"state has {name}, which the model lacks")
-            old = self.arrays[index]
-            if _is_deleted(new):
-                raise _deleted(name)
-            shape = old.shape[::-1] if index in self._transposed else old.shape
-            placement, given, new = (
-                self._placements.get(name),
-                new,
-                self._placed(name, _unshared(new)),
-            )
-            if placement and placement.parts and jnp.ndim(new) == old.ndim - 1:  # Stacked layers.
-                new = placement.arranged(to_host(new))
-            if old.dtype == jnp.float32 and old.ndim == 1 and _is_half(new):
-                new = new.astype(old.dtype)  # A 16-bit model may keep its norms in float32.
-            if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
-                has = f"{name} as {jnp.result_type(given)}{list(jnp.shape(given))}"
-                had = f"{old.dtype}{list(shape)}"
-                raise ValueError(
-                    f"state has {has}, but the model has {had}"
-                    if name in given_values
-                    else f"the model now has {has}, but had {had}; make a new Engine"
-                )
-            arrays[index] = self._transpose_if_needed(index, put(new, old.sharding))
+            arrays[self._indices[name]] = self._replacement(name, new, from_state=name in given)
         return arrays
 
+    def _replacement(self, name: str, given: Any, *, from_state: bool) -> jax.Array:
+        """`given`, with the shape, dtype and sharding that the compiled steps expect."""
+        if _is_deleted(given):
+            raise _deleted(name)
+        index, placement = self._indices[name], self._placements.get(name)
+        old, new = self.arrays[index], self._placed(name, _unshared(given))
+        if placement and placement.parts and jnp.ndim(new) == old.ndim - 1:  # Stacked layers.
+            new = placement.arranged(to_host(new))
+        if old.dtype == jnp.float32 and old.ndim == 1 and _is_half(new):
+            new = new.astype(old.dtype)  # A 16-bit model may keep its norms in float32.
+        shape = old.shape[::-1] if index in self._transposed else old.shape
+        if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
+            has = f"{name} as {jnp.result_type(given)}{list(jnp.shape(given))}"
+            had = f"{old.dtype}{list(shape)}"
+            raise ValueError(
+                f"state has {has}, but the model has {had}"
+                if from_state
+                else f"the model now has {has}, but had {had}; make a new Engine"
+            )
+        return self._transpose_if_needed(index, put(new, old.sharding))
+
     def set(self, arrays: list[jax.Array]) -> None:
+        """Takes the result of `checked`."""
         seen = self._model_values(), jax.tree.leaves(self.model_state)
         self.arrays, self._seen_values, self._seen_leaves = arrays, *seen
 
     def check_alive(self) -> None:
+        """Raises if the caller has donated or deleted one of the shared arrays."""
         if any(map(operator.methodcaller("is_deleted"), self.arrays)):
             raise _deleted(next(n for n, i in self._indices.items() if self.arrays[i].is_deleted()))
 
@@ -165,7 +168,7 @@ def _nodes(state: Any) -> list[Any]:
 
 
 def _identities(state: Any) -> list[tuple[int, int]]:
-    """For each leaf. Unlike its path, this stays when its module is wrapped in another."""
+    """An id for each leaf. Unlike its path, this stays when its module is wrapped in another."""
     return [(id(node), i) for node in _nodes(state) for i in range(len(jax.tree.leaves(node)))]
 
 
@@ -191,6 +194,7 @@ def _deleted(name: str) -> RuntimeError:
 
 
 def _same(new: Any, seen: Any) -> bool:
+    """By value."""
     if new is seen or _is_deleted(seen) or _is_deleted(new):
         return new is seen
     if jnp.result_type(new) != jnp.result_type(seen):
@@ -201,7 +205,7 @@ def _same(new: Any, seen: Any) -> bool:
 
 
 def _names(state: Any) -> list[str]:
-    """The same for a `State` and for its pure dict."""
+    """Each leaf's dotted path, which is the same for a `State` and for its pure dict."""
     paths = (path for path, _ in jax.tree.leaves_with_path(state))
     names = (jax.tree_util.keystr(path, simple=True, separator=".") for path in paths)
     return [name.removesuffix(".value").rstrip(".") for name in names]
