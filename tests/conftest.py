@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import pytest
@@ -16,6 +17,10 @@ pytest.register_assert_rewrite("tests.support.oracle", "tests.serving.toy")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        for cases in list(item.iter_markers("cases")):
+            for marker, pattern in cases.kwargs.items():
+                if re.search(pattern, item.callspec.id):
+                    item.add_marker(marker)
         if _backend_name(item) in CORE_ONLY_IN_CI and not item.get_closest_marker("core"):
             item.add_marker("exhaustive")
     # The longest tests go first, so that the workers finish together.

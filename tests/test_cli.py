@@ -66,12 +66,14 @@ def test_compile(target, flags, lines, model, capsys):
         assert re.search(line, out, re.M), out
 
 
+@pytest.mark.slow
 def test_compile_reports_a_refusal(capsys):
     assert cli.main(["compile", "--target", "cpu", "--implementation", "mosaic_tpu"]) == 1
     assert re.search("compiles +no: mosaic_tpu cannot serve", capsys.readouterr().out)
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_compile_notices_a_copied_cache(monkeypatch):
     honest = compiler.write_kv
 

@@ -22,10 +22,7 @@ SMALL = Shapes(q_heads=2, kv_heads=1)
 LONG = Shapes(2, 1, page_size=32, max_tokens=200, max_seqs=4, max_kv_len=1024, pool_tokens=2048)
 PROBE_RTOL = 1e-6 + oracle.SLACK.out
 like = dataclasses.replace
-
-
-def slow(*cases):
-    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+every_jax = pytest.mark.cases(every_jax="^(reference|xla|mosaic_.pu|emulated-sm_(89|90a))$")
 
 
 def attend(backend, operands, **options):
@@ -82,6 +79,7 @@ def probe(backend, lengths, first_value=0, mode="mixed", **options):
 
 
 @pytest.mark.core
+@every_jax
 def test_stale_values_do_not_leak(backend):
     scenario = Scenario.random(SMALL, [(1, 1), (1, 3), (2, 3)])
     clean = attend(backend, scenario.paged(poison=0))
@@ -92,6 +90,7 @@ def test_stale_values_do_not_leak(backend):
 
 
 @pytest.mark.core
+@every_jax
 def test_nan_in_one_sequence_stays_there(backend):
     scenario = Scenario.random(SMALL, [(3, 20), (2, 40), (1, 30), (1, 5), (4, 4)])
     q, k, v = (
@@ -119,6 +118,7 @@ def test_more_queries_than_keys(backend):
 
 
 @pytest.mark.core
+@every_jax
 def test_all_padding(backend):
     out, lse = attend(backend, Scenario.random(SMALL, [(0, 0), (0, 9)]).paged())
     assert (out == 0).all() and np.isneginf(lse).all()
@@ -129,6 +129,17 @@ def test_a_one_token_prompt_sees_only_itself(backend):
     out, lse = attend(backend, scenario.paged())
     oracle.assert_matches(scenario, out, lse)
     np.testing.assert_array_equal(out[2, 0].astype(float), scenario.v[2][0, 0])
+
+
+def test_merge_uses_the_backends_base(backend):
+    def part(keys, value):
+        q, k = np.zeros((1, 2, 64)), np.ones((keys, 1, 64))
+        operands = Scenario(SMALL, [q], [k], [value * k]).paged()
+        return jpa.paged_attention(*operands, return_lse=True, implementation=backend)
+
+    out, lse = jpa.merge_attention(*part(3, 0), *part(1, 1))
+    assert (out[0] == 0.25).all() and not out[1:].any()
+    np.testing.assert_allclose(lse[0], np.log(4), rtol=1e-5, atol=oracle.SLACK.lse)
 
 
 @pytest.mark.core
@@ -153,26 +164,33 @@ def test_random_batches(backend, seed):
 
 
 @pytest.mark.core
+@every_jax
 def test_a_batch_with_no_padding(backend):
     conforms(backend, SMALL, [(7, 7), (2, 128), (3, 9), (2, 2), (9, 20), (2, 5), (5, 5), (2, 17)])
 
 
+@pytest.mark.cases(slow="xla|mosaic")
 def test_many_tiles_and_blocks(backend):
     # The short sequence is first, since a stale buffer holds NaN only until a long one fills it.
     conforms(small_blocks(backend), LONG, [(3, 5), (1, 700), (130, 390), (66, 66)])
 
 
 @pytest.mark.core
+@every_jax
+@pytest.mark.cases(exhaustive="sm_80")
 def test_default_block_sizes(backend):
     conforms(backend, LONG, [(5, 9), (140, 780), (1, 1024)])
 
 
 @pytest.mark.parametrize("backend", OTHER_TILINGS, indirect=True)
+@pytest.mark.slow
 def test_the_tilings_of_other_chips(backend):
     conforms(backend, LONG, [(5, 9), (1, 3), (70, 330), (1, 700)])
 
 
 @pytest.mark.core
+@every_jax
+@pytest.mark.cases(exhaustive="sm_80")
 def test_skewed_decode(backend):
     """On a wide chip the long sequences are split, and the NaN in one must not reach the others."""
     scenario = Scenario.random(like(LONG, mode="decode"), [(1, 2), (1, 770), (1, 0), (1, 520)])
@@ -184,21 +202,25 @@ def test_skewed_decode(backend):
 
 
 @pytest.mark.core
+@pytest.mark.cases(exhaustive="sm_8")
 def test_a_long_sequence_ends_the_rows(backend):
     """Its last window overruns Q, and the row count is no multiple of any tile."""
     conforms(backend, like(LONG, q_heads=1, max_tokens=141, max_seqs=2), [(3, 3), (138, 150)])
 
 
 @pytest.mark.parametrize("mode", ["decode", "extend"])
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-decode")
 def test_modes(backend, mode):
     long = 1 if mode == "decode" else 11
     conforms(backend, like(SMALL, mode=mode), [(1, 40), (0, 3), (long, 70), (1, 0), (1, 1)])
 
 
+@pytest.mark.cases(exhaustive="xla|mosaic")
 def test_one_row(backend):
     conforms(backend, like(SMALL, max_tokens=1, max_seqs=2), [(0, 4), (1, 19)])
 
 
+@pytest.mark.cases(slow="xla|mosaic")
 def test_scale_and_no_causal_mask(backend):
     conforms(backend, SMALL, [(4, 70), (1, 9), (6, 2)], scale=0.3, is_causal=False)
 
@@ -211,6 +233,7 @@ def test_large_scores(backend):
     oracle.assert_matches(scenario, out, lse)
 
 
+@pytest.mark.cases(exhaustive="xla|mosaic")
 def test_without_lse(backend):
     scenario = Scenario.random(SMALL, [(4, 30), (1, 9)])
     oracle.assert_matches(
@@ -218,9 +241,8 @@ def test_without_lse(backend):
     )
 
 
-@pytest.mark.parametrize(
-    ("q_heads", "kv_heads"), [(9, 3), (28, 4), *slow((2, 2), (64, 4), (71, 1))]
-)
+@pytest.mark.parametrize(("q_heads", "kv_heads"), [(9, 3), (28, 4), (2, 2), (64, 4), (71, 1)])
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-(2-2|64-4|71-1)")
 def test_head_ratios(backend, q_heads, kv_heads):
     mode = "mixed" if q_heads < 10 else "decode"
     shapes = Shapes(q_heads, kv_heads, mode=mode, max_tokens=8, max_seqs=2)
@@ -233,14 +255,16 @@ def test_head_ratios(backend, q_heads, kv_heads):
 
 
 @pytest.mark.slow
+@pytest.mark.cases(exhaustive="xla|mosaic")
 def test_an_odd_group_in_prefill(backend):
     conforms(backend, Shapes(14, 2, max_tokens=8, max_seqs=2), [(3, 21), (5, 9)])
 
 
 @pytest.mark.parametrize(
     ("head_dim", "v_head_dim", "page_size"),
-    [(80, 80, 16), (128, 128, 128), *slow((96, 64, 48), (192, 128, 256), (256, 256, 64))],
+    [(80, 80, 16), (128, 128, 128), (96, 64, 48), (192, 128, 256), (256, 256, 64)],
 )
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-(96|256)-")
 def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(
         2, 2, head_dim, v_head_dim, page_size, max_seqs=2, max_kv_len=300, pool_tokens=1024
@@ -253,12 +277,14 @@ def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 1000])
+@pytest.mark.cases(exhaustive="^5$")
 def test_xla_takes_any_sizes(page_size):
     shapes = Shapes(6, 2, 10, 7, page_size, jnp.float32, max_kv_len=600, pool_tokens=4000)
     conforms(jpa.backends.XLA(), shapes, [(13, 33), (1, 590), (9, 300)])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.cases(slow="xla-float16")
 def test_other_dtypes(backend, dtype):
     shapes, lengths = like(SMALL, dtype=jnp.dtype(dtype).type), [(9, 100), (1, 77)]
     if (backend.name, dtype) in {("mosaic_tpu", "float16"), ("mosaic_gpu", "float32")}:
@@ -269,6 +295,7 @@ def test_other_dtypes(backend, dtype):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla", "mosaic_tpu"], indirect=True)
+@pytest.mark.cases(slow="xla|mosaic")
 def test_float32_queries_on_a_bfloat16_cache(backend):
     scenario = Scenario.random(SMALL, [(9, 100), (1, 77)])
     q, cache, batch = scenario.paged()
@@ -294,6 +321,7 @@ def write_from_slot_5(backend, pages, rows, count, page):
     return jpa.write_kv(cache, rows, rows, batch, implementation=backend)
 
 
+@pytest.mark.cases(slow="xla|mosaic")
 def test_write_then_attend_in_a_scan_over_a_stacked_cache(backend):
     layers = [Scenario.random(SMALL, [(6, 6), (1, 1)], seed) for seed in range(2)]
     batch = layers[0].paged()[2]
@@ -312,6 +340,7 @@ def test_write_then_attend_in_a_scan_over_a_stacked_cache(backend):
 
 
 @pytest.mark.parametrize("mode", ["mixed", "decode"])
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-decode")
 def test_a_bad_sequence_under_jit_harms_no_other(backend, mode):
     """Wild page ids, a length past the table and a broken promise of decode, all unchecked."""
     scenario = Scenario.random(like(SMALL, mode="mixed"), [(1, 30), (4, 40), (1, 9)])
@@ -326,6 +355,7 @@ def test_a_bad_sequence_under_jit_harms_no_other(backend, mode):
 
 
 @pytest.mark.slow
+@pytest.mark.cases(exhaustive="reference")
 def test_pages_beyond_4_gib(backend):
     if interpreted(backend):
         pytest.skip(

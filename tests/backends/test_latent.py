@@ -46,6 +46,7 @@ def test_stale_values_and_padding_do_not_leak(backend):
 
 
 @kernels_are_slow
+@pytest.mark.cases(exhaustive="mosaic_gpu")
 def test_nan_in_one_sequence_stays_there(backend):
     scenario = latents.random(SMALL, [(3, 20), (2, 40), (1, 30), (1, 100)])
     clean, _ = conforms(backend, scenario)
@@ -59,6 +60,7 @@ def test_nan_in_one_sequence_stays_there(backend):
 
 
 @kernels_are_slow
+@pytest.mark.cases(slow="xla", exhaustive="mosaic_gpu", every_jax="reference|xla")
 def test_absorbed_attention_equals_the_expanded_form(backend):
     """At DeepSeek-V3's widths. Small integers in the queries make their absorption exact."""
     heads, lengths, rng = 4, [(5, 5), (1, 300), (9, 140)], np.random.default_rng(0)
@@ -101,6 +103,7 @@ def test_absorbed_attention_equals_the_expanded_form(backend):
     ["xla", "xla-accelerator", "mosaic_tpu", "mosaic_gpu", *emulated("sm_90a")],
     indirect=True,
 )
+@pytest.mark.cases(exhaustive="xla|mosaic_gpu")
 def test_many_tiles_and_blocks(backend):
     shapes = latents.shapes(
         1, 256, 32, page_size=32, max_tokens=80, max_seqs=4, max_kv_len=2304, pool_tokens=4096
@@ -111,6 +114,7 @@ def test_many_tiles_and_blocks(backend):
 @pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize("heads", [128, 20])
+@pytest.mark.cases(exhaustive="20-(xla|mosaic)")
 def test_many_heads_in_decode(backend, heads):
     shapes = latents.shapes(heads, mode="decode", max_tokens=4, max_seqs=2)
     conforms(backend, latents.random(shapes, [(1, 70), (1, 9)]))
@@ -129,6 +133,7 @@ def test_heads_that_take_two_matmuls_in_prefill(backend):
 @pytest.mark.parametrize(
     "names", [["sliding", "cap", "alibi", "sinks", "score_mod"], ["non-causal", "mask", "bias"]]
 )
+@pytest.mark.cases(exhaustive="names1-(xla|mosaic)")
 def test_options(backend, names):
     chosen = options.draw_all(names, np.random.default_rng(1), SMALL)
     scenario = latents.random(SMALL, [(5, 100), (1, 128), (4, 4)])
@@ -138,6 +143,7 @@ def test_options(backend, names):
 
 @kernels_are_slow
 @pytest.mark.parametrize(("dtype", "width"), [("float8_e4m3fn", 256), ("int8", 128)])
+@pytest.mark.cases(slow="xla", exhaustive="int8-128-(xla|mosaic)")
 def test_8_bit_latents(backend, dtype, width):
     shapes = like(SMALL, head_dim=width + 64, v_head_dim=width, max_kv_len=256)
     lengths, scales = [(2, 3), (1, 250), (6, 140)], {"k_scale": 1 / 8, "v_scale": 1 / 32}
@@ -218,6 +224,7 @@ def write_from_slot_5(backend, cache, rows, count, page):
 
 @pytest.mark.parametrize("backend", ["xla", "mosaic_tpu"], indirect=True)  # The two ways to write.
 @pytest.mark.parametrize("rope_dim", [64, 0])
+@pytest.mark.cases(slow="^0-xla")
 def test_a_write_changes_only_real_rows_slots(backend, rope_dim):
     for real, page in (3, 0), (0, 0), (3, -1), (3, 2):
         rows = np.where(np.indices((8, 128))[0] < real, 1, np.nan).astype(jnp.bfloat16)

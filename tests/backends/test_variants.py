@@ -49,6 +49,7 @@ def conforms(backend, names, lengths, rng, shapes=WIDE, cache_dtype=None, prefix
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=slow) for i in (1, 2))])
 @main_backends
+@pytest.mark.cases(exhaustive="xla|emulated|pu-[12]")
 def test_random_options_on_random_batches(backend, seed):
     for nth in range(1 if simulated(backend) else 3):
         rng = np.random.default_rng([seed, nth, FOUR.index(backend.name)])
@@ -71,6 +72,11 @@ LENGTHS = [(3, 165), (1, 480), (70, 420), (1, 161)]
 
 @pytest.mark.core
 @pytest.mark.parametrize("name", SETS)
+@pytest.mark.cases(
+    slow="(xla|pu)-(mods|arrays)",
+    exhaustive="sm_80|(89|8.9|accelerator)-(mods|arrays)",
+    every_jax="sm_90a",
+)
 def test_options_together(backend, name):
     names, dtype, prefix = SETS[name]
     conforms(backend, names, LENGTHS, np.random.default_rng(3), WIDE, dtype, prefix)
@@ -90,6 +96,7 @@ def test_the_widest_tiles_take_options(backend):
 
 
 @main_backends
+@pytest.mark.cases(slow="xla", exhaustive="emulated")
 def test_a_window_is_not_one_key_too_wide(backend):
     for window, mean in (4, 7.5), (1, 9):
         out, lse = probe(backend, [(1, 10)], mode="decode", sliding_window=window)
@@ -98,6 +105,7 @@ def test_a_window_is_not_one_key_too_wide(backend):
 
 
 @main_backends
+@pytest.mark.cases(slow="xla", exhaustive="emulated")
 def test_the_cap_comes_before_the_mask(backend):
     assert probe(backend, [(2, 2)], mode="extend", logits_soft_cap=1)[0].tolist() == [0, 0.5]
 
@@ -106,6 +114,7 @@ def test_the_cap_comes_before_the_mask(backend):
 @pytest.mark.parametrize(
     ("sqrt", "want"), [(False, [1.320157, 2.084576]), (True, [1.241442, 1.867349])]
 )
+@pytest.mark.cases(slow="xla", exhaustive="emulated")
 def test_alibi_counts_from_the_sequences_start(backend, sqrt, want):
     out, _ = probe(backend, [(2, 4)], mode="extend", alibi_slopes=[0.5, 0.5], sqrt_alibi=sqrt)
     np.testing.assert_allclose(
@@ -113,6 +122,7 @@ def test_alibi_counts_from_the_sequences_start(backend, sqrt, want):
     )
 
 
+@pytest.mark.slow
 def test_alibi_slopes_for_odd_head_counts_whole_and_in_shards():
     slopes = jpa.alibi_slopes(6)
     np.testing.assert_array_equal(slopes, 2.0 ** -np.array([2, 4, 6, 8, 1, 3]))
@@ -132,6 +142,7 @@ def test_alibi_slopes_for_odd_head_counts_whole_and_in_shards():
 
 
 @pytest.mark.parametrize("backend", [*MAIN_BACKENDS, *OTHER_TILINGS[:1]], indirect=True)
+@pytest.mark.cases(slow="xla")
 def test_a_sink_counts_once_however_the_keys_are_split(backend):
     shapes = like(
         SMALL, mode="decode", max_tokens=4, max_kv_len=1024, pool_tokens=2048, page_size=64
@@ -143,6 +154,7 @@ def test_a_sink_counts_once_however_the_keys_are_split(backend):
 
 
 @main_backends
+@pytest.mark.cases(slow="xla", exhaustive="emulated")
 def test_pages_behind_the_window_may_be_freed(backend):
     scenario = Scenario.random(SMALL, [(1, 100), (5, 120)])
     q, cache, batch = options.behind_window(scenario, {"sliding_window": 20}).paged()
@@ -155,6 +167,7 @@ def test_pages_behind_the_window_may_be_freed(backend):
 
 
 @main_backends
+@pytest.mark.cases(slow="xla", exhaustive="emulated")
 def test_a_scale_applies_on_the_way_in_and_out(backend):
     dtype = widest(backend)
     cache = jpa.KVCache.create(
@@ -168,6 +181,7 @@ def test_a_scale_applies_on_the_way_in_and_out(backend):
 
 
 @main_backends
+@pytest.mark.cases(slow="xla", exhaustive="emulated")
 def test_8_bit_queries_and_outputs(backend):
     scenario = Scenario.random(like(SMALL, mode="extend"), [(5, 30), (1, 9)])
     scenario = like(scenario, q=[np.round(20 * q) for q in scenario.q])
@@ -182,6 +196,7 @@ def test_8_bit_queries_and_outputs(backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"], indirect=True)
+@pytest.mark.cases(slow="xla", every_jax="reference|xla")
 def test_a_mod_may_close_over_traced_arrays(backend):
     scenario = Scenario.random(SMALL, [(5, 30), (1, 9)])
 
@@ -198,6 +213,7 @@ def test_a_mod_may_close_over_traced_arrays(backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"], indirect=True)
+@pytest.mark.cases(slow="xla")
 def test_under_jit_keys_past_a_mask_are_hidden(backend):
     scenario, mask = Scenario.random(SMALL, [(5, 30), (1, 40)]), np.ones((32, 20), bool)
     out = jax.jit(lambda *x: jpa.paged_attention(*x, mask=mask, implementation=backend))(
@@ -207,6 +223,7 @@ def test_under_jit_keys_past_a_mask_are_hidden(backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"], indirect=True)
+@pytest.mark.cases(exhaustive="xla")
 def test_sequences_may_have_freed_different_pages_of_their_prefix(backend):
     scenario = options.with_prefix(Scenario.random(SMALL, [(1, 100), (0, 0), (3, 70)]), 64)
     q, cache, batch = scenario.paged()
@@ -229,6 +246,8 @@ def test_sequences_may_have_freed_different_pages_of_their_prefix(backend):
     ],
     indirect=True,
 )
+@pytest.mark.slow
+@pytest.mark.cases(exhaustive="sm_89")
 def test_batch_invariant_bits_do_not_depend_on_batch_mates(backend):
     backend = like(backend, batch_invariant=True)
     shapes = Shapes(2, 1, page_size=128, max_kv_len=2048, pool_tokens=8192)

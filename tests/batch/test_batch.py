@@ -5,6 +5,8 @@ import pytest
 
 import jax_paged_attn as jpa
 
+pytestmark = pytest.mark.every_jax
+
 
 def example(**options):
     return jpa.Batch.create([2, 0, 3], [6, 2, 3], [[5, 1], [7], [2, 0, 9]], page_size=4, **options)

@@ -7,6 +7,8 @@ import pytest
 
 import jax_paged_attn as jpa
 
+pytestmark = pytest.mark.every_jax
+
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
 
 

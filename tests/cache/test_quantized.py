@@ -9,6 +9,8 @@ import jax_paged_attn as jpa
 from pallas_kernels.formats import widen
 from tests.support.options import EIGHT_BIT
 
+pytestmark = pytest.mark.every_jax
+
 SIZES = {"num_pages": 2, "page_size": 16, "num_kv_heads": 2, "head_dim": 64}
 
 

@@ -92,6 +92,7 @@ def test_the_step_compiles_for_tpu(chip, model):
 
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.cases(exhaustive="llama", every_jax="smollm2")
 def test_the_step_compiles_for_hopper_without_spills(model, ptxas):
     compiled = compile_step("sm_90a", MODELS[model], padded_batch(512, 64, 8192))
     assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill"]
@@ -153,6 +154,8 @@ def assert_pool_is_not_copied(build):
     ],
 )
 @pytest.mark.optimized
+@pytest.mark.slow
+@pytest.mark.cases(exhaustive="cpu-float|sm_90a")
 def test_the_steps_temporary_memory_does_not_grow_with_the_pool(chip, dtype):
     batch, model = padded_batch(256, 16, 1024), config(192, 256, 3, 3, 256)
     assert_pool_is_not_copied(lambda pages: compile_step(chip, model, batch, pages, dtype))
@@ -181,6 +184,7 @@ def copy_then_attend(layer, x, cache, batch):
     "chip", ["cpu", *(pytest.param(c, marks=pytest.mark.slow) for c in ("v5e", "sm_90a"))]
 )
 @pytest.mark.optimized
+@pytest.mark.cases(slow="scan|copy", exhaustive="sm_90a-(layer_scan|copy)")
 def test_loops_and_copies_update_the_pool_in_place(chip, program):
     layer = jpa.nn.PagedAttention(128, num_heads=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     graph, state = nnx.split(layer)
@@ -198,6 +202,7 @@ def test_loops_and_copies_update_the_pool_in_place(chip, program):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_nnx_jit_updates_the_pool_in_place():
     layer = jpa.nn.PagedAttention(128, num_heads=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     run = nnx.jit(lambda layer, *rest: layer(*rest), donate_argnums=2)
@@ -209,6 +214,7 @@ def test_nnx_jit_updates_the_pool_in_place():
     )
 
 
+@pytest.mark.slow
 def test_a_gpu_step_plans_its_tiles_once_not_once_a_layer():
     hlo = compile_step(
         "sm_90a", config(128, 128, 2, 1, 128, 3), padded_batch(64, 16, 256)

@@ -19,6 +19,7 @@ STORED = json.loads((DATA / "tiny_logits.json").read_text())
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.cases(slow="llama3|qwen|mistral", every_jax="gemma3")
 def test_logits_match_transformers(name, tmp_path):
     model = jpa.models.from_pretrained(
         tiny.save(tmp_path, name, shards=1 + len(name) % 3), jnp.float32
@@ -35,6 +36,7 @@ def test_logits_match_transformers(name, tmp_path):
     assert model.sliding_window == (7 if name == "mistral" else None)
 
 
+@pytest.mark.slow
 def test_the_uncached_decoder_is_the_same_function_and_trains(tmp_path):
     model = jpa.models.from_pretrained(tiny.save(tmp_path, "gemma3"), jnp.float32)
     ids, batch = np.array([9, 8, 7, *tiny.PROMPT, 10**6]), jpa.Batch.unpaged([3, 24], max_tokens=28)
@@ -229,6 +231,8 @@ def test_the_decoder_refuses_wrong_containers(tmp_path):
 
 
 @pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.exhaustive), "gemma3"])
+@pytest.mark.slow
+@pytest.mark.every_jax
 def test_jax_modes_change_nothing(name, tmp_path):
     tiny.save(tmp_path, name)
 

@@ -35,6 +35,7 @@ def load(**options):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_golden_tokens_together():
     outputs = load(max_num_batched_tokens=576).generate([case["prompt"] for case in CASES], GREEDY)
     assert_golden(outputs)
@@ -103,6 +104,7 @@ def served_with_two_layers(implementation):
 
 @pytest.mark.slow
 @each_kernel
+@pytest.mark.cases(exhaustive="mosaic_gpu")
 def test_the_engine_serves_with_the_kernels(backend):
     for got, want in zip(*map(served_with_two_layers, (backend, "xla")), strict=True):
         assert got.token_ids == want.token_ids
@@ -129,6 +131,7 @@ def served_in_mixed_batches(implementation, layers):
     "layers", [2, pytest.param(30, marks=[pytest.mark.exhaustive, pytest.mark.optimized])]
 )
 @pytest.mark.parametrize(("chip", "warpgroups"), [("sm_90a", {1, 3}), ("sm_89", {1})])
+@pytest.mark.cases(exhaustive="sm_89")
 def test_the_compiled_gpu_kernels_generate_what_xla_does(chip, warpgroups, layers):
     with recording_launches() as launches:
         outputs = served_in_mixed_batches(make_backend(f"emulated-{chip}"), layers)

@@ -274,6 +274,7 @@ def test_a_layer_outside_the_method_that_qwix_wrapped_is_refused():
 
 
 @pytest.mark.parametrize("cached", [False, True], ids=["made uncached", "made cached"])
+@pytest.mark.slow
 def test_qwix_adapts_the_absorbed_form_as_the_expanded_one(cached):
     layer = with_qwix(latent(), qwix_lora(), latent().init_cache(**SIZES) if cached else None)
     params = params_of(layer)

@@ -93,6 +93,7 @@ def test_the_layer_matches_transformers(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["v3", "v3.2"])
+@pytest.mark.cases(exhaustive="v3$")
 def test_the_uncached_form_has_the_cached_forms_gradients(name):
     layer, x = loaded(name), deepseek.inputs()
     batch = jpa.Batch.create([20, 4], [20, 4], [[0, 1], [2]], page_size=16, max_tokens=32)

@@ -44,6 +44,7 @@ def definition(layer, x, source=None, context=None, rotate=lambda x: x, **option
 
 
 @pytest.mark.parametrize("fields", [{"scale": 0.7}, VARIED], ids=["plain", "varied"])
+@pytest.mark.cases(slow="varied")
 def test_in_chunks_and_uncached_it_equals_its_definition(fields):
     layer, sinks = make(use_sinks=True, **fields), np.linspace(-1, 1, 6, dtype=np.float32)
     layer.sinks[...] = jnp.asarray(sinks)
@@ -121,6 +122,7 @@ def test_linen_has_every_field_of_nnx():
             assert fields[name] == parameter.default
 
 
+@pytest.mark.slow
 def test_linen_serves_and_trains_with_the_same_parameters():
     fields = {"use_bias": True, "qk_norm": True, "use_sinks": True, "dropout_rate": 0.5, **VARIED}
     attention = jpa.linen.PagedAttention(24, **SIZES, **fields)

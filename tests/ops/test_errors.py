@@ -10,6 +10,8 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 
+pytestmark = pytest.mark.every_jax
+
 X = np.ones((3, 2, 8), np.float32)
 LSE = np.zeros((3, 2), np.float32)
 

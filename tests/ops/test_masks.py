@@ -6,6 +6,8 @@ import pytest
 
 import jax_paged_attn as jpa
 
+pytestmark = pytest.mark.every_jax
+
 
 def picture(mask):
     return " ".join("".join(".x"[int(seen)] for seen in row) for row in np.asarray(mask))

@@ -13,17 +13,7 @@ from tests.support import oracle
 from tests.support.scenario import Scenario, Shapes
 
 
-def test_merge_uses_the_backends_base(backend):
-    def part(keys, value):
-        q, k = np.zeros((1, 2, 64)), np.ones((keys, 1, 64))
-        operands = Scenario(Shapes(2, 1), [q], [k], [value * k]).paged()
-        return jpa.paged_attention(*operands, return_lse=True, implementation=backend)
-
-    out, lse = jpa.merge_attention(*part(3, 0), *part(1, 1))
-    assert (out[0] == 0.25).all() and not out[1:].any()
-    np.testing.assert_allclose(lse[0], np.log(4), rtol=1e-5, atol=oracle.SLACK.lse)
-
-
+@pytest.mark.slow
 def test_merged_halves_equal_the_whole():
     whole = Scenario.random(Shapes(dtype=jnp.float32), [(5, 60), (1, 21)])
     parts = [

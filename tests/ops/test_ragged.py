@@ -74,6 +74,7 @@ def assert_gradients_match(function, in_float64, inputs, tolerance):
     ],
     ids=["causal", "encoder"],
 )
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="encoder-(mosaic|emulated)|sm_89")
 def test_values_and_gradients(backend, names):
     shapes = like(SHAPES, dtype=widest(backend))
     scenario, chosen = (
@@ -103,6 +104,7 @@ def test_values_and_gradients(backend, names):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"], indirect=True)
+@pytest.mark.every_jax
 def test_gradients_reach_the_arrays_that_a_mod_closes_over(backend):
     scenario = Scenario.random(Shapes(2, 1, dtype=jnp.float32), [(9, 9), (20, 20)])
     q, k, v, batch = packed(scenario)
@@ -138,6 +140,7 @@ def dropped(implementation, key, dtype=jnp.float32):
 
 
 @every_backend
+@pytest.mark.cases(slow="mosaic", exhaustive="sm_89")
 def test_dropout_drops_the_same_weights_on_every_backend(backend):
     factors = dropped(small_blocks(backend), 0, widest(backend))
     np.testing.assert_allclose(factors, (dropped("reference", 0) > 0) / 0.75, rtol=2e-3)
@@ -151,6 +154,7 @@ def test_dropout_is_independent_between_places_and_keys():
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"], indirect=True)
+@pytest.mark.cases(slow="xla")
 def test_gradients_through_dropout(backend):
     scenario = Scenario.random(Shapes(2, 1, dtype=jnp.float32, max_tokens=60), [(60, 60)])
     *arrays, batch = packed(scenario)
@@ -194,6 +198,7 @@ def test_no_queries_or_no_keys(tokens, keys):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_memory_is_linear_in_length_both_ways():
     def loss(q, k, v, lengths):
         batch = jpa.Batch.unpaged(lengths, max_tokens=len(q))

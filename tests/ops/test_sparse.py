@@ -54,6 +54,7 @@ def tiling(request, monkeypatch):
 @pytest.mark.parametrize(
     ("top_k", "is_causal"), [(24, True), pytest.param(100, False, marks=pytest.mark.slow)]
 )
+@pytest.mark.cases(every_jax="cpu-24")
 def test_the_indexer_picks_what_float64_picks(tiling, top_k, is_causal):
     scenario = latents.random(KEYS, LENGTHS)
     weights = weights_for(scenario, np.random.default_rng(0).standard_normal)
@@ -125,6 +126,7 @@ def as_mask(indices, keys):
 @pytest.mark.parametrize(
     "names", [[], ["non-causal", "cap", "sinks", "bias", "mask_mod", "sliding"]]
 )
+@pytest.mark.cases(slow="xla")
 def test_attention_over_indices(backend, names):
     """They are unordered, and include repeats, padding, the future and positions past the end."""
     rng, scenario = np.random.default_rng(0), latents.random(LATENTS, LENGTHS)
@@ -146,6 +148,7 @@ def test_keys_that_were_not_chosen_are_not_read():
 
 
 @with_gathers
+@pytest.mark.cases(slow="xla")
 def test_sparse_equals_dense_when_the_context_fits(backend):
     lengths = [(1, 60), (20, 45), (3, 3)]
     keys, scenario = latents.random(KEYS, lengths), latents.random(LATENTS, lengths)

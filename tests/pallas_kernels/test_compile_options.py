@@ -72,8 +72,8 @@ def compile_training(chip):
     )
 
 
-def gpus(*names, marks=()):
-    return [pytest.param(name, marks=[pytest.mark.gpu_compiler, *marks]) for name in names]
+def gpus(*names):
+    return [pytest.param(name, marks=pytest.mark.gpu_compiler) for name in names]
 
 
 @pytest.mark.slow
@@ -81,10 +81,10 @@ def gpus(*names, marks=()):
     "chip",
     [
         *("v4", "v5e", "v6e", "tpu7x"),
-        *gpus("sm_80", "sm_90a"),
-        *gpus("sm_86", "sm_89", "sm_100a", "sm_103a", "sm_120a", marks=[pytest.mark.exhaustive]),
+        *gpus("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a"),
     ],
 )
+@pytest.mark.cases(exhaustive="sm_(?!90a)")
 def test_every_option_compiles(chip):
     both, scaled = ["decode", "prefill"], ["sliding", "cap", "alibi", "sinks", "q_scale"]
     assert compile_layer(chip, scaled, "float8_e4m3fn") == both
@@ -106,5 +106,7 @@ def test_that_covers_every_primitive_that_a_mod_may_use():
 
 @pytest.mark.parametrize("dtype", options.EIGHT_BIT)
 @pytest.mark.optimized
+@pytest.mark.slow
+@pytest.mark.cases(exhaustive="e5m2")
 def test_an_8_bit_pool_is_not_copied_on_a_cpu(dtype):
     assert compile_layer("cpu", [], dtype) == []

@@ -14,6 +14,7 @@ from tests.support.scenario import Scenario, Shapes
 # K is wider than V, which tells their copies apart. No other test has these shapes, or its trace.
 SHAPES = Shapes(1, 1, 192, 64, page_size=64, max_tokens=24, max_kv_len=1024, pool_tokens=4096)
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu"], indirect=True),
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="only an interpreter can count"),
 ]
@@ -70,7 +71,6 @@ def test_a_shared_prefix_is_fetched_once_a_tile(backend, fetched):
     assert [fetched[page] for page in np.asarray(batch.page_table)[0, :4]] == [1] * 4
 
 
-@pytest.mark.slow
 def test_a_latent_is_fetched_once_as_key_and_value(backend, fetched):
     """Its pool has the shape that is counted."""
     sizes = {"page_size": 64, "max_tokens": 2, "max_kv_len": 1024, "pool_tokens": 4096}

@@ -44,6 +44,7 @@ def is_accepted(score_mod):
 @pytest.mark.slow
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("on_literals", [False, True])
+@pytest.mark.every_jax
 def test_every_accepted_primitive_compiles_and_is_right(on_literals):
     chip = make_backend("emulated-sm_89").chip
     from jax.experimental.pallas import mosaic_gpu as plgpu

@@ -23,6 +23,7 @@ def kernels_lowered(chip, jitted, *args):
 
 
 @on_each_chip
+@pytest.mark.every_jax
 def test_the_step_lowers(chip):
     step = model_step(MODELS["llama3_8b"], padded_batch(512, 128, 8192))
     assert kernels_lowered(chip, *step) == KERNELS
@@ -32,6 +33,7 @@ def test_the_step_lowers(chip):
 @pytest.mark.parametrize(
     "dtype", ["bfloat16", pytest.param("float8_e4m3fn", marks=pytest.mark.slow)]
 )
+@pytest.mark.cases(exhaustive="float8.*-v|16-tpu7x", every_jax="v5e")
 def test_latent_attention_lowers(chip, dtype):
     step = latent_step(padded_batch(512, 128, 8192), 128, 512, 64, dtype)
     assert kernels_lowered(chip, *step) == KERNELS

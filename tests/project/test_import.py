@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests import ROOT
+
+pytestmark = pytest.mark.every_jax
 
 PROGRAM = """
 import sys, jax_paged_attn

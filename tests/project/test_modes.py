@@ -124,6 +124,7 @@ def kernels_in(lowered):
 
 @with_each_mode
 @with_programs(programs.ON_KERNELS, in_ci=[programs.options, programs.gradients])
+@pytest.mark.slow
 def test_the_tpu_kernels_lower(program, modes):
     device = jax.sharding.AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
     with switched_on(modes):
@@ -139,6 +140,7 @@ def test_the_tpu_kernels_lower(program, modes):
 @pytest.mark.gpu_compiler
 @with_each_mode
 @with_programs(programs.ON_KERNELS, in_ci=[programs.options])
+@pytest.mark.every_jax
 def test_the_gpu_kernels_lower(program, modes):
     make_backend("mosaic_gpu")  # It skips on an older jax.
     with switched_on(modes):

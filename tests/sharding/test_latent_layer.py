@@ -46,6 +46,7 @@ def on_one_device():
     [(2, EXPLICIT, "only the cache"), (4, AUTO, "shard_map"), (8, EXPLICIT, "the layer")],
 )
 @on_eight_devices
+@pytest.mark.cases(exhaustive="8-Explicit")
 def test_it_gives_the_same_results_with_one_collective(devices, kind, how):
     mesh = make_mesh(kind, model=devices)
     split = layer(None if how == "only the cache" else mesh)

@@ -91,6 +91,7 @@ def test_a_step_has_no_collective_and_its_options_follow_the_global_head(devices
 
 @pytest.mark.parametrize(("devices", "kind"), MESHES)
 @on_eight_devices
+@pytest.mark.cases(exhaustive="Auto")
 def test_the_tpu_kernels_run_on_each_shard(devices, kind):
     check_step(devices, kind, "mosaic_tpu")
 
@@ -112,6 +113,7 @@ class Recorder(jpa.backends.XLA):
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 4, 8])
 @on_eight_devices
+@pytest.mark.cases(exhaustive="2|8")
 def test_the_gpu_kernels_are_right_on_what_each_shard_is_given(devices):
     """Their interpreter does not run under `shard_map`, so it takes each device's call alone."""
     backend, mesh = make_backend("mosaic_gpu"), make_mesh(model=devices)
@@ -197,6 +199,7 @@ def test_replicas_with_plain_caches_inside_a_users_shard_map(name):
 
 @pytest.mark.parametrize(("devices", "kind"), MESHES)
 @on_eight_devices
+@pytest.mark.cases(exhaustive="2-Auto")
 def test_shared_prefixes_and_attention_weights(devices, kind):
     scenario = options.with_prefix(Scenario.random(PREFILL, LENGTHS), 16)
     q, plain, batch = scenario.paged()
@@ -248,6 +251,7 @@ def test_a_stacked_float8_cache_is_written_read_and_copied(devices, kind):
     ],
 )
 @on_eight_devices
+@pytest.mark.cases(exhaustive="8-mesh")
 def test_ragged_attention_has_the_same_values_and_gradients(devices, how, name):
     mesh = make_mesh(EXPLICIT if how == "shown by q" else AUTO, model=devices)
     rng, batch = np.random.default_rng(0), jpa.Batch.unpaged([13, 1, 6], max_tokens=24)
@@ -280,6 +284,7 @@ def test_ragged_attention_has_the_same_values_and_gradients(devices, how, name):
 
 @pytest.mark.parametrize(("devices", "kind"), MESHES)
 @on_eight_devices
+@pytest.mark.cases(exhaustive="2-Auto")
 def test_latent_attention_splits_the_query_heads(devices, kind):
     mesh, rng = make_mesh(kind, model=devices), np.random.default_rng(0)
     batch = jpa.Batch.create([7, 1], [7, 1], [[3, 1], [2]], page_size=4, mode="extend")

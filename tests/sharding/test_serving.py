@@ -43,6 +43,7 @@ def decoder(mesh=None, seed=0, implementation="reference"):
 
 @pytest.mark.parametrize(("devices", "kind"), [(4, AUTO), (8, EXPLICIT)])
 @on_eight_devices
+@pytest.mark.cases(exhaustive="8-Explicit")
 def test_nothing_compiles_after_warm_up_on_a_mesh(devices, kind):
     mesh, other = make_mesh(kind, model=devices), decoder(seed=1)
     states = nnx.state(decoder(mesh, seed=2)), jax.device_get(nnx.state(other))
@@ -84,6 +85,7 @@ def test_an_engine_follows_a_cache_that_alone_has_a_mesh():
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @on_eight_devices
+@pytest.mark.cases(exhaustive="Auto")
 def test_the_kernel_check_takes_one_devices_share_of_a_mesh(kind):
     mesh = make_mesh(kind, model=2)
 
@@ -141,6 +143,7 @@ def assert_same_rollout(got):
     [(4, 1, AUTO, "xla"), (2, 2, AUTO, "reference"), (2, 4, EXPLICIT, "reference")],
 )
 @on_eight_devices
+@pytest.mark.cases(exhaustive="2-2-Auto")
 def test_replicas_roll_out_the_same_tokens(data, model, kind, name):
     mesh = make_mesh(kind, data=data, model=model)
     graph, state = nnx.split(decoder(mesh if model > 1 else None, implementation=name))
