@@ -22,7 +22,7 @@ SMALL = Shapes(q_heads=2, kv_heads=1)
 LONG = Shapes(2, 1, page_size=32, max_tokens=200, max_seqs=4, max_kv_len=1024, pool_tokens=2048)
 PROBE_RTOL = 1e-6 + oracle.SLACK.out
 like = dataclasses.replace
-every_jax = pytest.mark.cases(every_jax="^(reference|xla|mosaic_.pu|emulated-sm_(89|90a))$")
+every_jax = pytest.mark.cases(every_jax="^(reference|xla|mosaic_.pu|emulated-sm_90a)$")
 
 
 def attend(backend, operands, **options):
@@ -80,6 +80,7 @@ def probe(backend, lengths, first_value=0, mode="mixed", **options):
 
 @pytest.mark.core
 @every_jax
+@pytest.mark.cases(every_jax="sm_89")
 def test_stale_values_do_not_leak(backend):
     scenario = Scenario.random(SMALL, [(1, 1), (1, 3), (2, 3)])
     clean = attend(backend, scenario.paged(poison=0))
@@ -202,14 +203,14 @@ def test_skewed_decode(backend):
 
 
 @pytest.mark.core
-@pytest.mark.cases(exhaustive="sm_8")
+@pytest.mark.cases(exhaustive="sm_8|8.9")
 def test_a_long_sequence_ends_the_rows(backend):
     """Its last window overruns Q, and the row count is no multiple of any tile."""
     conforms(backend, like(LONG, q_heads=1, max_tokens=141, max_seqs=2), [(3, 3), (138, 150)])
 
 
 @pytest.mark.parametrize("mode", ["decode", "extend"])
-@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-decode")
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|mosaic_.pu)-decode")
 def test_modes(backend, mode):
     long = 1 if mode == "decode" else 11
     conforms(backend, like(SMALL, mode=mode), [(1, 40), (0, 3), (long, 70), (1, 0), (1, 1)])
@@ -242,7 +243,7 @@ def test_without_lse(backend):
 
 
 @pytest.mark.parametrize(("q_heads", "kv_heads"), [(9, 3), (28, 4), (2, 2), (64, 4), (71, 1)])
-@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-(2-2|64-4|71-1)")
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|mosaic_.pu)-(2-2|64-4|71-1)")
 def test_head_ratios(backend, q_heads, kv_heads):
     mode = "mixed" if q_heads < 10 else "decode"
     shapes = Shapes(q_heads, kv_heads, mode=mode, max_tokens=8, max_seqs=2)
@@ -264,7 +265,7 @@ def test_an_odd_group_in_prefill(backend):
     ("head_dim", "v_head_dim", "page_size"),
     [(80, 80, 16), (128, 128, 128), (96, 64, 48), (192, 128, 256), (256, 256, 64)],
 )
-@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-(96|256)-")
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|mosaic_.pu)-(192|256)-")
 def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(
         2, 2, head_dim, v_head_dim, page_size, max_seqs=2, max_kv_len=300, pool_tokens=1024
@@ -340,7 +341,7 @@ def test_write_then_attend_in_a_scan_over_a_stacked_cache(backend):
 
 
 @pytest.mark.parametrize("mode", ["mixed", "decode"])
-@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|pu)-decode")
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|mosaic_.pu)-decode")
 def test_a_bad_sequence_under_jit_harms_no_other(backend, mode):
     """Wild page ids, a length past the table and a broken promise of decode, all unchecked."""
     scenario = Scenario.random(like(SMALL, mode="mixed"), [(1, 30), (4, 40), (1, 9)])

@@ -49,7 +49,7 @@ def conforms(backend, names, lengths, rng, shapes=WIDE, cache_dtype=None, prefix
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=slow) for i in (1, 2))])
 @main_backends
-@pytest.mark.cases(exhaustive="xla|emulated|pu-[12]")
+@pytest.mark.cases(exhaustive="xla|emulated|mosaic_.pu-[12]")
 def test_random_options_on_random_batches(backend, seed):
     for nth in range(1 if simulated(backend) else 3):
         rng = np.random.default_rng([seed, nth, FOUR.index(backend.name)])
@@ -73,7 +73,7 @@ LENGTHS = [(3, 165), (1, 480), (70, 420), (1, 161)]
 @pytest.mark.core
 @pytest.mark.parametrize("name", SETS)
 @pytest.mark.cases(
-    slow="(xla|pu)-(mods|arrays)",
+    slow="(xla|mosaic_.pu)-(mods|arrays)",
     exhaustive="sm_80|(89|8.9|accelerator)-(mods|arrays)",
     every_jax="sm_90a",
 )

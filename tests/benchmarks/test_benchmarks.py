@@ -21,6 +21,22 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.slow
+def test_run_of_one_workload_and_one_conformance_test(tmp_path, monkeypatch, capsys):
+    (mix,) = (w for w in workloads(toy=True) if w.name == "mix")
+    one_test = run.conformance_tests("xla and all_padding")
+    monkeypatch.setattr(run, "workloads", lambda toy: [mix])
+    monkeypatch.setattr(run, "conformance_tests", lambda backend: one_test)
+    assert run.main(["--toy", "--case-seconds", "200", "--out", str(tmp_path)]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert "1 passed" in results["conformance"]["note"]
+    status = {(row["contender"], row["label"]): row["status"] for row in results["cases"]}
+    assert status["xla", mix.label] == status["jax dot_product_attention", mix.label] == "ok"
+    assert status["xla", "decode step, 1 layers, 2 x 64"] == "ok"
+    assert (tmp_path / "results.md").read_text() in capsys.readouterr().out
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.exhaustive
 def test_run(tmp_path, capsys):
     assert run.main(["--toy", "--case-seconds", "200", "--out", str(tmp_path)]) == 0
     results = json.loads((tmp_path / "results.json").read_text())

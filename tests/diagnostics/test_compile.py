@@ -214,7 +214,7 @@ def test_nnx_jit_updates_the_pool_in_place():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_gpu_step_plans_its_tiles_once_not_once_a_layer():
     hlo = compile_step(
         "sm_90a", config(128, 128, 2, 1, 128, 3), padded_batch(64, 16, 256)

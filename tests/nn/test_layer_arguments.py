@@ -126,6 +126,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.cases(slow="latent")
 def test_jaxs_modes_change_no_type(name):
     """The computation is in bfloat16 and the parameters are not, so there is much to promote."""
 

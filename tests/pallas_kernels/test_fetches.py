@@ -71,6 +71,7 @@ def test_a_shared_prefix_is_fetched_once_a_tile(backend, fetched):
     assert [fetched[page] for page in np.asarray(batch.page_table)[0, :4]] == [1] * 4
 
 
+@pytest.mark.exhaustive
 def test_a_latent_is_fetched_once_as_key_and_value(backend, fetched):
     """Its pool has the shape that is counted."""
     sizes = {"page_size": 64, "max_tokens": 2, "max_kv_len": 1024, "pool_tokens": 4096}

@@ -73,6 +73,7 @@ def run_cells(path, *, briefly=False):
     return {name: str(names[name]) for name in ("DTYPE", "PEER", "PAGE") if name in names}
 
 
+@pytest.mark.exhaustive
 def test_the_benchmark_notebook_compiles(t4_workers):
     """Its last workload has both a prefill and a decode."""
     t4_workers(compute=False)

@@ -62,6 +62,7 @@ def serve(layer, cache, x, batch):
 
 @pytest.mark.parametrize(("devices", "kind"), [(2, AUTO), (8, EXPLICIT)])
 @on_eight_devices
+@pytest.mark.cases(exhaustive="8-Explicit")
 def test_a_layer_serves_and_trains_as_without_a_mesh(devices, kind):
     """On eight devices each KV head has four copies, which a training step must keep equal."""
 

@@ -16,16 +16,21 @@ MAX_MAPPINGS = 30_000
 @contextlib.contextmanager
 def compiling(*, quickly):
     """XLA_FLAGS is read once and inherited, so it cannot choose for one test or one platform."""
-    get_options = compiler.get_compile_options
+    get_options, compiled = compiler.get_compile_options, False
 
     def choose(*args, backend=None, **kwargs):
+        nonlocal compiled
+        compiled = True
         options = get_options(*args, backend=backend, **kwargs)
         return quick(options) if quickly and backend and backend.platform == "cpu" else options
 
-    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > MAX_MAPPINGS:
-        jax.clear_caches()
-    with mock.patch.object(compiler, "get_compile_options", choose):
-        yield
+    try:
+        with mock.patch.object(compiler, "get_compile_options", choose):
+            yield
+    finally:
+        # Counting the mappings takes longer than most tests that compile nothing.
+        if compiled and MAPS.exists() and MAPS.read_bytes().count(b"\n") > MAX_MAPPINGS:
+            jax.clear_caches()
 
 
 def quick(options):
