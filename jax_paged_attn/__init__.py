@@ -18,9 +18,11 @@ from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.rollout import Rollout, rollout
 from jax_paged_attn.serving.stats import EngineStats
 from jax_paged_attn.serving.step import make_step
+from pallas_kernels.variant import At
 
 __all__ = [
     "LLM",
+    "At",
     "Batch",
     "Engine",
     "EngineStats",

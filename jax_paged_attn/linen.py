@@ -3,25 +3,33 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_paged_attn import nn
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.common.keywords import shows_options, suggests_keywords
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn import interception
-from jax_paged_attn.nn.arguments import switch
+from jax_paged_attn.nn.arguments import CallKeywords, switch
+from jax_paged_attn.nn.attention import Tables
 from jax_paged_attn.sharding.axis import Mesh
 from pallas_kernels.variant import At, Window
 
 __all__ = ["PagedAttention"]
 _PROJECTIONS = "out", "qkv"
+
+
+class _CallKeywords(CallKeywords, total=False):
+    layer: ArrayLike | None
+    rope_tables: Tables
+    deterministic: bool | None
 
 
 class PagedAttention(linen.Module):
@@ -110,15 +118,27 @@ class PagedAttention(linen.Module):
                 nnx.update(getattr(layer, name), module())
         return layer
 
+    @shows_options
     def __call__(
-        self, x: jax.Array, cache: KVCache | None, batch: Batch, **options: Any
+        self, x: jax.Array, cache: KVCache | None, batch: Batch, **options: Unpack[_CallKeywords]
     ) -> tuple[jax.Array, KVCache | None]:
         return self._merged("__call__")(x, cache, batch, **self._with_rng(**options))
 
-    def write(self, x: jax.Array, cache: KVCache | None, batch: Batch, **options: Any) -> Any:
-        return self._merged("write").write(x, cache, batch, **options)
+    def write(
+        self,
+        x: jax.Array,
+        cache: KVCache | None,
+        batch: Batch,
+        *,
+        layer: ArrayLike | None = None,
+        rope_tables: Tables = None,
+    ) -> Any:
+        return self._merged("write").write(x, cache, batch, layer=layer, rope_tables=rope_tables)
 
-    def attend(self, x: jax.Array, cache: Any, batch: Batch, **options: Any) -> jax.Array:
+    @shows_options
+    def attend(
+        self, x: jax.Array, cache: Any, batch: Batch, **options: Unpack[_CallKeywords]
+    ) -> jax.Array:
         return self._merged("attend").attend(x, cache, batch, **self._with_rng(**options))
 
     @linen.nowrap
@@ -146,6 +166,10 @@ class PagedAttention(linen.Module):
     @linen.nowrap
     def _abstract(self) -> nn.PagedAttention:
         return nnx.eval_shape(lambda: self._build(0))
+
+
+# Linen writes the constructor from the fields, so it cannot be decorated where it is defined.
+PagedAttention.__init__ = suggests_keywords(PagedAttention.__init__)  # type: ignore[method-assign]
 
 
 class _SplitWeights(linen.Module):

@@ -1,32 +1,87 @@
-"""The interface that every backend implements."""
+"""`Backend`: all that dispatch knows of an implementation."""
 
 import abc
+import dataclasses
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import jax
-from jaxtyping import Array, Float
 
-from jax_paged_attn.backends.call import Call
-from jax_paged_attn.backends.target import Target
+from jax_paged_attn.backends.call import Call, WriteCall
+from jax_paged_attn.backends.gradients import (
+    Gradients,
+    Result,
+    check_backward_arguments,
+    differentiable_arrays,
+    with_arrays,
+)
 from jax_paged_attn.common import checks
-from pallas_kernels.pages import PageFormat, Pair, scatter
+from pallas_kernels.pages import Pair, scatter
 
-Result = tuple[Float[Array, "T Hq Dv"], Float[Array, "T Hq"] | None]
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend promises of its `extend`, `decode` and `mixed`. Each may safely be left out.
+
+    Attributes:
+        zeroes_padding: Padding rows come back as 0, with an LSE of -inf. Otherwise dispatch makes
+            them so, in one more pass over the output.
+        no_collectives: It works on one device's arrays alone. Inside a user's `shard_map` it is
+            then traced as if there were no mesh, so its loops and kernels need not say which axes
+            their values vary over.
+        refuses_up_front: `unsupported` gives every reason to refuse. `check_backend` then takes an
+            error while tracing for a fault, and not for a case to skip.
+    """
+
+    zeroes_padding: bool = False
+    no_collectives: bool = False
+    refuses_up_front: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            checks.flag(field.name, getattr(self, field.name))
 
 
 class Backend(abc.ABC):
-    """An implementation of `paged_attention`.
+    """An implementation of attention and of the cache's write. Only `extend` is required.
 
-    `batch.mode` chooses among `mixed`, `decode` and `extend`; only `extend`, which takes any
-    batch, is required. Each is traced under `jit` and returns `(out, lse)`, with `out` in
-    `call.result_dtype`. `lse` may be None unless `call.return_lse`. Padding rows may hold anything.
+    `batch.mode` chooses among `mixed`, `decode` and `extend`. Each is traced under `jit` and
+    returns `(out, lse)`, with `out` in `call.result_dtype`. `lse` may be None unless
+    `call.return_lse`. Padding rows may hold anything.
 
     An instance is a static argument of `jit`, so make subclasses frozen dataclasses.
+
+    What a class says of a method holds only for that method. So a subclass that overrides
+    `extend`, `decode` or `mixed` inherits neither `capabilities` nor `launch_key`; one that
+    overrides `extend` does not inherit `backward`; and one that overrides `write` does not inherit
+    `why_scatter`. It gets the defaults, which hold for any backend, unless it declares its own.
+
+    Attributes:
+        name: For messages, and its key in `explain`.
+        supported_options: Those of `Call.options` that it applies. It is refused any other.
+        capabilities: Its promises, which save dispatch some work.
+        differentiable: Whether JAX may try to differentiate `paged_attention` on it. If not, a
+            gradient is refused with a clear error.
     """
 
     name: ClassVar[str] = "custom"
-    # Those of `Call.options` that it applies. A call with any other is refused for it.
     supported_options: ClassVar[frozenset[str]] = frozenset()
+    capabilities: ClassVar[Capabilities] = Capabilities()
+    differentiable: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        attention = "extend", "decode", "mixed"
+        for claim, about, default in (
+            ("capabilities", attention, Backend.capabilities),
+            ("launch_key", attention, Backend.launch_key),
+            ("backward", ("extend",), Backend.backward),
+            ("why_scatter", ("write",), _writes_in_its_own_way),
+        ):
+            if _is_outdated(cls, claim, about):
+                setattr(cls, claim, default)
+        if not isinstance(cls.capabilities, property):
+            checks.instance("capabilities", cls.capabilities, Capabilities)
 
     def unsupported(self, call: Call) -> str | None:
         """Why this backend cannot serve the call, or None if it can."""
@@ -45,17 +100,66 @@ class Backend(abc.ABC):
         """Attention for any batch, with each sequence on the kernel that suits it."""
         return self.extend(call)
 
-    @property
-    def _is_ours(self) -> bool:
-        """Whether its attention is all this package's, and so knows about meshes."""
-        methods = self.extend, self.decode, self.mixed
-        return all(getattr(x, "__module__", "").startswith("jax_paged_attn.") for x in methods)
+    def backward(self, call: Call, result: Pair, cotangents: Pair) -> Gradients:
+        """The gradients of `extend`, for `ragged_attention`. By default JAX differentiates it.
 
-    def _settled(self, result: Any) -> Any:
-        """A jitted operation's result, once it is safe to hand to the caller."""
+        Args:
+            call: As `extend` was given it.
+            result: Its `(out, lse)`. The LSE is always there.
+            cotangents: Those of `out` and of `lse`.
+
+        Returns:
+            The gradient for `"q"`; for `"k"` and `"v"`, shaped as the pools of `call.raw_pages()`;
+            and for each option in use that is a floating-point array, under its name. That for a
+            `"score_mod"` is a list, for the floating-point leaves of `call.score_mod`.
+        """
+        check_backward_arguments(call, result, cotangents)
+
+        def attend(arrays: Gradients) -> Result:
+            changed = with_arrays(call, arrays).replace(return_lse=True, needs_backward=True)
+            out, lse = self.extend(changed)
+            return out, lse
+
+        _, pull_back = jax.vjp(attend, differentiable_arrays(call))
+        return pull_back(tuple(cotangents))[0]
+
+    def write(self, call: WriteCall) -> Pair:
+        """The two pools with each row in its slot. By default, by XLA's scatter."""
+        checks.instance("call", call, WriteCall)
+        return scatter(call.pools, call.rows, call.slots)
+
+    def why_scatter(self, call: WriteCall) -> str | None:
+        """For `explain`: why `write` takes XLA's scatter for this call, or None if it does not."""
+        checks.instance("call", call, WriteCall)
+        return "it has no write kernel"
+
+    def launch_key(self, call: Call) -> Hashable:
+        """Equal for two calls with the same options only if they run the same kernels.
+
+        An engine's warm-up checks one call for each key. By default each size of batch has its own.
+        """
+        checks.instance("call", call, Call)
+        return call.q.shape[0], call.batch.max_seqs
+
+    def synchronize(self, result: Any) -> Any:
+        """Gets each operation's result outside its `jit`, and may wait for it before the caller."""
         return result
 
-    def _write(
-        self, pools: Pair, rows: Pair, slots: jax.Array, form: PageFormat, target: Target
-    ) -> Pair:
-        return scatter(pools, rows, slots)
+
+def has_own_backward(backend: Backend) -> bool:
+    """Without one, JAX differentiates `extend` in place: no second pass, and forward mode works."""
+    return type(backend).backward is not Backend.backward
+
+
+def _is_outdated(cls: type, claim: str, about: tuple[str, ...]) -> bool:
+    """Whether one of the methods was overridden after the claim about them was last made."""
+    for ancestor in cls.__mro__:
+        if claim in vars(ancestor):
+            return False
+        if any(method in vars(ancestor) for method in about):
+            return True
+    return False
+
+
+def _writes_in_its_own_way(self: Backend, call: WriteCall) -> str | None:
+    return None

@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.call import Call, WriteCall, max_kv_len
 from jax_paged_attn.backends.pallas import PallasBackend
 from jax_paged_attn.backends.target import Target
-from jax_paged_attn.backends.tiled import max_kv_len
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_KV_LEN
 from jax_paged_attn.common.modes import kernel_modes, standard_modes
 from pallas_kernels import compat
-from pallas_kernels.pages import LANES, PageFormat, Pages, Pair, scatter
+from pallas_kernels.pages import LANES, Pages, Pair, scatter
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.config import ROW_TILE, Chip, Problem, TPUConfig, piece_kv, write_rows
@@ -134,22 +133,46 @@ class MosaicTPU(PallasBackend):
 
         return prefill(call.q, pages, seqs, variant, self._config(call, decode=False))
 
-    def _write(
-        self, pools: Pair, rows: Pair, slots: jax.Array, form: PageFormat, target: Target
-    ) -> Pair:
+    def write(self, call: WriteCall) -> Pair:
         """By the kernel where it applies. The scatter gives the same bits, more slowly."""
-        chip = self._chip(target)
-        block = chip and write_rows(form, chip, len(slots))
-        if not chip or not block or target.partitioned or form.dtype == jnp.float16:
-            return scatter(pools, rows, slots)
+        checks.instance("call", call, WriteCall)
+        if self._why_no_write_kernel(call):
+            return scatter(call.pools, call.rows, call.slots)
         from pallas_kernels.tpu.write import write
 
+        chip = self._chip(call.target)
+        block = chip and write_rows(call.format, chip, len(call.slots))
+        assert chip and block
         kernel = functools.partial(write, chip=chip, block=block, interpret=self.interpret)
-        return _transformed_as_scatter(kernel)(pools, rows, slots)
+        return _transformed_as_scatter(kernel)(call.pools, call.rows, call.slots)
+
+    def why_scatter(self, call: WriteCall) -> str | None:
+        checks.instance("call", call, WriteCall)
+        return self._why_no_write_kernel(call)
+
+    def _why_no_write_kernel(self, call: WriteCall) -> str | None:
+        form, rows = call.format, call.slots.shape[0]
+        if (chip := self._chip(call.target)) is None:
+            return f"the write kernel needs a TPU from v4 on, not {call.target.device_kind}"
+        if call.target.partitioned:
+            return "XLA cannot partition a kernel over a mesh; give the cache that mesh"
+        if form.dtype == jnp.float16:
+            return "the cache is float16"
+        if form.page_size % ROW_TILE:
+            return f"page_size is {form.page_size}, not a multiple of {ROW_TILE}"
+        if not form.k_width:
+            return "rope_dim is 0"
+        if not write_rows(form, chip, rows):
+            return (
+                f"{rows} rows of {form.k_width + form.v_width} values do not fit the write "
+                f"kernel, which takes 1 to {chip.max_scalars // 2} rows in {chip.vmem >> 20} MiB "
+                "of VMEM"
+            )
+        return None
 
 
 def _transformed_as_scatter(kernel: Any) -> Any:
-    """The kernel can be neither differentiated nor mapped."""
+    """The kernel has no rule for `jvp` or `vmap`, so under those the scatter stands in."""
 
     @jax.custom_batching.custom_vmap
     def mappable(*operands: Any) -> Pair:

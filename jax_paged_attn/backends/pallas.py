@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 
 from jax_paged_attn.backends.call import OPTIONS, Call
-from jax_paged_attn.backends.interface import Result
+from jax_paged_attn.backends.gradients import Result
 from jax_paged_attn.backends.tiled import TiledBackend, flat_pages_of
 from jax_paged_attn.common import checks, compat
 from jax_paged_attn.common.modes import kernel_modes
@@ -64,7 +64,7 @@ class PallasBackend(TiledBackend):
     def _pages(self, call: Call, only_seq: jax.Array | None = None) -> Pages:
         return flat_pages_of(call, only_seq)
 
-    def _settled(self, result: Any) -> Any:
+    def synchronize(self, result: Any) -> Any:
         """An interpreter runs jax operations, and hangs if the caller's fill the queue first."""
         return jax.block_until_ready(result) if self.interpret else result
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_paged_attn.backends.call import OPTIONS, Call
-from jax_paged_attn.backends.interface import Backend, Result
+from jax_paged_attn.backends.gradients import Result
+from jax_paged_attn.backends.interface import Backend, Capabilities
 from jax_paged_attn.common import checks
 from pallas_kernels import dropout
 from pallas_kernels.variant import At
@@ -20,6 +21,7 @@ class Reference(Backend):
 
     name: ClassVar[str] = "reference"
     supported_options: ClassVar[frozenset[str]] = OPTIONS
+    capabilities: ClassVar[Capabilities] = Capabilities(no_collectives=True, refuses_up_front=True)
 
     def extend(self, call: Call) -> Result:
         checks.instance("call", call, Call)

@@ -1,23 +1,28 @@
 """Which backend serves a call."""
 
-import dataclasses
+import inspect
 import warnings
-from typing import Any
+from typing import Any, Unpack
 
 import jax
+import numpy as np
+from jax.typing import ArrayLike
 
-from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.call import Call, WriteCall, describe_call
 from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.mosaic_gpu import MosaicGPU
 from jax_paged_attn.backends.mosaic_tpu import MosaicTPU
 from jax_paged_attn.backends.operands import check_heads_whole
 from jax_paged_attn.backends.reference import Reference
 from jax_paged_attn.backends.shards import shard_shapes
+from jax_paged_attn.backends.target import Target
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.keywords import shows_options
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.options import CacheOptions
 
 Implementation = Backend | str | None
 
@@ -46,7 +51,7 @@ def _refusal(backend: Backend, call: Call) -> str | None:
 
 def select(implementation: Implementation, call: Call) -> Backend:
     """The backend asked for, which never falls back, or else the fastest that supports the call."""
-    if (asked := named_backend(implementation)) is None or asked._is_ours:
+    if (asked := named_backend(implementation)) is None or asked.capabilities.no_collectives:
         check_heads_whole("q", call.q, call.cache)
     call = shard_shapes(call)
     if asked is not None:
@@ -55,34 +60,99 @@ def select(implementation: Implementation, call: Call) -> Backend:
         return asked
     # Attention over `indices` is a gather, and is meant for xla everywhere.
     if call.indices is None and (kernels := KERNELS_FOR.get(call.target.platform)) is not None:
-        if (reason := kernels.unsupported(call)) is None:
+        if (reason := _refusal(kernels, call)) is None:
             return kernels
         message = f"attention falls back from {kernels.name} to the slower xla: {reason}"
         if message not in _warned:
             _warned.add(message)
-            warnings.warn(message, stacklevel=4)  # Past the operation and its decorator.
+            warnings.warn(message, stacklevel=_levels_to_the_caller())
     return BY_NAME["xla"]
 
 
+def _levels_to_the_caller() -> int:
+    """For a warning's `stacklevel`: past the frames of this package and of its decorators."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("jax_paged_attn.", "contextlib")
+    ):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def select_writer(implementation: Implementation, target: Target) -> Backend:
+    """Any backend can serve any write, by XLA's scatter if in no other way."""
+    return named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
+
+
+class Explanation(dict[str, str | None]):
+    """By each backend's name, its reason for refusing the call, or None where it accepts.
+
+    Attributes:
+        scatter_writes: The backends whose `write_kv` of this step would be XLA's scatter and not a
+            kernel of their own, each with its reason.
+    """
+
+    def __init__(
+        self, refusals: Any = (), scatter_writes: Any = (), named: str | None = None
+    ) -> None:
+        super().__init__(refusals)
+        self.scatter_writes: dict[str, str] = dict(scatter_writes)
+        self._named = named
+
+    def __repr__(self) -> str:
+        if self._named is None or self._named not in self.scatter_writes:
+            return super().__repr__()
+        reason = self.scatter_writes[self._named]
+        return f"{super().__repr__()}  # {self._named} writes by XLA's scatter: {reason}"
+
+
+@shows_options
 @standard_modes()
 def explain(
-    q: jax.Array, cache: KVCache | LatentCache, batch: Batch, **options: Any
-) -> dict[str, str | None]:
+    q: jax.Array | np.ndarray | jax.ShapeDtypeStruct,
+    cache: KVCache | LatentCache,
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    return_lse: bool = False,
+    layer: ArrayLike | None = None,
+    indices: ArrayLike | jax.ShapeDtypeStruct | None = None,
+    implementation: Implementation = None,
+    **options: Unpack[CacheOptions],
+) -> Explanation:
     """Each backend's reason for refusing this `paged_attention` call, or None where it accepts.
 
-    The fastest comes first, so `implementation=None` takes the first that accepts. Nothing runs,
-    and the arrays may be `jax.ShapeDtypeStruct`s. An `implementation` among the options answers
-    for its name. With a `LatentCache` the call is `mla_attention`'s, and `q` is its two queries
-    joined along their last axis.
+    The result is a dict. The fastest backend comes first, so `implementation=None` takes the first
+    that accepts. Its `scatter_writes` says which would write by XLA's scatter, and why; if
+    `implementation` is among them, printing the result says so too. An instance given as
+    `implementation` answers for its name.
+
+    Nothing runs, and the arrays may be `jax.ShapeDtypeStruct`s. With a `LatentCache` the call is
+    `mla_attention`'s: `q` is its two queries joined along their last axis, and it takes `indices`.
     """
-    asked = named_backend(options.pop("implementation", None))
-    indices: Any = None
+    asked = named_backend(implementation)
     if isinstance(cache, LatentCache):
-        cache, indices = KVCache(cache.storage), options.pop("indices", None)
-        options.setdefault("scale", 1)
+        cache, scale = KVCache(cache.storage), 1 if scale is None else scale
+    elif indices is not None:
+        raise TypeError("indices is only for a LatentCache")
     if indices is not None and not isinstance(indices, jax.ShapeDtypeStruct):
         indices = checks.int_array("indices", indices, 2)
-    call = dataclasses.replace(describe_call(q, cache, batch, **options), indices=indices)
-    call = shard_shapes(call)
+    call = describe_call(
+        q, cache, batch, scale=scale, return_lse=return_lse, layer=layer, **options
+    )
+    call = shard_shapes(call.replace(indices=indices))
     backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}
-    return {name: _refusal(backend, call) for name, backend in backends.items()}
+    write = _write_shapes(call)
+    return Explanation(
+        {name: _refusal(backend, call) for name, backend in backends.items()},
+        {name: why for name, backend in backends.items() if (why := backend.why_scatter(write))},
+        None if asked is None else asked.name,
+    )
+
+
+def _write_shapes(call: Call) -> WriteCall:
+    """The write that comes before the call, with shapes for its rows."""
+    storage, tokens = call.cache.storage, call.batch.max_tokens
+    k, v = (jax.ShapeDtypeStruct((tokens, x.shape[-1]), x.dtype) for x in storage.pools)
+    slots: Any = jax.ShapeDtypeStruct((tokens,), np.int32)
+    return WriteCall(storage.pools, (k, v), slots, call.target, storage.format)

@@ -1,4 +1,4 @@
-"""A call whose heads are split over a mesh, as each device sees it."""
+"""A call whose heads are sharded over a mesh, as each device sees it."""
 
 import dataclasses
 import functools
@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import P, lax
+from jax.tree_util import Partial
 
-from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.call import Call, arrays_with_axis
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.cache.shards import abstract_shard, local_shard
 from jax_paged_attn.sharding.axis import MeshAxis
 from jax_paged_attn.sharding.varying import as_on_one_device
-
-_PER_HEAD = "alibi_slopes", "sinks", "q_scale", "output_scale", "dropout_seeds", "head_ids"
 
 
 def on_each_shard(
@@ -27,6 +26,7 @@ def on_each_shard(
     """
     if mesh_axis is None:
         return as_on_one_device(function, call, *kv)
+    # With fewer KV heads than devices, each device gets them all and picks its own.
     whole = [bool(x.shape[1] % mesh_axis.in_view) for x in kv]
 
     def local(call: Call, *kv: jax.Array) -> Any:
@@ -45,7 +45,7 @@ def on_each_shard(
 
 
 def on_every_device(function: Callable[..., Any], *args: Any) -> Any:
-    """For work that is not split: each device does all of it. Use it under `jit`."""
+    """For work that is not sharded: each device does all of it. Use it under `jit`."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     run = functools.partial(as_on_one_device, function)
@@ -64,19 +64,43 @@ def shard_shapes(call: Call) -> Call:
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
     arrays = {name: shard(getattr(call, name), dim) for name, dim in _head_dims(call).items()}
-    return dataclasses.replace(call, cache=KVCache(abstract_shard(call.cache.storage)), **arrays)
+    return call.replace(cache=KVCache(abstract_shard(call.cache.storage)), **arrays)
 
 
 def _head_dims(call: Call) -> dict[str, int]:
     """The fields that have an entry for each query head, and the axis that has them."""
-    dims = {name: 0 for name in _PER_HEAD if getattr(call, name) is not None} | {"q": 1}
-    return dims if call.bias is None or call.bias.shape[1] == 1 else dims | {"bias": 1}
+    return {"q": 1} | arrays_with_axis(call, "heads")
 
 
 def _local(call: Call, mesh_axis: MeshAxis) -> Call:
-    call = dataclasses.replace(call, cache=call.cache and KVCache(local_shard(call.cache.storage)))
+    """Inside the `shard_map`. Mods must see a head's number among all heads, not in its shard."""
+    call = call.replace(cache=call.cache and KVCache(local_shard(call.cache.storage)))
     if call.score_mod is call.mask_mod is None or call.head_ids is not None:
         return call
     heads = call.q.shape[1]
     first = lax.axis_index(mesh_axis.name) * heads
-    return dataclasses.replace(call, head_ids=first + jnp.arange(heads, dtype=jnp.int32))
+    return call.replace(head_ids=first + jnp.arange(heads, dtype=jnp.int32))
+
+
+def head_ids_in_mods(call: Call) -> Call:
+    """Makes the mods look up `head_ids` themselves, so a backend can number its heads from 0."""
+    if call.head_ids is None:
+        return call
+    score_mod, mask_mod = (
+        mod and Partial(_renumbered, mod, call.head_ids) for mod in (call.score_mod, call.mask_mod)
+    )
+    return call.replace(score_mod=score_mod, mask_mod=mask_mod, head_ids=None)
+
+
+def head_ids_out_of_mods(call: Call) -> Call:
+    """Undoes `head_ids_in_mods`, for a kernel, in which a mod cannot index an array."""
+    mods = {name: mod for name in ("score_mod", "mask_mod") if (mod := getattr(call, name))}
+    if not mods or any(getattr(mod, "func", None) is not _renumbered for mod in mods.values()):
+        return call
+    originals, ids = zip(*(mod.args for mod in mods.values()), strict=True)
+    return call.replace(**dict(zip(mods, originals, strict=True)), head_ids=ids[0])
+
+
+def _renumbered(mod: Any, ids: jax.Array, *args: Any) -> jax.Array:
+    *scores, at = args
+    return mod(*scores, at._replace(head=ids[at.head]))

@@ -1,28 +1,45 @@
-"""What the tiled backends share: the split of a batch between a decode and a prefill kernel."""
+"""What the tiled backends share: routing each sequence to a decode or a prefill kernel."""
 
 import abc
 import dataclasses
 import functools
 import operator
+from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
-from jax_paged_attn.backends.call import OPTIONS, Call
-from jax_paged_attn.backends.interface import Backend, Result
+from jax_paged_attn.backends.call import OPTIONS, Call, max_kv_len
+from jax_paged_attn.backends.gradients import (
+    Gradients,
+    Result,
+    check_backward_arguments,
+    float_leaves,
+    with_backward,
+    with_float_leaves,
+)
+from jax_paged_attn.backends.interface import Backend, Capabilities
+from jax_paged_attn.backends.shards import head_ids_out_of_mods
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_BLOCK
-from pallas_kernels.pages import ClampedPages, Pages, round_up
+from jax_paged_attn.options import FIELDS
+from jax_paged_attn.sharding.varying import as_on_one_device
+from pallas_kernels.pages import LANES, ClampedPages, Pages, Pair, pad_to_multiple, round_up
 from pallas_kernels.softmax import Attended, merge
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import PerHead, PerRow, PerScore, Variant
+from pallas_kernels.xla.backward import backward
+from pallas_kernels.xla.block import XLAConfig
+
+_INVARIANT_ROWS = 32  # In a tile of XLA's, under `batch_invariant`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TiledBackend(Backend):
-    """The knobs that all but `Reference` have.
+    """A backend with a prefill and a decode kernel, as all of ours but `Reference` are.
 
     Attributes:
         block_q: The query rows in a prefill tile.
@@ -32,6 +49,10 @@ class TiledBackend(Backend):
     """
 
     supported_options: ClassVar[frozenset[str]] = OPTIONS
+    capabilities: ClassVar[Capabilities] = Capabilities(
+        zeroes_padding=True, no_collectives=True, refuses_up_front=True
+    )
+    differentiable: ClassVar[bool] = False  # Its loops run for as long as the data says.
     _rope_width: ClassVar[int] = 1  # Its kernels take a latent's rotated key in multiples of this.
     block_q: int | None = None
     block_kv: int | None = None
@@ -43,15 +64,42 @@ class TiledBackend(Backend):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), maximum=MAX_BLOCK)
 
+    def extend(self, call: Call) -> Result:
+        return self._serve(call, "extend")
+
+    def decode(self, call: Call) -> Result:
+        return self._serve(call, "decode")
+
+    def mixed(self, call: Call) -> Result:
+        return self._serve(call, "mixed")
+
+    def backward(self, call: Call, result: Pair, cotangents: Pair) -> Gradients:
+        """In tiled XLA, in memory linear in length. It suits any forward pass that is right."""
+        check_backward_arguments(call, result, cotangents)
+        return self._tiled_backward(call, result, cotangents)
+
+    def launch_key(self, call: Call) -> Hashable:
+        checks.instance("call", call, Call)
+        return tuple((decode, self._config(x, decode=decode)) for x, decode in self._launches(call))
+
+    @abc.abstractmethod
+    def _config(self, call: Call, *, decode: bool) -> Hashable:
+        """The static settings of one of the two kernels."""
+
     @abc.abstractmethod
     def _decode_kernel(
         self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
-    ) -> Attended: ...
+    ) -> Attended:
+        """Writes the one row of each of `seqs` into `old`, and keeps the other rows."""
 
     @abc.abstractmethod
     def _prefill_kernel(
         self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
-    ) -> Attended: ...
+    ) -> Attended:
+        """All the rows of each of `seqs`."""
+
+    def _backward_config(self, call: Call) -> XLAConfig:
+        return xla_config(call, decode=False)
 
     def _pages(self, call: Call, only_seq: jax.Array | None = None) -> Pages:
         return pages_of(call, only_seq)
@@ -60,7 +108,7 @@ class TiledBackend(Backend):
         return not self.batch_invariant
 
     def _kernels(self, call: Call, mode: str) -> list[str]:
-        """Those that take the sequences."""
+        """Which of the two kernels a batch in this mode needs."""
         if mode == "extend" or not self._can_decode(call):
             return ["prefill"]
         return ["decode"] if mode == "decode" or len(call.q) == 1 else ["prefill", "decode"]
@@ -75,17 +123,37 @@ class TiledBackend(Backend):
     def _shares_prefix(self, call: Call) -> bool:
         return call.prefix_len is not None and not self.batch_invariant
 
-    def extend(self, call: Call) -> Result:
+    def _serve(self, call: Call, mode: str) -> Result:
+        """Brings its own backward pass, so that a backend that calls this one has gradients."""
         checks.instance("call", call, Call)
-        return self._attend(call, "extend")
 
-    def decode(self, call: Call) -> Result:
-        checks.instance("call", call, Call)
-        return self._attend(call, "decode")
+        def forward(call: Call) -> Result:
+            return self._attend(head_ids_out_of_mods(call), mode)
 
-    def mixed(self, call: Call) -> Result:
-        checks.instance("call", call, Call)
-        return self._attend(call, "mixed")
+        if call.needs_backward:
+            attend = functools.partial(with_backward, forward, self._tiled_backward)
+            return as_on_one_device(attend, call)
+        return as_on_one_device(forward, call)
+
+    def _tiled_backward(self, call: Call, result: Pair, cotangents: Pair) -> Gradients:
+        call = head_ids_out_of_mods(call)
+        if (mod := call.score_mod) is not None:
+            call = call.replace(score_mod=Partial(_apply_with_floats, float_leaves(mod), mod))
+        operands = pages_of(call), sequences_of(call), variant_of(call)
+        found = backward(call.q, result, cotangents, *operands, self._backward_config(call))
+
+        def as_pool(x: jax.Array) -> jax.Array:
+            return pad_to_multiple(x.reshape(*x.shape[:2], -1), LANES, 2)
+
+        return {
+            "q": found.q,
+            "k": as_pool(found.k),
+            "v": as_pool(found.v),
+            "bias": found.bias,
+            "alibi_slopes": found.slopes,
+            "sinks": found.sinks,
+            "score_mod": jax.tree.leaves(found.tables),
+        }
 
     def _attend(self, call: Call, mode: str) -> Result:
         call = _with_rope_padded(_under_one_scale(call), self._rope_width) if call.latent else call
@@ -146,6 +214,11 @@ class TiledBackend(Backend):
         return Attended(out.astype(call.result_dtype), lse)
 
 
+def _apply_with_floats(floats: list[jax.Array], mod: Any, *args: Any) -> jax.Array:
+    """The backward kernel differentiates a mod's first argument, so that must hold its floats."""
+    return with_float_leaves(mod, floats)(*args)
+
+
 def _under_one_scale(call: Call) -> Call:
     """A latent key takes the larger of its parts' scales, and the queries make up for it."""
     cache = call.cache
@@ -157,7 +230,7 @@ def _under_one_scale(call: Call) -> Call:
     own = jnp.where(jnp.arange(call.q.shape[-1]) < cache.v_head_dim, latent, rope)
     q = (call.q * (own / jnp.maximum(latent, rope))).astype(call.q.dtype)
     cache = KVCache(dataclasses.replace(cache.storage, k_scale=larger))
-    return dataclasses.replace(call, q=q, cache=cache)
+    return call.replace(q=q, cache=cache)
 
 
 def _with_rope_padded(call: Call, width: int) -> Call:
@@ -166,16 +239,31 @@ def _with_rope_padded(call: Call, width: int) -> Call:
     padded = dataclasses.replace(form, head_dim=round_up(form.head_dim, width))
     q = jnp.pad(call.q, ((0, 0), (0, 0), (0, padded.q_dim - form.q_dim)))
     cache = KVCache(dataclasses.replace(call.cache.storage, format=padded))
-    return dataclasses.replace(call, q=q, cache=cache)
+    return call.replace(q=q, cache=cache)
 
 
 def _partial(call: Call) -> Call:
-    """For a result that is still to be merged."""
-    return dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32), return_lse=True)
+    """The call for a result that is still to be merged: in float32, and with its LSE."""
+    return call.replace(out_dtype=jnp.dtype(jnp.float32), return_lse=True)
 
 
-def max_kv_len(call: Call) -> int:
-    return call.page_table.shape[1] * call.cache.page_size
+def xla_config(
+    call: Call,
+    *,
+    decode: bool,
+    block_q: int | None = None,
+    block_kv: int | None = None,
+    batch_invariant: bool = False,
+) -> XLAConfig:
+    """The blocks of tiled XLA, whose defaults are described in `XLA`."""
+    on_cpu, page_size = call.target.platform == "cpu", call.cache.page_size
+    rows, keys, decode_keys, width = (128, 256, 128, 4) if on_cpu else (512, 1024, 256, 32)
+    pages = max((block_kv or (decode_keys if decode else keys)) // page_size, 1)
+    if batch_invariant:
+        rows = block_q or _INVARIANT_ROWS
+    else:
+        rows, pages = min(block_q or rows, len(call.q)), min(pages, call.page_table.shape[1])
+    return XLAConfig(rows, pages * page_size, call.precision, call.result_dtype, width, on_cpu)
 
 
 def pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
@@ -196,7 +284,7 @@ def pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
 
 
 def flat_pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
-    """For a Pallas kernel, which checks no id."""
+    """For a Pallas kernel, which checks no id, so that the whole table is clamped first."""
     cache, table = (
         call.cache,
         call.page_table if only_seq is None else call.page_table[only_seq][None],
@@ -223,20 +311,16 @@ def sequences_of(call: Call) -> Sequences:
 
 
 def variant_of(call: Call) -> Variant:
+    """An option goes to the field of `Variant` or `PerHead` that has its name, if there is one."""
     group = call.q.shape[1] // call.cache.num_kv_heads
     k_scale, v_scale = jax.tree.map(
         lambda x: jnp.repeat(x, group), call.cache.storage.scales(call.layer)
     )
     per_score = PerScore(call.bias, None if call.mask is None else call.mask[:, None])
     return Variant(
-        call.scale,
-        call.is_causal,
+        scale=call.scale,
         window=call.local_window_size or (None, None),
         soft_cap=call.logits_soft_cap,
-        sqrt_alibi=call.sqrt_alibi,
-        score_mod=call.score_mod,
-        mask_mod=call.mask_mod,
-        dropout_rate=call.dropout_rate or 0.0,
         max_keys=min((x.shape[2] for x in jax.tree.leaves(per_score)), default=None),
         per_head=PerHead(
             gain=_product(call.q_scale, k_scale),
@@ -245,9 +329,17 @@ def variant_of(call: Call) -> Variant:
             out_gain=_product(v_scale, jax.tree.map(jnp.reciprocal, call.output_scale)),
             seed=call.dropout_seeds,
             head=call.head_ids,
+            **_options_named(PerHead._fields, call),
         ),
         per_score=per_score,
+        **_options_named((field.name for field in dataclasses.fields(Variant)), call),
     )
+
+
+def _options_named(names: Iterable[str], call: Call) -> dict[str, Any]:
+    """One that is None is left to the field's own default."""
+    values = {name: getattr(call, name) for name in names if name in FIELDS}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _product(*factors: Any) -> Any:

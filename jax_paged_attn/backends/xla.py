@@ -4,7 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 from jax_paged_attn.backends.call import Call
-from jax_paged_attn.backends.tiled import TiledBackend, pages_of
+from jax_paged_attn.backends.tiled import TiledBackend, pages_of, xla_config
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences
@@ -12,7 +12,6 @@ from pallas_kernels.variant import Variant
 from pallas_kernels.xla import forward, sparse
 from pallas_kernels.xla.block import XLAConfig
 
-_INVARIANT_ROWS = 32
 _CPU_GATHER, _ACCELERATOR_GATHER = 1 << 11, 1 << 16  # Latents in one trip, under `indices`.
 
 
@@ -28,17 +27,16 @@ class XLA(TiledBackend):
     name: ClassVar[str] = "xla"
 
     def _config(self, call: Call, *, decode: bool) -> XLAConfig:
-        on_cpu, page_size = call.target.platform == "cpu", call.cache.page_size
-        rows, keys, decode_keys, width = (128, 256, 128, 4) if on_cpu else (512, 1024, 256, 32)
-        pages = max((self.block_kv or (decode_keys if decode else keys)) // page_size, 1)
-        if self.batch_invariant:
-            rows = self.block_q or _INVARIANT_ROWS
-        else:
-            rows, pages = (
-                min(self.block_q or rows, len(call.q)),
-                min(pages, call.page_table.shape[1]),
-            )
-        return XLAConfig(rows, pages * page_size, call.precision, call.result_dtype, width, on_cpu)
+        return xla_config(
+            call,
+            decode=decode,
+            block_q=self.block_q,
+            block_kv=self.block_kv,
+            batch_invariant=self.batch_invariant,
+        )
+
+    def _backward_config(self, call: Call) -> XLAConfig:
+        return self._config(call, decode=False)
 
     def _route(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
         if call.indices is None:

@@ -9,19 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.call import Call, arrays_with_axis
+from jax_paged_attn.backends.dispatch import infer
 from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.reference import Reference
 from jax_paged_attn.cache import KVCache, pools
 from jax_paged_attn.comparison import tolerances
 from jax_paged_attn.comparison.data import SCORE_SPREAD, Junk, Lengths, Operands, random_operands
-from jax_paged_attn.ops.dispatch import infer
 from jax_paged_attn.ops.kv import write_kv
+from jax_paged_attn.options import Axis
 from pallas_kernels.formats import largest
 from pallas_kernels.pages import Pair, round_up
 
-_PER_HEAD = "alibi_slopes", "sinks", "q_scale", "output_scale", "dropout_seeds"
-_PER_ROW = "mask", "bias", "indices"
 _LARGEST_SCORE = 4 * SCORE_SPREAD
 # So that like batches share the reference's executable.
 _SEQS_MULTIPLE, _ROWS_MULTIPLE, _KEYS_MULTIPLE = 4, 256, 128
@@ -103,7 +102,7 @@ def _write_and_attend(
     filled = pools.from_pages(*pages, latent=bool(call.latent))
     cache = KVCache(call.cache.storage.with_pools(filled.pools))
     cache = write_kv(cache, *new_kv, call.batch, call.layer, writer)
-    return infer(backend, dataclasses.replace(call, q=call.q.astype(q_dtype), cache=cache))
+    return infer(backend, call.replace(q=call.q.astype(q_dtype), cache=cache))
 
 
 def _expected(operands: Operands, lengths: Lengths) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -132,7 +131,7 @@ def _expected(operands: Operands, lengths: Lengths) -> tuple[np.ndarray, np.ndar
 def _over_packed_keys(call: Call, lengths: Lengths) -> Call:
     """The call in float32, with pages of one key each, and few more rows and keys than it needs."""
     rows = round_up(max(sum(q_len for q_len, _ in lengths), 1), _ROWS_MULTIPLE)
-    by_row = {name: x[:rows] for name in _PER_ROW if (x := getattr(call, name)) is not None}
+    by_row = _sliced(call, "rows", slice(rows))
     seqs = min(round_up(len(lengths), _SEQS_MULTIPLE), call.batch.max_seqs)
     kv_lens = np.asarray(call.batch.kv_lens)[:seqs]
     keys = np.arange(round_up(max(kv_lens.max(), 1), _KEYS_MULTIPLE), dtype=np.int32)
@@ -143,8 +142,7 @@ def _over_packed_keys(call: Call, lengths: Lengths) -> Call:
         "page_table": table,
     }
     off: dict[str, Any] = dict.fromkeys(["cache", "layer", "prefix_len", "out_dtype"])
-    return dataclasses.replace(
-        call,
+    return call.replace(
         q=call.q[:rows].astype(np.float32),
         batch=dataclasses.replace(call.batch, **batch, page_size=1, mode="extend"),
         precision=lax.Precision.HIGHEST,
@@ -156,14 +154,19 @@ def _over_packed_keys(call: Call, lengths: Lengths) -> Call:
 
 def _one_head(call: Call, head: int) -> Call:
     own = slice(head, head + 1)
-    fields = {name: x[own] for name in _PER_HEAD if (x := getattr(call, name)) is not None}
-    if call.bias is not None and call.bias.shape[1] > 1:
-        fields["bias"] = call.bias[:, own]
-    fields |= {"q": call.q[:, own], "head_ids": np.array([head], np.int32)}
-    return dataclasses.replace(call, **fields)
+    fields = _sliced(call, "heads", own) | {"head_ids": np.array([head], np.int32)}
+    return call.replace(q=call.q[:, own], **fields)
+
+
+def _sliced(call: Call, axis: Axis, part: slice) -> dict[str, Any]:
+    """That part of each option that has this axis."""
+    return {
+        name: getattr(call, name)[(slice(None),) * dim + (part,)]
+        for name, dim in arrays_with_axis(call, axis).items()
+    }
 
 
 @jax.jit
 def _reference(call: Call, k: jax.Array, v: jax.Array) -> Any:
     cache = KVCache(pools.from_pages(k[:, None, None], v[:, None, None]))
-    return Reference().extend(dataclasses.replace(call, cache=cache))
+    return Reference().extend(call.replace(cache=cache))

@@ -11,6 +11,7 @@ import numpy as np
 from jax_paged_attn.backends.call import Call
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.options import FIELDS
 from pallas_kernels.pages import Pair, round_up
 
 Lengths = Sequence[tuple[int, int]]  # A `(q_len, kv_len)` for each sequence.
@@ -88,7 +89,7 @@ def random_operands(call: Call, lengths: Lengths, junk: Junk, q_dtype: Any = Non
         # A prefix need not end a page.
         "prefix_len": None if call.prefix_len is None else np.int32(max(shared - 3, 0)),
     }
-    return Operands(dataclasses.replace(call, **fields), pages, new_kv, packed_kv)
+    return Operands(call.replace(**fields), pages, new_kv, packed_kv)
 
 
 def _shared_keys(lengths: Lengths, page_size: int) -> int:
@@ -164,13 +165,14 @@ def _option_arrays(
     def uniform(low: float, high: float, *shape: int) -> np.ndarray:
         return rng.uniform(low, high, shape or heads).astype(np.float32)
 
-    def closed_over(x: Any) -> np.ndarray:
+    def generic(x: Any) -> np.ndarray:
         """Positive, and an index into any table that has two entries."""
         is_float = jnp.issubdtype(x.dtype, jnp.floating)
         return (rng.uniform(0.5, 1, x.shape) if is_float else np.ones(x.shape)).astype(x.dtype)
 
     q_unit = 1 / _INT8_SPREAD if q_dtype == jnp.int8 else 1
     out_unit = 1 / _INT8_SPREAD if call.out_dtype == jnp.int8 else 1
+    # For the arrays that `generic` would not suit, or not test well.
     makers = {
         "alibi_slopes": lambda _: uniform(0.01, 0.1),
         "sinks": lambda _: uniform(2, 5),
@@ -178,13 +180,15 @@ def _option_arrays(
         "bias": lambda x: _padded(
             uniform(-2, 2, rows, x.shape[1], keys).astype(x.dtype), tokens, 1
         ),
-        "score_mod": lambda mod: jax.tree.map(closed_over, mod),
-        "mask_mod": lambda mod: jax.tree.map(closed_over, mod),
         "q_scale": lambda _: uniform(1.1 * q_unit, 1.4 * q_unit),
         "output_scale": lambda _: uniform(0.6 * out_unit, 0.9 * out_unit),
         "dropout_seeds": lambda _: rng.integers(2**31, size=heads, dtype=np.int32),
         "head_ids": lambda _: np.arange(heads, dtype=np.int32),
         "indices": lambda x: rng.integers(-1, keys + 1, x.shape, np.int32),
     }
-    given = {name: getattr(call, name) for name in makers}
-    return {name: makers[name](x) for name, x in given.items() if x is not None}
+    given = {name: getattr(call, name) for name, option in FIELDS.items() if not option.is_static}
+    return {
+        name: makers[name](x) if name in makers else jax.tree.map(generic, x)
+        for name, x in given.items()
+        if x is not None
+    }

@@ -13,6 +13,7 @@ from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.batch import Batch, Mode
 from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.comparison.data import Lengths
+from jax_paged_attn.options import FIELDS
 from pallas_kernels.variant import At
 
 DROPOUT_RATE = 0.25
@@ -42,7 +43,6 @@ class Case:
     lengths: Lengths
     options: tuple[str, ...] = ()  # Of `backends.call.OPTIONS`.
     is_causal: bool = True
-    sqrt_alibi: bool = False
     return_lse: bool = True
     cache_dtype: str | None = None
     q_dtype: str | None = None  # Of an 8-bit `q`. The output is then rounded to it too.
@@ -54,7 +54,8 @@ class Case:
 
     def without(self, options: Collection[str]) -> "Case":
         """For a backend that lacks some options, so that it is still checked on the others."""
-        kept = tuple(name for name in self.options if name not in options)
+        needs = {name: option.needs for name, option in FIELDS.items()}
+        kept = tuple(x for x in self.options if x not in options and needs.get(x) not in options)
         scaled = "q_scale" in kept and "output_scale" in kept
         return dataclasses.replace(self, options=kept, q_dtype=self.q_dtype if scaled else None)
 
@@ -69,7 +70,8 @@ class Case:
         keywords: dict[str, dict[str, Any]] = {
             "local_window_size": {"local_window_size": (150, 20)},
             "logits_soft_cap": {"logits_soft_cap": 3.0},
-            "alibi_slopes": {"alibi_slopes": per_head, "sqrt_alibi": self.sqrt_alibi},
+            "alibi_slopes": {"alibi_slopes": per_head},
+            "sqrt_alibi": {"sqrt_alibi": True},
             "sinks": {"sinks": per_head},
             "mask": {"mask": jax.ShapeDtypeStruct(size, bool)},
             "bias": {"bias": jax.ShapeDtypeStruct((size[0], s.q_heads, size[1]), np.float32)},
@@ -89,7 +91,7 @@ class Case:
             fields["indices"] = jax.ShapeDtypeStruct((s.max_tokens, _TOP_K), np.int32)
         if self.shared_prefix:
             fields["prefix_len"] = np.int32(0)
-        return dataclasses.replace(call, **fields)
+        return call.replace(**fields)
 
     def _cache(self) -> KVCache:
         s = self.shapes
@@ -159,9 +161,8 @@ CASES = (
         "non-causal, mask, bias, sqrt ALiBi",
         _WIDE,
         _WIDE_BATCH,
-        ("local_window_size", "alibi_slopes", "mask", "bias"),
+        ("local_window_size", "alibi_slopes", "sqrt_alibi", "mask", "bias"),
         is_causal=False,
-        sqrt_alibi=True,
     ),
     Case(
         "float8_e4m3fn cache, q and output",
@@ -216,9 +217,8 @@ COMBINED_CASES = (
         "options, int8 and a shared prefix",
         dataclasses.replace(_PREFILL, head_dim=80, v_head_dim=96),
         _WIDE_BATCH,
-        (*_POSITIONAL, *_SCALES, "score_mod", "mask_mod", "mask", "bias"),
+        (*_POSITIONAL, *_SCALES, "sqrt_alibi", "score_mod", "mask_mod", "mask", "bias"),
         is_causal=False,
-        sqrt_alibi=True,
         cache_dtype="int8",
         q_dtype="int8",
         stacked=True,

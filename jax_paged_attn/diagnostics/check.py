@@ -14,7 +14,6 @@ from jax_paged_attn.backends.selection import (
     select,
 )
 from jax_paged_attn.backends.target import find_target
-from jax_paged_attn.backends.tiled import TiledBackend
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.comparison.compare import compare
@@ -93,6 +92,7 @@ def plan(implementation: Implementation) -> list[Run | Skipped]:
         kernels = KERNELS_FOR.get(find_target().platform)
         candidates = [BY_NAME["xla"]] if kernels is None else [kernels, BY_NAME["xla"]]
     first, *fallbacks = candidates
+    # `XLA` itself has the same code for every case, so fewer and fuller cases cover it.
     cases = COMBINED_CASES if type(first) is XLA else CASES
     steps = [step for case in cases for step in _assign(case, candidates)]
     if any(isinstance(step, Run) and step.backend.name == first.name for step in steps):
@@ -111,8 +111,8 @@ def _assign(case: Case, candidates: list[Backend]) -> Iterator[Run | Skipped]:
             names = ", ".join(lacking)
             yield Skipped(case.name, backend.name, f"its supported_options lack {names}")
             own = dataclasses.replace(case.without(lacking), name=f"{case.name}, without {names}")
-        if case.batch_invariant and isinstance(backend, TiledBackend):
-            backend = dataclasses.replace(backend, batch_invariant=True)
+        if case.batch_invariant and _has_batch_invariant(backend):
+            backend = dataclasses.replace(backend, batch_invariant=True)  # type: ignore[type-var]
         if reason := _refusal(backend, own):
             yield Skipped(own.name, backend.name, reason)
         else:
@@ -128,14 +128,18 @@ def run(case: Case, backend: Backend) -> Finding | Skipped:
         else:
             error = compare(backend, case.call(), case.lengths, ANY_JUNK, q_dtype=case.q_dtype)
     except NotImplementedError as refusal:
-        if backend._is_ours:  # It accepted the call, so this is a fault.
+        if backend.capabilities.refuses_up_front:  # It accepted the call, so this is a fault.
             raise
         return Skipped(case.name, backend.name, str(refusal) or repr(refusal))
     return Finding(case.name, backend.name, error)
 
 
+def _has_batch_invariant(backend: Backend) -> bool:
+    return "batch_invariant" in getattr(backend, "__dataclass_fields__", ())
+
+
 def _refusal(backend: Backend, case: Case) -> str | None:
-    if case.batch_invariant and not isinstance(backend, TiledBackend):
+    if case.batch_invariant and not _has_batch_invariant(backend):
         return "it has no batch_invariant setting"
     try:
         select(backend, case.call())

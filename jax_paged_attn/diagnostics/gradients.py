@@ -19,8 +19,8 @@ _ROUNDINGS = 2
 
 
 def why_no_gradients(backend: Backend, case: Case) -> str | None:
-    """JAX differentiates a user's backend as it stands, which it may not be able to."""
-    if backend._is_ours:
+    """Without a `backward` of its own, JAX differentiates a backend, and may not be able to."""
+    if backend.capabilities.refuses_up_front:
         return None
     try:
         _gradients.eval_shape(backend, *_operands(case))

@@ -11,12 +11,12 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_HEADS, MAX_PLOTTED_WEIGHTS
 from jax_paged_attn.diagnostics import drawing
 from jax_paged_attn.ops.ragged import attention_weights
+from jax_paged_attn.options import having_axis
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_RULED = 80  # Rows or columns.
-_PER_HEAD = "alibi_slopes", "sinks"
 
 
 def plot_mask(batch: Batch, *, head: int = 0, ax: "Axes | None" = None, **options: Any) -> "Axes":
@@ -76,9 +76,10 @@ def _weights(batch: Batch, longest: int, head: int, options: dict[str, Any]) -> 
 
 
 def _num_heads(options: dict[str, Any]) -> int | None:
-    """None if no option says."""
-    for name in _PER_HEAD:
+    """None if no option says. A scalar, or an axis of 1, may stand for any number of heads."""
+    for name, dim in having_axis("heads").items():
         if options.get(name) is not None:
-            return checks.real_array(name, options[name]).size
-    shape: tuple[int, ...] = getattr(options.get("bias"), "shape", ())
-    return shape[1] if len(shape) == 3 and shape[1] > 1 else None
+            shape = checks.real_array(name, options[name]).shape
+            if len(shape) > dim and shape[dim] > 1:
+                return shape[dim]
+    return None

@@ -1,15 +1,32 @@
-"""Checks that the layers share."""
+"""The keywords and the checks that the layers share."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.common import checks, limits
+from jax_paged_attn.options import CacheOptions
+from jax_paged_attn.sharding.axis import Mesh
 
 MAX_FEATURES = 2**20
 MAX_WEIGHTS = 2**32  # In one matrix: fourteen times Llama-3-405B's fused QKV.
+
+
+class CallKeywords(CacheOptions, total=False):
+    """What a layer's call passes on to attention, in place of the layer's own settings."""
+
+    scale: float | None
+    implementation: Implementation
+    # The rest are for a call with no cache.
+    dropout_rate: float | None
+    dropout_rng: jax.Array | None
+    mesh: Mesh | None
+    head_axis: str | None
 
 
 def size(name: str, value: Any, minimum: int = 1) -> int:
@@ -49,6 +66,6 @@ def check_matrices(**shapes: tuple[int, int]) -> None:
     limits.check_fits("the layer's weights", 4 * sum(map(math.prod, shapes.values())))
 
 
-def check_not_lse(options: dict[str, Any]) -> None:
+def check_not_lse(options: Mapping[str, Any]) -> None:
     if checks.flag("return_lse", options.get("return_lse", False)):
         raise TypeError("return_lse is not for a layer, which returns the projected output")

@@ -1,7 +1,7 @@
 """The attention layer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.keywords import shows_options, suggests_keywords
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn.arguments import (
     MAX_FEATURES,
+    CallKeywords,
     check_matrices,
     check_not_lse,
     check_rngs,
@@ -33,10 +35,15 @@ from jax_paged_attn.ops.attention import paged_attention
 from jax_paged_attn.ops.kv import write_heads
 from jax_paged_attn.ops.ragged import ragged_attention
 from jax_paged_attn.ops.rope import apply_rope, check_rotary_dim, check_tables, rope_frequencies
-from jax_paged_attn.options import check_dropout_rate, check_soft_cap, check_window
+from jax_paged_attn.options import (
+    LAYER_FIELDS,
+    LayerOptions,
+    check_dropout_rate,
+    check_layer_options,
+    overridden,
+)
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis, cache_mesh
 from jax_paged_attn.sharding.transfers import gathered
-from pallas_kernels.variant import At, Window
 
 Packed = tuple[Float[Array, "S Hkv D"], Float[Array, "S Hkv Dv"]]  # K and V, with no cache.
 Tables = tuple[ArrayLike, ArrayLike] | None
@@ -65,7 +72,7 @@ class PagedAttention(nnx.Module):
         rope_frequencies: As `apply_rope`'s `frequencies`, in place of `rope_base`.
         rope_interleaved: As `apply_rope`'s `interleaved`.
         rotary_dim: As in `apply_rope`.
-        scale: As in `paged_attention`, like all the options from here to `mask_mod`.
+        scale: As in `paged_attention`.
         use_sinks: Whether it learns `sinks`, which start at 0.
         dropout_rate: Of the attention weights, in an uncached call that is given `dropout_rng`.
         dtype: Of the computation and, by default, the cache. Defaults to `param_dtype`.
@@ -75,10 +82,14 @@ class PagedAttention(nnx.Module):
         mesh: Splits the heads, the projections and the cache over its `head_axis`. A call then
             makes one all-reduce, and its input and output are whole on each device.
         head_axis: An axis of `mesh`.
+        **options: Those of `paged_attention` that do not depend on the batch, such as `is_causal`,
+            `sliding_window` and `score_mod`. Each becomes an attribute, and goes to every call.
     """
 
     _mesh_axis: MeshAxis | None = None  # A layer may have been pickled without one.
 
+    @suggests_keywords
+    @shows_options
     @standard_modes()
     def __init__(
         self,
@@ -98,15 +109,7 @@ class PagedAttention(nnx.Module):
         rope_interleaved: bool = False,
         rotary_dim: int | None = None,
         scale: float | None = None,
-        is_causal: bool = True,
-        sliding_window: int | None = None,
-        local_window_size: Window | int | None = None,
-        logits_soft_cap: float | None = None,
-        alibi_slopes: ArrayLike | Sequence[float] | None = None,
-        sqrt_alibi: bool = False,
         use_sinks: bool = False,
-        score_mod: Callable[[jax.Array, At], jax.Array] | None = None,
-        mask_mod: Callable[[At], jax.Array] | None = None,
         dropout_rate: float = 0.0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -114,6 +117,7 @@ class PagedAttention(nnx.Module):
         rngs: nnx.Rngs,
         mesh: Mesh | None = None,
         head_axis: str = "model",
+        **options: Unpack[LayerOptions],
     ) -> None:
         self.features = checks.integer("features", features, maximum=MAX_FEATURES)
         self.num_heads = size("num_heads", num_heads)
@@ -143,12 +147,8 @@ class PagedAttention(nnx.Module):
         )
         self.rope_interleaved = checks.flag("rope_interleaved", rope_interleaved)
         self.scale = None if scale is None else checks.positive_number("scale", scale)
-        self.is_causal = checks.flag("is_causal", is_causal)
-        self.local_window_size = check_window(sliding_window, local_window_size)
-        self.logits_soft_cap = check_soft_cap(logits_soft_cap)
-        self.alibi_slopes = _static_slopes(alibi_slopes, num_heads)
-        self.sqrt_alibi = checks.flag("sqrt_alibi", sqrt_alibi)
-        self.score_mod, self.mask_mod = _mod("score_mod", score_mod), _mod("mask_mod", mask_mod)
+        for name, value in check_layer_options(num_heads, options).items():
+            setattr(self, name, value)
         self.dropout_rate = check_dropout_rate(dropout_rate) or 0.0
         self.dtype = compute_dtype(dtype, param_dtype)
         check_rngs(rngs)
@@ -209,6 +209,7 @@ class PagedAttention(nnx.Module):
             **cache_mesh(self._mesh_axis, mesh, head_axis),
         )
 
+    @shows_options
     @keeps_adapters
     @standard_modes()
     def __call__(
@@ -219,7 +220,7 @@ class PagedAttention(nnx.Module):
         *,
         layer: ArrayLike | None = None,
         rope_tables: Tables = None,
-        **options: Any,
+        **options: Unpack[CallKeywords],
     ) -> tuple[Float[Array, "T features"], Any]:
         """Writes this step's K and V, then attends. Returns the output and the new cache.
 
@@ -231,7 +232,7 @@ class PagedAttention(nnx.Module):
         q, *kv = self._project(x)
         implementation = options.get("implementation", self.implementation)
         written = self._store(kv, cache, batch, layer, rope_tables, implementation)
-        y = self._read(q, written, batch, layer, rope_tables, options)
+        y = self._read(q, written, batch, layer, rope_tables, dict(options))
         return y, None if cache is None else written
 
     @keeps_adapters
@@ -250,6 +251,7 @@ class PagedAttention(nnx.Module):
         kv = self._project(x, range(1, 3))
         return self._store(kv, cache, batch, layer, rope_tables, self.implementation)
 
+    @shows_options
     @keeps_adapters
     @standard_modes()
     def attend(
@@ -260,14 +262,14 @@ class PagedAttention(nnx.Module):
         *,
         layer: ArrayLike | None = None,
         rope_tables: Tables = None,
-        **options: Any,
+        **options: Unpack[CallKeywords],
     ) -> Float[Array, "T features"]:
         """The second half: reads what `write` gave, here or in another layer; writes nothing."""
         x = self._checked(x, cache, batch, writes=False)
         if not isinstance(cache, KVCache) and not (isinstance(cache, tuple) and len(cache) == 2):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
         (q,) = self._project(x, range(1))
-        return self._read(q, cache, batch, layer, rope_tables, options)
+        return self._read(q, cache, batch, layer, rope_tables, dict(options))
 
     def _checked(self, x: jax.Array, cache: Any, batch: Batch, *, writes: bool) -> jax.Array:
         if writes and self.shares_kv:
@@ -313,20 +315,21 @@ class PagedAttention(nnx.Module):
         overrides: dict[str, Any],
     ) -> jax.Array:
         q = self._heads(q, self.q_norm, batch, tables)
-        options = {name: getattr(self, name) for name in _PASSED_ON}
-        options["sinks"] = None if self.sinks is None else self.sinks[...]
-        if "sliding_window" in overrides:
-            del options["local_window_size"]
+        # A layer may have been pickled before an option existed.
+        own = {name: getattr(self, name, option.default) for name, option in LAYER_FIELDS.items()}
+        own |= {"scale": self.scale, "implementation": self.implementation}
+        own["sinks"] = None if self.sinks is None else self.sinks[...]
         check_not_lse(overrides)
-        options |= self._dropout(overrides, cached=isinstance(keys, KVCache))
+        own |= self._dropout(overrides, cached=isinstance(keys, KVCache))
+        options = overridden(own, overrides)
         if isinstance(keys, KVCache):
-            out = shielded(paged_attention)(q, keys, batch, layer=layer, **options | overrides)
-            is_split = keys.storage.mesh_axis is not None
+            out = shielded(paged_attention)(q, keys, batch, layer=layer, **options)
+            is_sharded = keys.storage.mesh_axis is not None
         else:
             mesh = cache_mesh(self._mesh_axis, overrides.get("mesh"), overrides.get("head_axis"))
-            out = shielded(ragged_attention)(q, *keys, batch, **options | overrides | mesh)
-            is_split = mesh["mesh"] is not None
-        if is_split and self._mesh_axis is None:
+            out = shielded(ragged_attention)(q, *keys, batch, **options | mesh)
+            is_sharded = mesh["mesh"] is not None
+        if is_sharded and self._mesh_axis is None:
             out = gathered(out)
         return project_out(
             self.out, out.reshape(len(q), q.shape[1] * self.v_head_dim), self._mesh_axis
@@ -369,29 +372,9 @@ class PagedAttention(nnx.Module):
         )
 
 
-_PASSED_ON = (
-    *("scale", "is_causal", "local_window_size", "logits_soft_cap", "alibi_slopes", "sqrt_alibi"),
-    *("score_mod", "mask_mod", "implementation"),
-)
-
-
 def _in_heads(x: jax.Array, dim: int) -> jax.Array:
     """On a mesh, their number depends on the copies, and on whether this is in a `shard_map`."""
     return x.reshape(len(x), x.shape[1] // dim, dim)
-
-
-def _mod(name: str, mod: Any) -> Any:
-    if mod is not None and not callable(mod):
-        raise TypeError(f"{name} must be a function, got {mod!r}")
-    return mod
-
-
-def _static_slopes(slopes: Any, heads: int) -> tuple[float, ...] | None:
-    if not checks.is_concrete(slopes):
-        raise TypeError("alibi_slopes is traced, but a layer's are static: make them outside jit")
-    return (
-        None if slopes is None else tuple(checks.per_head("alibi_slopes", slopes, heads).tolist())
-    )
 
 
 def _frequencies(

@@ -1,7 +1,7 @@
 """The latent attention layer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,11 @@ from jax_paged_attn.backends.selection import Implementation, named_backend
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import LatentCache
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.keywords import shows_options, suggests_keywords
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn.arguments import (
     MAX_FEATURES,
+    CallKeywords,
     check_matrices,
     check_not_lse,
     check_rngs,
@@ -40,7 +42,7 @@ from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.nn.yarn import Rope
 from jax_paged_attn.ops.latent import mla_attention, write_latent
 from jax_paged_attn.ops.ragged import ragged_attention
-from jax_paged_attn.options import check_options
+from jax_paged_attn.options import Sizes, check_options
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis, cache_mesh
 from jax_paged_attn.sharding.transfers import gathered
 
@@ -83,6 +85,7 @@ class LatentAttention(SplitHeads):
         head_axis: An axis of `mesh`.
     """
 
+    @suggests_keywords
     @standard_modes()
     def __init__(
         self,
@@ -204,6 +207,7 @@ class LatentAttention(SplitHeads):
         sizes |= {"k_scale": None, "v_scale": None, "dtype": self.dtype}
         return cache, LatentCache.create(latent_dim=self.indexer.dim, rope_dim=0, **sizes)
 
+    @shows_options
     @keeps_adapters
     @standard_modes()
     def __call__(
@@ -213,7 +217,7 @@ class LatentAttention(SplitHeads):
         batch: Batch,
         *,
         layer: ArrayLike | None = None,
-        **options: Any,
+        **options: Unpack[CallKeywords],
     ) -> tuple[Float[Array, "T features"], Any]:
         """Writes this step's latents, then attends. Returns the output and the new cache.
 
@@ -227,8 +231,11 @@ class LatentAttention(SplitHeads):
             raise TypeError("indices is not for a layer, whose indexer chooses them; give it top_k")
         if cache is None:  # A padding row's NaN would reach the weights' gradients.
             x = jnp.where(batch.token_mask[:, None], x, 0)
-        own = {"scale": self.scale, "implementation": self.implementation}
-        options = own | options
+        given: dict[str, Any] = {
+            "scale": self.scale,
+            "implementation": self.implementation,
+            **options,
+        }
 
         q_input = x if self.q_down is None else self.q_down(x)
         q_input = q_input if self.q_norm is None else self.q_norm(q_input)
@@ -245,18 +252,18 @@ class LatentAttention(SplitHeads):
         )
         indices = None
         if self.indexer is not None and len(x):
-            shared = {name: options[name] for name in _FOR_THE_INDEXER if name in options}
+            shared = {name: given[name] for name in _FOR_THE_INDEXER if name in given}
             indices, keys = self.indexer(x, q_input, keys, batch, layer=layer, **shared)
 
         if latents is None:
-            heads = self._expanded((q_nope, q_rope), latent, k_rope, batch, indices, options)
+            heads = self._expanded((q_nope, q_rope), latent, k_rope, batch, indices, given)
         else:
             check_same_axis(self._mesh_axis, latents.storage)
-            implementation = options["implementation"]
+            implementation = given["implementation"]
             latents = write_latent(latents, latent, k_rope[:, 0], batch, layer, implementation)
             q_latent = self._absorbed("thd,hcd->thc", q_nope, "k_up")
             mean = shielded(mla_attention)(
-                q_latent, q_rope, latents, batch, indices=indices, layer=layer, **options
+                q_latent, q_rope, latents, batch, indices=indices, layer=layer, **given
             )
             if self._mesh_axis is None and latents.storage.mesh_axis:
                 mean = gathered(mean)
@@ -304,7 +311,8 @@ class LatentAttention(SplitHeads):
             rows = len(indices)
             chosen = jnp.zeros((rows, rows), bool).at[jnp.arange(rows)[:, None], indices]
             mask = chosen.set(True, mode="drop", wrap_negative_indices=False)
-            if (given := check_options(batch, 1, mask=options.get("mask"))["mask"]) is not None:
+            checked = check_options(Sizes(1, batch), {"mask": options.get("mask")})
+            if (given := checked.get("mask")) is not None:
                 mask = mask[:, : given.shape[1]] & given[:, :rows]
             options = options | {"mask": mask}
         mesh = cache_mesh(self._mesh_axis, options.get("mesh"), options.get("head_axis"))

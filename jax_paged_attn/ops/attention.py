@@ -1,63 +1,66 @@
 """Attention over a paged cache, and the merge of partial results."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, overload
+from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool, Float, Shaped
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Shaped
 
+from jax_paged_attn.backends import dispatch
 from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.backends.operands import check_prefix, check_reads
-from jax_paged_attn.backends.selection import Implementation, select
+from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache, Scales
+from jax_paged_attn.cache import KVCache
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.keywords import shows_options
 from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.ops.dispatch import infer
+from jax_paged_attn.ops.signatures import OutAndLSE, PagedKeywords
+from jax_paged_attn.options import CacheOptions
 from pallas_kernels import softmax
-from pallas_kernels.variant import At, Window
-
-PerHead = ArrayLike | Sequence[float] | None
 
 
 @overload
 def paged_attention(
-    q: jax.Array, cache: KVCache, batch: Batch, *, return_lse: Literal[False] = ..., **options: Any
+    q: jax.Array,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[PagedKeywords],
 ) -> jax.Array: ...
 @overload
 def paged_attention(
-    q: jax.Array, cache: KVCache, batch: Batch, *, return_lse: Literal[True], **options: Any
-) -> tuple[jax.Array, jax.Array]: ...
-@standard_modes()  # type: ignore[misc]
+    q: jax.Array,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[PagedKeywords],
+) -> OutAndLSE: ...
+@overload
+def paged_attention(
+    q: jax.Array,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    return_lse: bool,
+    **options: Unpack[PagedKeywords],
+) -> jax.Array | OutAndLSE: ...
+@shows_options
+@standard_modes()
 def paged_attention(
     q: Shaped[Array, "T Hq D"],
     cache: KVCache,
     batch: Batch,
     *,
     scale: float | None = None,
-    is_causal: bool = True,
-    sliding_window: int | None = None,
-    local_window_size: Window | int | None = None,
-    logits_soft_cap: float | None = None,
-    alibi_slopes: PerHead = None,
-    sqrt_alibi: bool = False,
-    sinks: PerHead = None,
-    mask: Bool[Array, "T keys"] | None = None,
-    bias: Float[Array, "T H keys"] | None = None,
-    score_mod: Callable[[jax.Array, At], jax.Array] | None = None,
-    mask_mod: Callable[[At], jax.Array] | None = None,
-    q_scale: Scales = None,
-    output_scale: Scales = None,
-    out_dtype: DTypeLike | None = None,
-    precision: lax.Precision | str | None = None,
     return_lse: bool = False,
     layer: ArrayLike | None = None,
     implementation: Implementation = None,
-) -> Shaped[Array, "T Hq Dv"] | tuple[Shaped[Array, "T Hq Dv"], Float[Array, "T Hq"]]:
+    **options: Unpack[CacheOptions],
+) -> Shaped[Array, "T Hq Dv"] | OutAndLSE:
     """Attends from each query to its own sequence's keys, which `write_kv` has already stored.
 
     A sequence's queries are its last `q_len` positions. Padding rows, and rows that see no key,
@@ -69,40 +72,53 @@ def paged_attention(
         cache: The pages.
         batch: The sequences, in any order and any mix of prefill and decode.
         scale: A factor on the scores; `head_dim ** -0.5` by default.
-        is_causal: Whether a query sees only the keys up to its own position.
-        sliding_window: `W` means `local_window_size=(W - 1, W - 1)`: `W` keys, when causal.
-        local_window_size: How many keys a query sees to its left and to its right. Pages behind
-            it are never read, and may be -1 in the table.
-        logits_soft_cap: Scores become `cap * tanh(score / cap)`.
-        alibi_slopes: `[Hq]`. Scores fall by a head's slope times the distance to the key.
-        sqrt_alibi: Whether that is the distance's square root.
-        sinks: `[Hq]`. A logit that joins each softmax's normaliser, and has no value.
-        mask: Which keys each row sees, by position. It must cover the longest sequence; under
-            `jit`, keys past its end are hidden.
-        bias: For each head or for one, added to the scores after the cap. Its width is as `mask`'s.
-        score_mod: `score_mod(scores, at)` changes the scores, last of all. It is elementwise, and
-            reads `at.seq`, `at.head`, `at.q_pos` and `at.kv_pos`. A new function compiles anew.
-        mask_mod: `mask_mod(at)` is true for the keys that are seen.
-        q_scale: A scalar or `[Hq]` that `q` is multiplied by. `q` may be 8-bit, as a cache may.
-        output_scale: A scalar or `[Hq]` that the output is divided by.
-        out_dtype: What the output is rounded and saturated to; it may be 8-bit. By default `q`'s
-            dtype; for an 8-bit `q`, the cache's, or bfloat16 if that is 8-bit too.
-        precision: Of float32 matmuls; `"highest"` by default.
         return_lse: Also return the natural log of each softmax's normaliser, in float32. It is
             -inf for padding, and for a row with no key and no sink.
         layer: Which layer of a stacked cache; may be traced.
         implementation: A backend or its name. None takes the fastest that supports the call.
+        **options: Windows, a soft cap, ALiBi, sinks, masks, mods and scales.
 
     Returns:
         The output, or `(output, lse)`.
     """
-    options = dict(locals())
-    del options["implementation"]
-    call = describe_call(**options)
+    call = describe_call(
+        q, cache, batch, scale=scale, return_lse=return_lse, layer=layer, **options
+    )
     check_reads(cache, batch, window=call.local_window_size)
-    return infer(select(implementation, call), call)
+    return dispatch.attend(implementation, call)
 
 
+@overload
+def shared_prefix_attention(
+    q: jax.Array,
+    cache: KVCache,
+    batch: Batch,
+    prefix_len: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[PagedKeywords],
+) -> jax.Array: ...
+@overload
+def shared_prefix_attention(
+    q: jax.Array,
+    cache: KVCache,
+    batch: Batch,
+    prefix_len: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[PagedKeywords],
+) -> OutAndLSE: ...
+@overload
+def shared_prefix_attention(
+    q: jax.Array,
+    cache: KVCache,
+    batch: Batch,
+    prefix_len: ArrayLike,
+    *,
+    return_lse: bool,
+    **options: Unpack[PagedKeywords],
+) -> jax.Array | OutAndLSE: ...
+@shows_options
 @standard_modes()
 def shared_prefix_attention(
     q: Shaped[Array, "T Hq D"],
@@ -110,20 +126,24 @@ def shared_prefix_attention(
     batch: Batch,
     prefix_len: ArrayLike,
     *,
+    scale: float | None = None,
+    return_lse: bool = False,
+    layer: ArrayLike | None = None,
     implementation: Implementation = None,
-    **options: Any,
-) -> Any:
+    **options: Unpack[CacheOptions],
+) -> Shaped[Array, "T Hq Dv"] | OutAndLSE:
     """`paged_attention` for sequences whose first `prefix_len` keys are in the same pages.
 
     Those are read once for a tile of rows, not once for each sequence. The result, the page table
     and the options are those of `paged_attention`. `prefix_len` may be traced, and need not end a
     page.
     """
-    call = describe_call(q, cache, batch, **options)
+    call = describe_call(
+        q, cache, batch, scale=scale, return_lse=return_lse, layer=layer, **options
+    )
     check_reads(cache, batch, window=call.local_window_size)
     length = check_prefix(batch, prefix_len, call.local_window_size)
-    call = dataclasses.replace(call, prefix_len=length)
-    return infer(select(implementation, call), call)
+    return dispatch.attend(implementation, call.replace(prefix_len=length))
 
 
 @standard_modes()

@@ -9,13 +9,14 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jax_paged_attn.backends.call import Call, describe_call
+from jax_paged_attn.backends.call import Call, describe_call, max_kv_len
 from jax_paged_attn.backends.operands import check_reads
 from jax_paged_attn.backends.shards import on_every_device
-from jax_paged_attn.backends.tiled import max_kv_len, pages_of, sequences_of, variant_of
+from jax_paged_attn.backends.tiled import pages_of, sequences_of, variant_of
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.keywords import suggests_keywords
 from jax_paged_attn.common.limits import MAX_TOP_K, check_fits
 from jax_paged_attn.common.modes import standard_modes
 from pallas_kernels.variant import Window
@@ -23,6 +24,7 @@ from pallas_kernels.xla.block import XLAConfig
 from pallas_kernels.xla.indexer import choose_keys
 
 
+@suggests_keywords
 @standard_modes()
 def lightning_index(
     q: Float[Array, "T H D"],

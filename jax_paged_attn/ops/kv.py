@@ -13,23 +13,20 @@ from jax import P, lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn.backends.interface import Backend
+from jax_paged_attn.backends import dispatch
 from jax_paged_attn.backends.operands import (
     check_heads_whole,
     check_operands,
     check_reads,
     check_writes,
 )
-from jax_paged_attn.backends.selection import BY_NAME, KERNELS_FOR, Implementation, named_backend
-from jax_paged_attn.backends.target import Target, target_of
+from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, PageStorage
 from jax_paged_attn.cache.shards import map_heads, map_shards
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.ops.watch import report_write
 from jax_paged_attn.sharding.transfers import gathered
-from jax_paged_attn.sharding.varying import as_on_one_device
 from pallas_kernels.pages import Pair
 
 _watcher: contextvars.ContextVar[Any] = contextvars.ContextVar("watcher", default=None)
@@ -79,30 +76,13 @@ def write_heads(
     checks.float_array("k", k, **rows, head_dim=cache.head_dim)
     checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
     check_heads_whole("k", k, cache)
-    target = target_of(cache, k, v)
-    backend = named_backend(implementation) or KERNELS_FOR.get(target.platform, BY_NAME["xla"])
     check_writes(cache, batch)
     if watcher := _watcher.get():
         if cache.storage.mesh_axis is not None:
             # Or else XLA may compute them once for each use, and round them in two ways.
             k, v = lax.optimization_barrier((gathered(k), gathered(v)))
         _report(watcher, cache.storage, k, v, layer)
-    with report_write(backend, cache):
-        return KVCache(
-            backend._settled(_write(backend, target, cache.storage, k, v, batch.slots, layer))
-        )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _write(
-    backend: Backend, target: Target, storage: PageStorage, k: Any, v: Any, slots: Any, layer: Any
-) -> PageStorage:
-    def write(shard: PageStorage, kv: Pair, slots: Any, layer: Any) -> Pair:
-        rows, slots = shard.quantize(*kv, layer), shard.pool_slots(slots, layer)
-        kernel = functools.partial(backend._write, form=shard.format, target=target)
-        return as_on_one_device(kernel, shard.pools, rows, slots)
-
-    return storage.with_pools(map_shards(write, storage, (k, v), slots, layer, in_dim=1, out_dim=2))
+    return dispatch.write(implementation, cache, (k, v), batch.slots, layer)
 
 
 def _report(

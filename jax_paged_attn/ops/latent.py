@@ -1,21 +1,24 @@
 """Latent attention (MLA): one KV head whose value is the first part of its key."""
 
-import dataclasses
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from jax_paged_attn.backends import dispatch
 from jax_paged_attn.backends.call import Call, describe_call
 from jax_paged_attn.backends.operands import check_reads
-from jax_paged_attn.backends.selection import Implementation, select
+from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.keywords import shows_options, suggests_keywords
 from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.ops.dispatch import infer
 from jax_paged_attn.ops.kv import read_kv, write_kv
+from jax_paged_attn.ops.signatures import MLAKeywords, OutAndLSE
+from jax_paged_attn.options import CacheOptions
 
 
 def write_latent(
@@ -46,6 +49,38 @@ def read_latent(
     return latent[:, 0], k_rope[:, 0]
 
 
+@overload
+def mla_attention(
+    q_latent: jax.Array,
+    q_rope: jax.Array,
+    cache: LatentCache,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[MLAKeywords],
+) -> jax.Array: ...
+@overload
+def mla_attention(
+    q_latent: jax.Array,
+    q_rope: jax.Array,
+    cache: LatentCache,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[MLAKeywords],
+) -> OutAndLSE: ...
+@overload
+def mla_attention(
+    q_latent: jax.Array,
+    q_rope: jax.Array,
+    cache: LatentCache,
+    batch: Batch,
+    *,
+    return_lse: bool,
+    **options: Unpack[MLAKeywords],
+) -> jax.Array | OutAndLSE: ...
+@suggests_keywords  # Or else `softmax_scale=` would only be told that `scale` is missing.
+@shows_options
 @standard_modes()
 def mla_attention(
     q_latent: Float[Array, "T H C"],
@@ -54,10 +89,12 @@ def mla_attention(
     batch: Batch,
     *,
     scale: float,
-    indices: Int[Array, "T top_k"] | None = None,
+    indices: ArrayLike | None = None,
+    return_lse: bool = False,
+    layer: ArrayLike | None = None,
     implementation: Implementation = None,
-    **options: Any,
-) -> Any:
+    **options: Unpack[CacheOptions],
+) -> Float[Array, "T H C"] | OutAndLSE:
     """Attends from each query to its sequence's latents, which `write_latent` has already stored.
 
     A score is `scale * (dot(q_latent, latent) + dot(q_rope, k_rope))`, and the output
@@ -70,19 +107,22 @@ def mla_attention(
         batch: The sequences, in any order and any mix of prefill and decode.
         scale: Required, since it follows the head before absorption: `192 ** -0.5` and not
             `576 ** -0.5` in DeepSeek-V3, times YaRN's correction.
-        indices: The only key positions that each row sees, in any order, as from
+        indices: `[T, top_k]`: the only key positions that each row sees, in any order, as from
             `lightning_index`. A repeat counts once. Entries that are negative, past the sequence
             or hidden by another option are ignored. The cost follows `top_k`, not the context.
             It runs on `xla`.
+        return_lse: As in `paged_attention`.
+        layer: Which layer of a stacked cache; may be traced.
         implementation: A backend or its name. None takes the fastest that supports the call.
-        **options: Those of `paged_attention`, such as `return_lse`, `layer` and `is_causal`.
+        **options: Those of `paged_attention`.
 
     Returns:
         The output, or `(output, lse)`.
     """
-    call = _describe(q_latent, q_rope, cache, batch, scale, indices, options)
+    keywords = {"return_lse": return_lse, "layer": layer, **options}
+    call = _describe(q_latent, q_rope, cache, batch, scale, indices, keywords)
     check_reads(call.cache, batch, window=call.local_window_size)
-    return infer(select(implementation, call), call)
+    return dispatch.attend(implementation, call)
 
 
 def _describe(
@@ -111,4 +151,4 @@ def _describe(
             )
     q = jnp.concatenate([q_latent, q_rope], axis=-1)
     call = describe_call(q, KVCache(cache.storage), batch, scale=scale, **options)
-    return dataclasses.replace(call, indices=indices)
+    return call.replace(indices=indices)

@@ -3,45 +3,63 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jax_paged_attn.backends.call import Call, describe_call
-from jax_paged_attn.backends.interface import Backend
+from jax_paged_attn.backends import dispatch
+from jax_paged_attn.backends.call import Call, describe_call, max_kv_len
 from jax_paged_attn.backends.operands import check_reads
 from jax_paged_attn.backends.reference import dense_attention
-from jax_paged_attn.backends.selection import Implementation, select
+from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.backends.shards import on_each_shard
-from jax_paged_attn.backends.tiled import (
-    TiledBackend,
-    max_kv_len,
-    pages_of,
-    sequences_of,
-    variant_of,
-)
-from jax_paged_attn.backends.xla import XLA
+from jax_paged_attn.backends.unpaged import in_pages, paged_shapes, without_pages
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache, PageStorage
+from jax_paged_attn.cache import KVCache
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.keywords import shows_options
 from jax_paged_attn.common.limits import check_fits
 from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.ops.dispatch import on_devices, run
-from jax_paged_attn.ops.watch import report_call
-from jax_paged_attn.options import check_dropout_rate
+from jax_paged_attn.ops.signatures import OutAndLSE, RaggedKeywords
+from jax_paged_attn.options import CACHE_ONLY, CacheOptions, Options, check_dropout_rate
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis, divides
-from pallas_kernels.pages import LANES, PageFormat, pad_to_multiple
-from pallas_kernels.softmax import Attended
-from pallas_kernels.tiles import segment_of
-from pallas_kernels.xla.backward import backward
-
-_ONLY_WITH_A_CACHE = "q_scale", "output_scale", "out_dtype", "layer"
 
 
+@overload
+def ragged_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[RaggedKeywords],
+) -> jax.Array: ...
+@overload
+def ragged_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[RaggedKeywords],
+) -> OutAndLSE: ...
+@overload
+def ragged_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    batch: Batch,
+    *,
+    return_lse: bool,
+    **options: Unpack[RaggedKeywords],
+) -> jax.Array | OutAndLSE: ...
+@shows_options
 @standard_modes()
 def ragged_attention(
     q: Float[Array, "T Hq D"],
@@ -49,13 +67,15 @@ def ragged_attention(
     v: Float[Array, "S Hkv Dv"],
     batch: Batch,
     *,
+    scale: float | None = None,
+    return_lse: bool = False,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     implementation: Implementation = None,
     mesh: Mesh | None = None,
     head_axis: str = "model",
-    **options: Any,
-) -> Any:
+    **options: Unpack[Options],
+) -> Float[Array, "T Hq Dv"] | OutAndLSE:
     """Attention within each of the packed sequences, for encoders and for training.
 
     Memory is linear in length, in both passes. There are gradients for `q`, `k`, `v`, `sinks`,
@@ -66,18 +86,21 @@ def ragged_attention(
         k: Packed by `batch.kv_lens`, which default to the same. Further rows are padding.
         v: Likewise.
         batch: Usually from `Batch.unpaged` or `Batch.from_padded`. A page table is ignored.
+        scale: A factor on the scores; `head_dim ** -0.5` by default.
+        return_lse: As in `paged_attention`.
         dropout_rate: The share of attention weights that are zeroed; the rest are scaled up.
         dropout_rng: A PRNG key, needed if `dropout_rate` is above 0.
-        implementation: Of the forward pass. The backward pass is tiled XLA.
-        mesh: Splits the heads over `head_axis`, as a cache's does. It is not needed where the
-            heads of `q` are split over an Explicit axis.
+        implementation: A backend or its name. The kernels' backward pass is tiled XLA.
+        mesh: Shards the heads over `head_axis`, as a cache's does. It is not needed where the
+            heads of `q` are sharded over an Explicit axis.
         head_axis: An axis of `mesh`.
-        **options: Those of `paged_attention`, but for its scales, `out_dtype` and `layer`.
+        **options: Those of `paged_attention`, but for `q_scale`, `output_scale` and `out_dtype`.
 
     Returns:
         The output in `q`'s dtype, or `(output, lse)`.
     """
-    call = _describe(q, k, v, batch, options, MeshAxis.of(mesh, head_axis))
+    keywords = {"scale": scale, "return_lse": return_lse, **options}
+    call = _describe(q, k, v, batch, keywords, MeshAxis.of(mesh, head_axis))
     mesh_axis = call.cache.storage.mesh_axis
     if dropout_rng is not None:
         _check_key(dropout_rng)
@@ -85,33 +108,43 @@ def ragged_attention(
         if dropout_rng is None:
             raise ValueError(f"dropout_rate is {rate}, so dropout_rng is needed")
         seeds = _dropout_seeds(dropout_rng, q.shape[1], mesh_axis)
-        call = dataclasses.replace(call, dropout_rate=rate, dropout_seeds=seeds)
-    backend = select(implementation, call)
-    with report_call(backend, call):
-        return backend._settled(_attend(backend, mesh_axis, _unpaged(call, batch), k, v))
+        call = call.replace(dropout_rate=rate, dropout_seeds=seeds)
+    return dispatch.attend_packed(implementation, call, batch, k, v)
 
 
+@shows_options
 @standard_modes()
 def attention_weights(
-    q: Float[Array, "T Hq D"], keys: KVCache | Float[Array, "S Hkv D"], batch: Batch, **options: Any
+    q: Float[Array, "T Hq D"],
+    keys: KVCache | Float[Array, "S Hkv D"],
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    layer: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+    head_axis: str = "model",
+    **options: Unpack[CacheOptions],
 ) -> Float[Array, "T Hq keys"]:
     """The softmax weights by key position, in float32, from the reference. For inspection.
 
     `keys` is a cache, with the options of `paged_attention`; or packed K, with those of
     `ragged_attention` but for dropout. The last axis is as long as any sequence could be.
     """
+    mesh_axis = MeshAxis.of(mesh, head_axis)
     if isinstance(keys, KVCache):
-        call = describe_call(q, keys, batch, **options)
+        if mesh is not None or head_axis != "model":
+            raise TypeError("mesh and head_axis are only for packed keys; a cache has its own")
+        call = describe_call(q, keys, batch, scale=scale, layer=layer, **options)
         check_reads(keys, batch, window=call.local_window_size)
         _check_weights_fit(call)
         return _weights(keys.storage.mesh_axis, call)
-    mesh_axis = MeshAxis.of(options.pop("mesh", None), options.pop("head_axis", "model"))
+    if layer is not None:
+        raise TypeError("layer is only for attention over a cache")
     checks.float_array("keys", keys, keys=None, num_kv_heads=None, head_dim=None)
-    call = _describe(q, keys, keys, batch, options, mesh_axis)
+    call = _describe(q, keys, keys, batch, {"scale": scale, **options}, mesh_axis)
     _check_weights_fit(call)
-    return _weights(call.cache.storage.mesh_axis, _unpaged(call, batch), keys, keys)[
-        ..., : len(keys)
-    ]
+    weights = _weights(call.cache.storage.mesh_axis, without_pages(call, batch), keys, keys)
+    return weights[..., : len(keys)]
 
 
 def _check_weights_fit(call: Call) -> None:
@@ -122,7 +155,7 @@ def _check_weights_fit(call: Call) -> None:
 @functools.partial(jax.jit, static_argnums=0)
 def _weights(mesh_axis: MeshAxis | None, call: Call, *kv: jax.Array) -> jax.Array:
     def weights(call: Call, *kv: jax.Array) -> jax.Array:
-        return dense_attention(_in_pages(call, *kv) if kv else call)[2]
+        return dense_attention(in_pages(call, *kv) if kv else call)[2]
 
     return on_each_shard(weights, mesh_axis, call, *kv)
 
@@ -163,125 +196,9 @@ def _describe(
         raise ValueError(f"k {k.shape} or v {v.shape} has no heads, or empty ones")
     if checks.is_concrete(batch) and (keys := np.asarray(batch.kv_lens, int).sum()) > len(k):
         raise ValueError(f"k has {len(k)} rows, but the batch's kv_lens add up to {keys}")
-    for name in options.keys() & _ONLY_WITH_A_CACHE:
-        raise TypeError(f"{name} is only for attention over a cache")
-    cache, paged = _paged_shapes(k, v, batch, mesh_axis or _explicit_axis_of(q, k.shape[1]))
+    if cache_only := sorted(options.keys() & {*CACHE_ONLY, "layer"}):
+        raise TypeError(f"{cache_only[0]} is only for attention over a cache")
+    cache, paged = paged_shapes(k, v, batch, mesh_axis or _explicit_axis_of(q, k.shape[1]))
     lengths: Any = {"cu_q_lens": batch.cu_q_lens, "kv_lens": batch.kv_lens}
     call = describe_call(q, cache, dataclasses.replace(paged, **lengths), **options)
-    return dataclasses.replace(call, consecutive_pages=True)
-
-
-def _paged_shapes(
-    k: Any, v: Any, batch: Batch, mesh_axis: MeshAxis | None
-) -> tuple[KVCache, Batch]:
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (k, v, batch))
-    cache, paged = jax.eval_shape(_paged, *shapes)
-    if mesh_axis is None:
-        return cache, paged
-    heads = k.shape[1] * mesh_axis.size // mesh_axis.in_view
-    form = dataclasses.replace(cache.storage.format, kv_heads=heads)
-    storage = PageStorage.without_pools(form, None, mesh_axis).with_pools(cache.storage.pools)
-    return KVCache(storage), paged
-
-
-def _unpaged(call: Call, batch: Batch) -> Call:
-    return dataclasses.replace(call, cache=None, batch=batch)  # type: ignore[arg-type]
-
-
-def _in_pages(call: Call, k: jax.Array, v: jax.Array) -> Call:
-    cache, batch = _paged(k, v, call.batch)
-    return dataclasses.replace(call, cache=cache, batch=batch)
-
-
-def _paged(k: jax.Array, v: jax.Array, batch: Batch) -> tuple[KVCache, Batch]:
-    """Copies each sequence to pages of its own, one after another."""
-    keys, seqs = len(k), batch.max_seqs
-    page_size = 128 if 128 * seqs <= keys else 16  # So that the last pages do not double the size.
-    ends = jnp.minimum(jnp.cumsum(jnp.minimum(batch.kv_lens, keys), dtype=jnp.uint32), keys)
-    kv_lens = jnp.diff(ends.astype(jnp.int32), prepend=0)
-    pages = -(-kv_lens // page_size)
-    first_page = jnp.cumsum(pages, dtype=jnp.int32) - pages
-
-    page = jnp.arange(keys // page_size + seqs, dtype=jnp.int32)
-    seq = segment_of(first_page + pages, page)[:, None]
-    position = (page[:, None] - first_page[seq]) * page_size + jnp.arange(page_size)
-    source = jnp.where(
-        position < kv_lens[seq], (ends - kv_lens)[seq].astype(jnp.int32) + position, keys
-    )
-
-    dtype = jnp.result_type(k, v)
-    form = PageFormat(page_size, k.shape[1], k.shape[2], v.shape[2], dtype)
-
-    def pool(x: jax.Array) -> jax.Array:
-        rows = pad_to_multiple(x.astype(dtype).reshape(keys, x.shape[1] * x.shape[2]), LANES, 1)
-        rows = rows if keys else jnp.zeros((1, rows.shape[1]), dtype)
-        return rows.at[source].get(mode="fill", fill_value=0)
-
-    table = first_page[:, None] + jnp.arange(max(-(-keys // page_size), 1), dtype=jnp.int32)
-    paged = dataclasses.replace(
-        batch, kv_lens=kv_lens, page_table=table, page_size=page_size, slots=None, mode="extend"
-    )
-    return KVCache(PageStorage(pool(k), pool(v), form)), paged
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _attend(
-    backend: Backend, mesh_axis: MeshAxis | None, call: Call, k: jax.Array, v: jax.Array
-) -> Any:
-    return on_devices(_attend_shard, backend, mesh_axis, call, k, v)
-
-
-def _attend_shard(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
-    attend = _with_gradients if isinstance(backend, TiledBackend) and len(call.q) else run
-    out, lse = attend(backend, _in_pages(call, k, v))
-    return out if lse is None else (out, lse)
-
-
-_with_gradients = jax.custom_vjp(run, nondiff_argnums=(0,))
-
-
-@standard_modes()
-def _forward(backend: Backend, call: Call) -> tuple[Attended, Any]:
-    result = run(backend, dataclasses.replace(call, return_lse=True))
-    return result if call.return_lse else result._replace(lse=None), (call, result)
-
-
-@standard_modes()
-def _backward(backend: Backend, saved: Any, cotangents: Attended) -> tuple[Call]:
-    call, result = saved
-    d_lse = jnp.zeros_like(result.lse) if cotangents.lse is None else cotangents.lse
-    tiling = backend if isinstance(backend, XLA) else XLA()
-    grads = backward(
-        call.q,
-        result,
-        (cotangents.out, d_lse),
-        pages_of(call),
-        sequences_of(call),
-        variant_of(call),
-        tiling._config(call, decode=False),
-    )
-
-    def like(x: Any, grad: Any) -> Any:
-        return None if x is None else grad.astype(x.dtype)
-
-    def as_pool(pool: jax.Array, grad: jax.Array) -> jax.Array:
-        return like(pool, pad_to_multiple(grad.reshape(*pool.shape[:2], -1), LANES, 2))
-
-    none: Any = jax.tree.map(lambda _: None, call)
-    mod: Any = call.score_mod
-    tables = mod.args[:1] if mod else ()
-    k, v = as_pool(call.cache.storage.k, grads.k), as_pool(call.cache.storage.v, grads.v)
-    changed = dataclasses.replace(
-        none,
-        q=like(call.q, grads.q),
-        cache=KVCache(none.cache.storage.with_pools((k, v))),
-        bias=like(call.bias, grads.bias),
-        alibi_slopes=like(call.alibi_slopes, grads.slopes),
-        sinks=like(call.sinks, grads.sinks),
-        score_mod=mod
-        and Partial(mod.func, *jax.tree.map(like, tables, grads.tables), *none.score_mod.args[1:]),
-    )
-    return (changed,)
-
-
-_with_gradients.defvjp(_forward, _backward)
+    return call.replace(consecutive_pages=True)

@@ -84,6 +84,7 @@ def test_an_accelerator_warns_once_when_it_falls_back(chip, shapes, reason, monk
     with abstract(**chip), warnings.catch_warnings(record=True, action="always") as caught:
         assert not any("paged_prefill" in traced(*args) for _ in range(2))
     assert len(caught) == 1 and reason in str(caught[0].message)
+    assert caught[0].filename == __file__
 
 
 def test_a_gpu_before_ampere_is_told_why():

@@ -15,8 +15,8 @@ from jax_paged_attn.backends.selection import BY_NAME
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LosesAWrite(jpa.backends.XLA):
-    def _write(self, pools, rows, slots, form, target):
-        return super()._write(pools, rows, slots.at[1].set(-1), form, target)
+    def write(self, call):
+        return super().write(dataclasses.replace(call, slots=call.slots.at[1].set(-1)))
 
 
 @pytest.mark.slow

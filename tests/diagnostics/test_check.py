@@ -10,13 +10,12 @@ import pytest
 
 import jax_paged_attn as jpa
 from jax_paged_attn.backends import call as call_module
-from jax_paged_attn.backends.call import OPTIONS
+from jax_paged_attn.backends import tiled
+from jax_paged_attn.backends.call import OPTIONS, max_kv_len
 from jax_paged_attn.backends.target import Target
-from jax_paged_attn.backends.tiled import max_kv_len
 from jax_paged_attn.comparison.compare import worst_error
 from jax_paged_attn.diagnostics import check
 from jax_paged_attn.diagnostics.cases import CASES, COMBINED_CASES
-from jax_paged_attn.ops import ragged
 from pallas_kernels import compat, splits
 from pallas_kernels.formats import EIGHT_BIT
 from tests.conftest import make_backend
@@ -103,7 +102,10 @@ def test_every_tpu_kernel_is_reached(monkeypatch):
         pools, dtype = (call.cache.storage.k, call.cache.storage.v), call.cache.dtype.name
         arguments = pools, pools, call.batch.slots
         backend, form = jpa.backends.MosaicTPU(), call.cache.storage.format
-        jax.eval_shape(lambda *x, b=backend, form=form: b._write(*x, form, V5E), *arguments)
+        jax.eval_shape(
+            lambda *x, b=backend, form=form: b.write(jpa.backends.WriteCall(*x, V5E, form)),
+            *arguments,
+        )
     assert written == {*dtypes}
 
 
@@ -195,7 +197,7 @@ def without(name, value=None):
 
 def cache_with(**changes):
     def change(call):
-        fields = {name: f(getattr(call.cache, name)) for name, f in changes.items()}
+        fields = {name: f(getattr(call.cache.storage, name)) for name, f in changes.items()}
         return {"cache": jpa.KVCache(dataclasses.replace(call.cache.storage, **fields))}
 
     return change
@@ -218,7 +220,7 @@ FAULTS = {
     "output_scale": ("float8_e4m3fn", lambda call: {"output_scale": call.output_scale * 1.03}),
     "k_scale": ("int8", cache_with(k_scale=jnp.flip)),
     "v_scale": ("int8", cache_with(v_scale=jnp.flip)),
-    "float8's last bit": ("float8_e5m2", cache_with(_v=lambda bits: bits & 0xFE)),
+    "float8's last bit": ("float8_e5m2", cache_with(v=lambda bits: bits & 0xFE)),
     "layer": ("float8_e5m2", without("layer", 0)),
     "latent": ("latents", lambda call: {"q": call.q.at[..., -1].set(0)}),
     "indices": ("latents chosen", lambda call: {"indices": call.indices[:, 1:]}),
@@ -267,8 +269,8 @@ class PrefixUnread(jpa.backends.Reference):
 
 
 class LostWrite(jpa.backends.Reference):
-    def _write(self, pools, rows, slots, form, target):
-        return super()._write(pools, rows, slots.at[5].set(-1), form, target)
+    def write(self, call):
+        return super().write(dataclasses.replace(call, slots=call.slots.at[5].set(-1)))
 
 
 @pytest.mark.slow
@@ -289,11 +291,11 @@ def test_a_fault_in_a_kernel_is_found(backend, name):
 
 @pytest.mark.slow
 def test_a_fault_in_the_backward_pass_is_found(monkeypatch):
-    def backward(*operands, right=ragged.backward):
+    def backward(*operands, right=tiled.backward):
         grads = right(*operands)
         return grads._replace(k=grads.k * 1.05)
 
-    monkeypatch.setattr(ragged, "backward", backward)
+    monkeypatch.setattr(tiled, "backward", backward)
     # With these blocks no other test has traced it, or will find the wrong trace.
     assert not check.run(case_named("ragged gradients"), jpa.backends.XLA(block_q=47)).passed
 

@@ -73,9 +73,9 @@ def test_a_calls_backend_also_writes(make):
     writers = []
 
     class Watched(jpa.backends.Reference):
-        def _write(self, *args, **options):
+        def write(self, *args, **options):
             writers.append(self)
-            return super()._write(*args, **options)
+            return super().write(*args, **options)
 
     def call():
         layer = make()

@@ -39,6 +39,8 @@ RIGHT = {
     "Engine.update_weights.state": {"dict"},
 }
 HOOKS = {"linen.PagedAttention.setup"}  # For Flax to call.
+# For dispatch to call, with a result of any type.
+HOOKS |= {name for name in public_names() if name.endswith(".synchronize")}
 # Keywords of other libraries, which someone may well bring.
 FOREIGN = "causal", "softmax_scale", "block_table", "max_new_tokens", "torch_dtype", "do_sample"
 

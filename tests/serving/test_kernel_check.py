@@ -12,7 +12,7 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 from jax_paged_attn.backends import call as call_module
-from jax_paged_attn.ops import dispatch
+from jax_paged_attn.backends import dispatch
 from jax_paged_attn.serving import core
 from jax_paged_attn.serving.checks import kernel_check
 from tests.conftest import emulated

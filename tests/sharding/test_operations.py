@@ -11,7 +11,7 @@ import pytest
 from jax import P
 
 import jax_paged_attn as jpa
-from jax_paged_attn.ops.dispatch import infer
+from jax_paged_attn.backends.dispatch import infer
 from tests.conftest import make_backend
 from tests.sharding.worker import AUTO, EXPLICIT, make_mesh, on_eight_devices
 from tests.support import options, oracle

@@ -177,6 +177,14 @@ def operations():
     }
     described = describe_call(X, kv, batch())
     rows["backends.Call.gather"] = call(described.gather, seq=0)
+    rows["backends.Call.raw_pages"] = call(described.raw_pages)
+    rows["backends.Call.replace"] = call(described.replace)
+    rows["backends.Capabilities"] = call(jpa.backends.Capabilities)
+    pools = kv.storage.pools
+    step = tuple(pool[0, :2] for pool in pools), jnp.arange(2)
+    write = jpa.backends.WriteCall(pools, *step, described.target, kv.storage.format)
+    out_and_lse = jnp.asarray(X), jnp.asarray(X[..., 0])
+    backward = {"call": described, "result": out_and_lse, "cotangents": out_and_lse}
 
     class Own(jpa.backends.Backend):
         extend = jpa.backends.Reference.extend
@@ -188,6 +196,12 @@ def operations():
             row = rows[f"backends.{name}.{method}"] = call(getattr(kind(), method), call=described)
             if name in ("XLA", "MosaicTPU", "MosaicGPU"):  # No kernel takes heads this small.
                 row.context = functools.partial(mock.patch.object, kind, "_attend")
+        row = rows[f"backends.{name}.launch_key"] = call(kind().launch_key, call=described)
+        if name in ("MosaicTPU", "MosaicGPU"):
+            row.context = functools.partial(mock.patch.object, kind, "_config")
+        rows[f"backends.{name}.backward"] = call(kind().backward, **backward)
+        for method in "write", "why_scatter":
+            rows[f"backends.{name}.{method}"] = call(getattr(kind(), method), call=write)
     return rows
 
 
@@ -331,6 +345,7 @@ def serving():
 # The package makes these and a user reads them, so their constructors check no field.
 RECORDS = {
     *("Batch", "KVCache", "LatentCache", "backends.Call"),
+    *("At", "backends.RawPages", "backends.WriteCall"),
     *("RequestOutput", "EngineStats", "Rollout"),
     *(f"diagnostics.{name}" for name in ("CompileReport", "KernelReport", "Finding", "Skipped")),
     *("diagnostics.StepRecord", "diagnostics.RequestRecord"),

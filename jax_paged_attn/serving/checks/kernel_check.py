@@ -1,6 +1,5 @@
 """Warm-up's check: the attention calls that the steps make, replayed against the reference."""
 
-import dataclasses
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -9,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.call import Call, arrays_with_axis, max_kv_len
 from jax_paged_attn.backends.interface import Backend
-from jax_paged_attn.backends.tiled import TiledBackend, max_kv_len
+from jax_paged_attn.backends.watch import Seen
 from jax_paged_attn.comparison.compare import compare
 from jax_paged_attn.comparison.data import ENGINE_JUNK, Lengths
-from jax_paged_attn.ops.watch import Seen
 from jax_paged_attn.serving.execution.hosts import Hosts
 from pallas_kernels.variant import At
 
@@ -55,7 +53,7 @@ def _first_mismatch(seen: Seen) -> str | None:
             warnings.warn(f"a call is not checked, since {reason}: {_describe(call)}", stacklevel=4)
             continue
         except NameError as unbound:  # A user's backend may have collectives.
-            if backend._is_ours or "unbound axis name" not in str(unbound):
+            if backend.capabilities.no_collectives or "unbound axis name" not in str(unbound):
                 raise
             warnings.warn(f"{backend} is not checked, since it needs its shard_map", stacklevel=4)
             continue
@@ -73,17 +71,9 @@ def distinct_calls(seen: Seen) -> list[tuple[Backend, Backend, Call]]:
     with_rows = (x for x in seen.calls if len(x.call.q))
     for backend, call in sorted(with_rows, key=lambda x: len(x.call.q)):
         for writer in seen.writers.get(call.cache.storage.format, [backend]):
-            key = backend, writer, _kernels_of(backend, call), _options_of(call)
+            key = backend, writer, backend.launch_key(call), _options_of(call)
             largest[key] = backend, writer, call
     return list(largest.values())
-
-
-def _kernels_of(backend: Backend, call: Call) -> Hashable:
-    """Our backends say what they launch. Any other may do something else for each shape."""
-    if not (backend._is_ours and isinstance(backend, TiledBackend) and hasattr(backend, "_config")):
-        return len(call.q), call.batch.max_seqs
-    launches = backend._launches(call)
-    return tuple((decode, backend._config(x, decode=decode)) for x, decode in launches)
 
 
 def _options_of(call: Call) -> Hashable:
@@ -92,7 +82,7 @@ def _options_of(call: Call) -> Hashable:
     at = At(index, index, index, index)
     mods = (call.score_mod, (jax.ShapeDtypeStruct((), jnp.float32), at)), (call.mask_mod, (at,))
     programs = tuple(str(jax.make_jaxpr(_apply)(mod, *args)) for mod, args in mods if mod)
-    structure = jax.tree.structure(dataclasses.replace(call, score_mod=None, mask_mod=None))
+    structure = jax.tree.structure(call.replace(score_mod=None, mask_mod=None))
     bias = None if call.bias is None else (call.bias.shape[1], call.bias.dtype)
     return structure, programs, call.q.shape[1:], call.q.dtype, bias
 
@@ -105,12 +95,14 @@ def _narrowed(call: Call) -> Call:
     if call.local_window_size is None:
         return call
     left, right = (side and min(side, _WIDEST_WINDOW) for side in call.local_window_size)
-    return dataclasses.replace(call, local_window_size=(left, right))
+    return call.replace(local_window_size=(left, right))
 
 
 def batches_for(call: Call) -> list[Lengths]:
     """A few awkward sequences, in as few batches as the call's sizes allow."""
-    by_key = [x.shape[-1] for x in (call.mask, call.bias) if x is not None]
+    by_key = [
+        getattr(call, name).shape[dim] for name, dim in arrays_with_axis(call, "keys").items()
+    ]
     longest, rows = min(max_kv_len(call), _MOST_KEYS, *by_key), min(len(call.q), _MOST_ROWS)
     page = call.cache.page_size
     prefix = 0 if call.prefix_len is None else page

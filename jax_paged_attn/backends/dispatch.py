@@ -1,0 +1,151 @@
+"""From a checked call to its result: choose a backend, run it on each device, tidy what it gives.
+
+Every operation ends in one of `attend`, `attend_packed` and `write`. What they know of a backend
+is what `Backend` declares.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_paged_attn.backends.call import Call, WriteCall
+from jax_paged_attn.backends.gradients import Result, with_backward
+from jax_paged_attn.backends.interface import Backend, has_own_backward
+from jax_paged_attn.backends.selection import Implementation, select, select_writer
+from jax_paged_attn.backends.shards import head_ids_in_mods, on_each_shard
+from jax_paged_attn.backends.target import Target, target_of
+from jax_paged_attn.backends.unpaged import in_pages, without_pages
+from jax_paged_attn.backends.watch import report_call, report_write
+from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache, PageStorage
+from jax_paged_attn.cache.shards import map_shards
+from jax_paged_attn.common import compat
+from jax_paged_attn.sharding.axis import MeshAxis
+from jax_paged_attn.sharding.varying import as_on_one_device, varying_axes
+from pallas_kernels.formats import saturate
+from pallas_kernels.pages import Pair
+from pallas_kernels.softmax import Attended
+
+
+def attend(implementation: Implementation, call: Call) -> Any:
+    """Attention over a cache: the output, or `(output, lse)`."""
+    return infer(select(implementation, call), call)
+
+
+def infer(backend: Backend, call: Call) -> Any:
+    """`attend`, on a backend that has accepted the call."""
+    with report_call(backend, call):
+        return backend.synchronize(_infer_everywhere(backend, call))
+
+
+def attend_packed(
+    implementation: Implementation, call: Call, batch: Batch, k: jax.Array, v: jax.Array
+) -> Any:
+    """Attention over packed K and V, with gradients. `call` has only the shapes of their pages."""
+    backend, mesh_axis = select(implementation, call), call.cache.storage.mesh_axis
+    with report_call(backend, call):
+        unpaged = without_pages(call, batch)
+        return backend.synchronize(_attend_packed_everywhere(backend, mesh_axis, unpaged, k, v))
+
+
+def write(
+    implementation: Implementation, cache: KVCache, kv: Pair, slots: Any, layer: Any
+) -> KVCache:
+    """The cache with each row of K and V in its slot."""
+    target = target_of(cache, *kv)
+    backend = select_writer(implementation, target)
+    with report_write(backend, cache):
+        storage = _write_everywhere(backend, target, cache.storage, kv, slots, layer)
+        return KVCache(backend.synchronize(storage))
+
+
+# Under an outer jit, these three also let a model's layers share one trace and one lowering.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _infer_everywhere(backend: Backend, call: Call) -> Any:
+    return _on_devices(_infer_shard, backend, call.cache.storage.mesh_axis, call)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend_packed_everywhere(
+    backend: Backend, mesh_axis: MeshAxis | None, call: Call, k: jax.Array, v: jax.Array
+) -> Any:
+    return _on_devices(_attend_packed_shard, backend, mesh_axis, call, k, v)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _write_everywhere(
+    backend: Backend, target: Target, storage: PageStorage, kv: Pair, slots: Any, layer: Any
+) -> PageStorage:
+    def write_rows(pools: Pair, rows: Pair, slots: jax.Array) -> Pair:
+        k, v = backend.write(WriteCall(pools, rows, slots, target, storage.format))
+        return k, v
+
+    def write_shard(shard: PageStorage, kv: Pair, slots: Any, layer: Any) -> Pair:
+        rows, slots = shard.quantize(*kv, layer), shard.pool_slots(slots, layer)
+        return as_on_one_device(write_rows, shard.pools, rows, slots)
+
+    pools = map_shards(write_shard, storage, kv, slots, layer, in_dim=1, out_dim=2)
+    return storage.with_pools(pools)
+
+
+def _on_devices(
+    function: Callable[..., Any],
+    backend: Backend,
+    mesh_axis: MeshAxis | None,
+    call: Call,
+    *kv: jax.Array,
+) -> Any:
+    """`function(backend, call, *kv)` for each device's heads."""
+    # Inside a user's `shard_map`, a collective needs to see which axes its operand varies over.
+    if mesh_axis is None and not backend.capabilities.no_collectives:
+        return function(backend, call, *kv)
+    return on_each_shard(functools.partial(function, backend), mesh_axis, call, *kv)
+
+
+def _infer_shard(backend: Backend, call: Call) -> Any:
+    out, lse = (_run if backend.differentiable else _run_without_gradients)(backend, call)
+    out = saturate(out, call.q.dtype if call.out_dtype is None else call.out_dtype)
+    return out if lse is None else (out, lse)
+
+
+def _attend_packed_shard(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
+    out, lse = _run(backend, in_pages(call, k, v).replace(needs_backward=True))
+    return out if lse is None else (out, lse)
+
+
+def _run(backend: Backend, call: Call) -> Attended:
+    """The backend's result, with zeros in the padding rows. Its LSE is None unless asked for."""
+    if not len(call.q):
+        out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), call.q.dtype)
+        return Attended(out, jnp.zeros(call.q.shape[:2], jnp.float32) if call.return_lse else None)
+    call, forward = head_ids_in_mods(call), functools.partial(_forward, backend)
+    if call.needs_backward and has_own_backward(backend):
+        result = Attended(*with_backward(forward, backend.backward, call))
+    else:
+        result = Attended(*forward(call))
+    return result if backend.capabilities.zeroes_padding else result.keep(call.batch.token_mask)
+
+
+def _forward(backend: Backend, call: Call) -> Result:
+    with contextlib.nullcontext() if varying_axes(call) else compat.without_vma_checks():
+        out, lse = getattr(backend, call.batch.mode)(call)
+    if call.return_lse and lse is None:
+        raise TypeError(f"{type(backend).__name__} returned no lse, though return_lse is set")
+    return out, lse if call.return_lse else None
+
+
+_run_without_gradients = jax.custom_jvp(_run, nondiff_argnums=(0,))
+
+
+@_run_without_gradients.defjvp
+def _refuse_gradients(backend: Backend, *_: object) -> Any:
+    raise NotImplementedError(
+        f"paged_attention is for inference, and has no gradient on {backend.name}; "
+        "ragged_attention has"
+    )

@@ -1,0 +1,66 @@
+"""Seeing which backends a traced program calls, and with what."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.interface import Backend
+from jax_paged_attn.backends.shards import shard_shapes
+from jax_paged_attn.cache import KVCache
+from pallas_kernels.pages import PageFormat
+
+
+class SeenCall(NamedTuple):
+    backend: Backend
+    call: Call  # One device's share, with shapes for its arrays.
+
+
+class Seen:
+    """The operations traced so far, in order."""
+
+    def __init__(self) -> None:
+        self.calls: list[SeenCall] = []
+        self.writers: dict[PageFormat, list[Backend]] = {}
+
+
+# Unlike a context variable, this is part of `jit`'s cache key. So a model's own jitted functions
+# are traced again, where a cached trace would hide their calls.
+_seen = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def watching_calls() -> Iterator[Seen]:
+    """Records each write and each call of attention that is traced meanwhile."""
+    seen = Seen()
+    with _seen(seen):
+        yield seen
+
+
+def report_call(backend: Backend, call: Call) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context to run the call in, so that its kernels' trace is not the watcher's own."""
+    if (seen := _seen.value) is None:
+        return contextlib.nullcontext()
+    shapes = jax.tree.map(_shape_of, shard_shapes(call))
+    if call.cache.storage.mesh_axis is not None and (call.score_mod or call.mask_mod):
+        ids: Any = jax.ShapeDtypeStruct(shapes.q.shape[1:2], "int32")  # A shard gets these.
+        shapes = shapes.replace(head_ids=ids)
+    seen.calls.append(SeenCall(backend, shapes))
+    return _seen(None)
+
+
+def report_write(backend: Backend, cache: KVCache) -> contextlib.AbstractContextManager[Any]:
+    """As `report_call`."""
+    if (seen := _seen.value) is None:
+        return contextlib.nullcontext()
+    if backend not in (writers := seen.writers.setdefault(cache.storage.format, [])):
+        writers.append(backend)
+    return _seen(None)
+
+
+def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    """With no sharding."""
+    aval = jax.typeof(x)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
