@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         "--max-num-batched-tokens", type=int, help="the most tokens in a step (default: 512)"
     )
     generate.add_argument(
-        "--tensor-parallel", type=int, metavar="N", help="split the model over N devices"
+        "--tensor-parallel", type=int, metavar="N", help="shard the model over N devices"
     )
     generate.set_defaults(run=_generate)
 
@@ -120,7 +120,7 @@ def _mesh(devices: int | None) -> jax.sharding.Mesh | None:
     return jax.make_mesh((devices,), ("model",), devices=jax.devices()[:devices])
 
 
-def _one_share(heads: dict[str, Any], devices: int) -> dict[str, int]:
+def _heads_per_device(heads: dict[str, Any], devices: int) -> dict[str, int]:
     queries, kv_heads = (checks.integer(x, heads[x]) for x in ("num_heads", "num_kv_heads"))
     if not divides(checks.integer("--tensor-parallel", devices), kv_heads, [queries]):
         raise indivisible("--tensor-parallel", devices, kv_heads, {"num_heads": queries})
@@ -182,7 +182,7 @@ def _compile(args: argparse.Namespace) -> int:
         heads = {name: getattr(config, name) for name in heads}
     del given["run"]
     if (devices := given.pop("tensor_parallel", None)) is not None:
-        given |= _one_share(heads | given, devices)
+        given |= _heads_per_device(heads | given, devices)
     report = compile_report(**heads | given)
     print(report)
     return int(not report.compiles or bool(report.copies_cache))

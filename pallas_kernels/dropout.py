@@ -14,7 +14,7 @@ _BITS = 24
 def keeps(
     seed: jax.Array, seq: jax.Array, q_pos: jax.Array, kv_pos: jax.Array, rate: float
 ) -> jax.Array:
-    """Elementwise on int32. Each head has its own `seed`."""
+    """Whether each weight is kept. Elementwise on int32; each head has its own `seed`."""
     row = _mix(_mix(seed + seq * _signed(0x9E3779B9)) ^ q_pos)
     return _shift(_mix(row + kv_pos * _signed(0x9E3779B9)), 32 - _BITS) >= round(rate * 2**_BITS)
 

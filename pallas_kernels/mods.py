@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 
 from pallas_kernels.variant import At
 
-# Those that both Mosaic compilers lower, on every chip.
+# The primitives that a mod may use in a kernel: both Mosaic compilers lower them, on every chip.
 PRIMITIVES = frozenset(
     {"add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "integer_pow", "square"}
     | {"exp", "exp2", "log", "tanh", "logistic", "sqrt", "rsqrt"}
@@ -37,9 +37,10 @@ def trace(mod: Callable[..., Any], *, takes_scores: bool, shape: tuple[int, ...]
 
 
 def with_arrays_as_leaves(mod: Callable[..., Any], *, takes_scores: bool) -> Partial:
-    """For a mod that closes over tracers, which a backward pass would outlive.
+    """The mod as a pytree, whose leaves are the arrays that it closes over.
 
-    The result's first argument is a dict of those that can have gradients.
+    A backward pass is traced after those arrays' tracers have expired, so they must be passed to
+    it. The result's first argument is a dict of those that can have gradients.
     """
     traced = trace(mod, takes_scores=takes_scores, shape=())
     arrays = dict(enumerate(traced.consts))
@@ -55,11 +56,12 @@ def _elementwise(jaxpr: Any, floats: dict[int, Any], others: dict[int, Any], *ar
 
 
 def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str | None:
+    """Why the Pallas kernels cannot run this mod, or None if they can."""
     traced = trace(mod, takes_scores=takes_scores)
     if traced.consts:
         return "closes over an array, and in a kernel it may close over Python numbers only"
     for equation in _equations(traced.jaxpr):
-        if (name := _name(equation)) not in PRIMITIVES | {"reshard"}:  # It does nothing there.
+        if (name := _name(equation)) not in PRIMITIVES | {"reshard"}:  # A no-op in a kernel.
             return f"uses {name}, which is not among the kernels' primitives"
         for value in (x.aval for x in (*equation.invars, *equation.outvars)):
             if value.shape not in ((), _SHAPE):
@@ -73,7 +75,7 @@ def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str |
 
 
 def _name(equation: Any) -> str:
-    """Tells apart the forms of a primitive that a GPU lacks."""
+    """The primitive's name; or, for a form of it that Mosaic GPU lacks, a description."""
     name = equation.primitive.name
     if name == "rem" and equation.outvars[0].aval.dtype != jnp.int32:
         return "rem of floats"
@@ -88,7 +90,7 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def for_gpu(mod: Callable[..., Any]) -> Partial:
-    """The same function without what Mosaic GPU fails on: calls, and some primitives' forms."""
+    """The same function, with calls inlined and what Mosaic GPU fails on rewritten."""
 
     def rewritten(*args: Any) -> Any:
         return _evaluate(jax.make_jaxpr(mod)(*args).jaxpr, jax.tree.leaves(args))[0]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, Shaped
 from pallas_kernels.formats import widen
 
 LANES = 128
-Pair = tuple[Any, Any]  # Something of K, and the same of V.
+Pair = tuple[Any, Any]  # `(k, v)`: two pools, two sets of rows or two scales.
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -27,7 +27,7 @@ def pad_to_multiple(x: jax.Array, multiple: int, axis: int = 0) -> jax.Array:
 
 
 def by_head_in_blocks(x: Shaped[Array, "T H keys"], rows: int, keys: int) -> jax.Array:
-    """A bias or a mask as a kernel reads it: `[H, T, keys]`, in 32 bits and whole blocks."""
+    """A bias or a mask as a kernel reads it: `[H, T, keys]`, in 32 bits, padded to whole blocks."""
     wide = x.astype(jnp.int32 if x.dtype == bool else jnp.float32)
     return pad_to_multiple(pad_to_multiple(wide.swapaxes(0, 1), rows, 1), keys, 2)
 
@@ -67,13 +67,13 @@ class PageFormat:
         return round_up(self.kv_heads * self.v_head_dim, LANES)
 
     def values(self, stored: jax.Array) -> jax.Array:
-        """Reads loaded bits as values. Applied to a whole pool, this would copy it."""
+        """Reinterprets stored bits as `dtype`. Applied to a whole pool, this would copy it."""
         if stored.dtype == self.dtype:
             return stored
         return lax.bitcast_convert_type(stored, self.dtype)
 
     def widened(self, stored: jax.Array, dtype: Any, *, widens_8_bit: bool = True) -> jax.Array:
-        """Loaded bits as a matmul's operand, still without their scale. This is exact."""
+        """Converts stored bits exactly to a matmul's `dtype`. The cache's scale is not applied."""
         if self.dtype.itemsize > 1:
             return self.values(stored).astype(dtype)
         wide = (
@@ -82,6 +82,7 @@ class PageFormat:
         return wide.astype(dtype)
 
     def matmul_dtype(self, q_dtype: Any) -> jnp.dtype:
+        """The dtype in which queries meet this cache's keys."""
         return (
             jnp.dtype(q_dtype)
             if self.dtype.itemsize == 1
@@ -89,7 +90,7 @@ class PageFormat:
         )
 
     def heads(self, stored: Shaped[Array, "*B W"], dim: int) -> Shaped[Array, "*B Hkv dim"]:
-        """Splits loaded rows into heads of `dim` values."""
+        """Reshapes stored rows into heads of `dim` values, without the padding."""
         values = self.values(stored[..., : self.kv_heads * dim])
         return values.reshape(*stored.shape[:-1], self.kv_heads, dim)
 
@@ -101,7 +102,7 @@ class PageFormat:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pages:
-    """A pool and the table into it. Inside a kernel the three arrays are refs."""
+    """The K and V pools, and the page table. Inside a kernel the three arrays are refs."""
 
     k: Shaped[Array, "pages page_size k_width"]
     v: Shaped[Array, "pages page_size v_width"]
@@ -116,6 +117,7 @@ class Pages:
         return self.max_pages * self.format.page_size
 
     def page(self, seq: jax.Array, column: jax.Array) -> jax.Array:
+        """The page table's entry for a sequence's `column`th page."""
         if self.consecutive:
             return self.table[seq] + column
         return self.table[seq * self.max_pages + column]
@@ -136,9 +138,9 @@ class ClampedPages(Pages):
     An id is clamped when it is looked up, so the rest of the table is never read.
     """
 
-    first_page: jax.Array  # The layer's part of the pool.
+    first_page: jax.Array  # Where this layer's pages start in the pool.
     num_pages: int = dataclasses.field(metadata={"static": True})
-    only_seq: jax.Array | None = None  # The row that stands for every sequence.
+    only_seq: jax.Array | None = None  # If given, every sequence reads this row of the table.
 
     def page(self, seq: jax.Array, column: jax.Array) -> jax.Array:
         row = seq if self.only_seq is None else self.only_seq

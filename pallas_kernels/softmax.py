@@ -10,11 +10,14 @@ from jax import lax
 
 # The running maximum starts finite, so that a row with no visible key never forms inf - inf.
 LOWEST = -1e38
-SAFE_SUM = 2.0**60  # A sum of weights below this leaves float32 room for their values.
+SAFE_SUM = 2.0**60  # Weights that sum to less leave room in float32 to multiply them by V.
 
 
 class RowStats:
-    """How a statistic of each row is held: here, as one value per row."""
+    """The layout of a per-row statistic, such as the running maximum: here, a plain vector.
+
+    The TPU kernels use a subclass that repeats each value across the lanes.
+    """
 
     def max(self, x: jax.Array) -> jax.Array:
         return x.max(axis=-1)
@@ -26,7 +29,7 @@ class RowStats:
     def total(self, partial: jax.Array) -> jax.Array:
         return partial
 
-    def spread(self, stat: jax.Array, like: jax.Array) -> jax.Array:
+    def broadcast(self, stat: jax.Array, like: jax.Array) -> jax.Array:
         """Repeats each row's value across the columns of `like`."""
         return lax.broadcast_in_dim(stat, like.shape, tuple(range(stat.ndim)))
 
@@ -35,7 +38,10 @@ PER_ROW = RowStats()
 
 
 class Softmax(NamedTuple):
-    """Attention over the keys seen so far, all in float32. It starts as `(LOWEST, 0, 0)`."""
+    """The online softmax's state: running maximum, sum of weights, and weighted sum of values.
+
+    All are float32. They start as `(LOWEST, 0, 0)`.
+    """
 
     max: jax.Array
     sum: jax.Array
@@ -50,19 +56,21 @@ class Softmax(NamedTuple):
         """Takes in a block of base-2 logits. `add_values(acc, p)` returns `acc + p @ v`."""
         top = jnp.maximum(self.max, stats.max(logits))
         decay = jnp.exp2(self.max - top)
-        p = jnp.exp2(logits - stats.spread(top, logits))
+        p = jnp.exp2(logits - stats.broadcast(top, logits))
         total = decay * self.sum + stats.partial_sum(p)
-        return Softmax(top, total, add_values(self.acc * stats.spread(decay, self.acc), p))
+        return Softmax(top, total, add_values(self.acc * stats.broadcast(decay, self.acc), p))
 
-    def weigh(self, logits: jax.Array, stats: RowStats = PER_ROW) -> tuple[jax.Array, jax.Array]:
-        """A block's weights and the new `sum`, with `max` left as it is, so they may overflow."""
-        p = jnp.exp2(logits - stats.spread(self.max, logits))
+    def optimistic_weights(
+        self, logits: jax.Array, stats: RowStats = PER_ROW
+    ) -> tuple[jax.Array, jax.Array]:
+        """A block's weights and the new `sum`, against the old `max`. They may overflow."""
+        p = jnp.exp2(logits - stats.broadcast(self.max, logits))
         return p, self.sum + stats.partial_sum(p)
 
     def output(self, stats: RowStats = PER_ROW) -> jax.Array:
         """The weighted mean of the values, or 0 for a row that saw no key."""
         # A row that saw a key has a total of at least 1, from its largest logit.
-        return self.acc * stats.spread(1 / jnp.maximum(stats.total(self.sum), 0.5), self.acc)
+        return self.acc * stats.broadcast(1 / jnp.maximum(stats.total(self.sum), 0.5), self.acc)
 
     def lse(self, stats: RowStats = PER_ROW) -> jax.Array:
         """The natural logarithm of the normaliser, or -inf for a row that saw no key."""
@@ -76,7 +84,7 @@ class Attended(NamedTuple):
     lse: jax.Array | None
 
     def keep(self, rows: jax.Array) -> "Attended":
-        """Gives every other row, whatever it holds, the result of seeing no key."""
+        """Keeps the rows in the mask. The others get 0 and -inf, as if they saw no key."""
         lse = None if self.lse is None else jnp.where(rows[:, None], self.lse, -jnp.inf)
         return Attended(jnp.where(rows[:, None, None], self.out, 0), lse)
 

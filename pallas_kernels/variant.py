@@ -41,10 +41,10 @@ class KeyRange(NamedTuple):
 
 
 class PerHead(NamedTuple):
-    """Each is `[Hq]`."""
+    """The options' arrays that have a value for each query head, as `[Hq]`."""
 
     gain: Any = None  # On the scores: the scales of Q and K.
-    slope: Any = None
+    slope: Any = None  # ALiBi's.
     sink: Any = None
     out_gain: Any = None  # On the output: the scale of V, over that of the output.
     seed: Any = None  # For dropout.
@@ -52,14 +52,14 @@ class PerHead(NamedTuple):
 
 
 class PerRow(NamedTuple):
-    """Each is `[T]`, for a tile whose rows come from many sequences."""
+    """Each query row's sequence and position, as `[T]`, where a tile mixes several sequences."""
 
     seq: Any = None
     q_pos: Any = None
 
 
 class PerScore(NamedTuple):
-    """Each is `[T, Hq or 1, keys]`."""
+    """The options' arrays that have a value for each score, as `[T, Hq or 1, keys]`."""
 
     bias: Any = None
     mask: Any = None  # 0 hides a key.
@@ -68,7 +68,10 @@ class PerScore(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """The options of an attention call. A kernel takes it as an operand, and `cut`s its arrays."""
+    """The options of an attention call.
+
+    A kernel takes it as an operand, and with `map_arrays` narrows its arrays to the block at hand.
+    """
 
     scale: float = static()
     is_causal: bool = static(default=True)
@@ -78,17 +81,18 @@ class Variant:
     dropout_rate: float = static(default=0.0)
     max_keys: int | None = static(default=None)  # The width of `per_score`; later keys are hidden.
     skips_prefix: bool = static(default=False)  # Whether sequences have a `kv_start`.
-    always_masks: bool = static(default=False)  # Whether no block counts as clear.
+    always_masks: bool = static(default=False)  # Whether every block takes the masked path.
     score_mod: Any = None  # Each is a `Partial`, whose arguments are arrays that it closed over.
     mask_mod: Any = None
     per_head: PerHead = PerHead()  # noqa: RUF009
     per_row: PerRow = PerRow()  # noqa: RUF009
     per_score: PerScore = PerScore()  # noqa: RUF009
 
-    def cut(self, **parts: Callable[[Any], Any] | None) -> "Variant":
-        """Maps the arrays of `per_head`, `per_row` or `per_score`, or with None drops them.
+    def map_arrays(self, **parts: Callable[[Any], Any] | None) -> "Variant":
+        """Applies a function to each array of `per_head`, `per_row` or `per_score`.
 
-        The methods below take the first two as row statistics, and the last as scores.
+        None in place of a function drops those arrays. The methods below expect `per_head` and
+        `per_row` laid out as row statistics, and `per_score` as the scores are.
         """
         changed = {
             name: jax.tree.map(take or (lambda _: None), getattr(self, name))
@@ -100,24 +104,27 @@ class Variant:
         """Corrects `at` for rows from outside their tile's sequence, and for a shard of heads."""
         fields = self.per_row._asdict() | {"head": self.per_head.head}
         given = {name: x for name, x in fields.items() if x is not None}
-        return at._replace(**{name: stats.spread(x, like) for name, x in given.items()})
+        return at._replace(**{name: stats.broadcast(x, like) for name, x in given.items()})
 
     def logits(self, dots: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:
         """Turns `dot(q, k)` into logits in base 2, the base that the chips exponentiate in."""
         heads, cap = self.per_head, self.soft_cap
-        unit = LOG2_E if self.score_mod is None else 1.0  # Until then it folds into constants.
+        # The change of base is folded into the constants, unless a mod must see plain scores.
+        unit = LOG2_E if self.score_mod is None else 1.0
         factor = self.scale * (unit if cap is None else 1 / cap)
-        scores = dots * (factor if heads.gain is None else stats.spread(heads.gain * factor, dots))
+        scores = dots * (
+            factor if heads.gain is None else stats.broadcast(heads.gain * factor, dots)
+        )
         if cap is not None:
             scores = jnp.tanh(scores) * (cap * unit)
         if heads.slope is not None:
             distance = abs(at.q_pos - at.kv_pos).astype(jnp.float32)
             distance = jnp.sqrt(distance) if self.sqrt_alibi else distance
-            scores -= stats.spread(heads.slope * unit, dots) * distance
+            scores -= stats.broadcast(heads.slope * unit, dots) * distance
         if self.per_score.bias is not None:
             scores += self.per_score.bias.astype(jnp.float32) * unit
         if self.score_mod is not None:
-            changed = self.score_mod(scores, _like(at, dots))
+            changed = self.score_mod(scores, _for_mod(at, dots))
             scores = jnp.broadcast_to(changed, dots.shape).astype(jnp.float32) * LOG2_E
         return scores
 
@@ -125,7 +132,7 @@ class Variant:
         self, at: At, key_start: jax.Array, key_stop: jax.Array, like: jax.Array
     ) -> jax.Array:
         """Which keys each query sees, given its tile's range."""
-        left, right = self._reach
+        left, right = self._causal_window
         visible = at.kv_pos < key_stop
         if self.skips_prefix:
             visible &= at.kv_pos >= key_start
@@ -136,14 +143,14 @@ class Variant:
         if self.per_score.mask is not None:
             visible &= self.per_score.mask.astype(jnp.int32) != 0
         if self.mask_mod is not None:
-            visible &= self.mask_mod(_like(at, like))
+            visible &= self.mask_mod(_for_mod(at, like))
         return visible
 
     def key_range(self, first_pos: jax.Array, last_pos: jax.Array, kv_len: jax.Array) -> KeyRange:
         """Bounds `visible` for the queries at `first_pos` to `last_pos`, both included."""
         if self.max_keys is not None:
             kv_len = jnp.minimum(kv_len, self.max_keys)
-        (left, right), zero = self._reach, jnp.zeros_like(kv_len)
+        (left, right), zero = self._causal_window, jnp.zeros_like(kv_len)
         start, stop, unmasked_start, unmasked_stop = zero, kv_len, zero, kv_len
         if right is not None:
             stop, unmasked_stop = (
@@ -156,15 +163,15 @@ class Variant:
         return KeyRange(start, stop, unmasked_start, unmasked_stop)
 
     def drop(self, weights: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:
-        """The weights as they multiply V. The normaliser takes them whole."""
+        """Applies dropout to the weights that multiply V. The normaliser sums them all."""
         if not self.dropout_rate:
             return weights
-        seed = stats.spread(self.per_head.seed, weights)
+        seed = stats.broadcast(self.per_head.seed, weights)
         kept = dropout.keeps(seed, at.seq, at.q_pos, at.kv_pos, self.dropout_rate)
         return jnp.where(kept, weights * (1 / (1 - self.dropout_rate)), 0)
 
     def finish(self, out: jax.Array, lse: jax.Array, stats: RowStats = PER_ROW) -> Attended:
-        """What is applied once to a row, after all its keys."""
+        """Applies sinks and the output's scale: once to a row, after all its keys."""
         gain, sink = self.per_head.out_gain, self.per_head.sink
         if sink is not None:
             top = jnp.maximum(jnp.maximum(lse, sink), LOWEST)
@@ -172,13 +179,14 @@ class Variant:
             total = own + jnp.exp(sink - top)
             share, lse = own / jnp.maximum(total, 0.5), top + jnp.log(total)
             gain = share if gain is None else gain * share
-        return Attended(out if gain is None else out * stats.spread(gain, out), lse)
+        return Attended(out if gain is None else out * stats.broadcast(gain, out), lse)
 
     @property
-    def _reach(self) -> Window:
+    def _causal_window(self) -> Window:
+        """`window` with causality folded in, as a right bound of 0."""
         return self.window[0], 0 if self.is_causal else self.window[1]
 
 
-def _like(at: At, scores: jax.Array) -> At:
-    """For a user's function: a TPU's scalar unit lacks most of what it might call."""
+def _for_mod(at: At, scores: jax.Array) -> At:
+    """Broadcasts scalar fields: a TPU's scalar unit lacks most of what a user's mod might call."""
     return At(*(lax.broadcast(x, scores.shape) if x.ndim == 0 else x for x in at))

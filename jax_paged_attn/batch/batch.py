@@ -57,7 +57,7 @@ class Batch:
         """Checks and pads a batch on the host. Rows of `page_table` may differ in length.
 
         By default `max_tokens` fits exactly, and the other sizes round up to a power of two.
-        `mode` is `"mixed"` (split between decode and prefill on the device), `"extend"` (all to
+        `mode` is `"mixed"` (each sequence is routed to decode or prefill), `"extend"` (all to
         prefill) or `"decode"` (a promise that no `q_len` is above 1). `positions` overrides what
         RoPE sees; slots and causality still follow the order of the rows.
         """
@@ -159,7 +159,7 @@ class Batch:
         positions: Any = None,
         slots: Any = None,
         valid: Any = None,
-        is_own_table: bool = False,  # Then it is a batch's already, and is shared, not copied.
+        is_own_table: bool = False,  # An existing batch's table: shared, not copied.
     ) -> "Batch":
         checks.one_of("mode", mode, ("mixed", "decode", "extend"))
         if (page_table is None) != (page_size is None):
@@ -175,10 +175,10 @@ class Batch:
             slots = (
                 rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
             )
-        seen = rows.positions
+        rope_positions = rows.positions
         if positions is not None:
-            seen = rows.given("positions", checks.positions("positions", positions), 0)
-        arrays = jax.device_put((cu, kv, table, seen, slots, rows.seq_ids, valid))
+            rope_positions = rows.given("positions", checks.positions("positions", positions), 0)
+        arrays = jax.device_put((cu, kv, table, rope_positions, slots, rows.seq_ids, valid))
         return cls(*arrays, page_size, mode, positions is not None)  # type: ignore[call-arg]
 
     @property

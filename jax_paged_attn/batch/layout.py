@@ -21,16 +21,23 @@ from jax_paged_attn.common.limits import (
 
 
 def namespace(*trees: Any) -> Any:
+    """NumPy if every value is concrete, and otherwise `jax.numpy`."""
     return np if checks.is_concrete(*trees) else jnp
 
 
+def _first_true(mask: np.ndarray) -> int | None:
+    return int(mask.argmax()) if mask.any() else None
+
+
 def lengths(name: str, values: Any) -> Any:
+    """A length for each sequence, as int32."""
     array = checks.as_array(name, values, "integers")
     if array.size > MAX_SEQS:
         raise ValueError(f"{name} has {array.size} entries, but a batch has at most {MAX_SEQS}")
     array = checks.int_array(name, array, 1)
     if checks.is_concrete(array):
-        for i in np.flatnonzero((array < 0) | (array > MAX_KV_LEN))[:1]:
+        i = _first_true((array < 0) | (array > MAX_KV_LEN))
+        if i is not None:
             raise ValueError(f"{name}[{i}] is {array[i]}, but must be from 0 to {MAX_KV_LEN}")
     return array
 
@@ -43,6 +50,7 @@ def total(q_lens: np.ndarray) -> int:
 
 
 def offsets(counts: Any) -> Any:
+    """Cumulative sums from 0, as in `cu_q_lens`."""
     xp = namespace(counts)
     return xp.pad(xp.cumsum(counts), (1, 0))
 
@@ -54,7 +62,7 @@ def check_seqs(seqs: int, **arrays: Any) -> None:
 
 
 def padded_size(name: str, given: int | None, needed: int, what: str, maximum: int) -> int:
-    """`given`, or else the next power of two."""
+    """`given` if it holds `needed`; without it, `needed` rounded up to a power of two."""
     if given is None:
         return 1 << max(needed - 1, 0).bit_length()
     if checks.integer(name, given, maximum=maximum) < needed:
@@ -63,7 +71,10 @@ def padded_size(name: str, given: int | None, needed: int, what: str, maximum: i
 
 
 def sequences(cu_q_lens: Any, kv_lens: Any, tokens: int, *, decode_only: bool) -> tuple[Any, Any]:
-    """Offsets that rise from 0 to at most `tokens`, and lengths that are not negative."""
+    """`cu_q_lens` and `kv_lens`, checked or clamped.
+
+    The offsets rise from 0 to at most `tokens`, and the lengths are not negative.
+    """
     cu, kv = checks.int_array("cu_q_lens", cu_q_lens, 1), lengths("kv_lens", kv_lens)
     if len(cu) < 2:
         raise ValueError("cu_q_lens must cover at least one sequence, even if an idle one")
@@ -107,6 +118,7 @@ def rectangular_table(
 
 
 def table(page_table: Any, kv: Any, page_size: int) -> Any:
+    """A page table as a checked int32 matrix, from an array or from lists of any lengths."""
     if isinstance(page_table, list | tuple) and checks.is_concrete(page_table, kv):
         longest = max((np.size(row) for row in page_table), default=0)
         page_table = rectangular_table(page_table, kv, page_size, len(kv), max(longest, 1))
@@ -117,12 +129,17 @@ def table(page_table: Any, kv: Any, page_size: int) -> Any:
 
 
 def check_covers(pages: Any, kv: Any, page_size: int) -> None:
+    """Checks that the table is wide enough for every sequence's keys."""
     if checks.is_concrete(kv):
         _check_enough_pages(np.full(len(kv), pages.shape[1]), kv, page_size)
 
 
 def replacement_table(page_table: Any, kv: Any, page_size: int, width: int) -> Any:
-    """Padded with -1 to the batch's sequences, and to at least `width`, so that shapes hold."""
+    """The table for `with_page_table`.
+
+    It is padded with -1 to the batch's sequences and to at least `width`, which keeps the batch's
+    shapes.
+    """
     if not isinstance(page_table, list | tuple):
         page_table = _int_table(page_table)
     if checks.is_concrete(page_table, kv):
@@ -138,7 +155,7 @@ def replacement_table(page_table: Any, kv: Any, page_size: int, width: int) -> A
 
 
 def _int_table(page_table: Any) -> Any:
-    """Its size is checked before it is copied."""
+    """As int32. The size is checked first, since the conversion copies it."""
     array = checks.as_array("page_table", page_table, "integers")
     if array.ndim == 2:
         check_table(*array.shape)
@@ -156,7 +173,7 @@ def _check_shape(seqs: int, width: int, page_size: int) -> None:
 
 def _check_enough_pages(widths: np.ndarray, kv: np.ndarray, page_size: int) -> None:
     needed = -(-kv // page_size)
-    for i in np.flatnonzero(widths < needed)[:1]:
+    if (i := _first_true(widths < needed)) is not None:
         raise ValueError(
             f"page_table row {i} lists {widths[i]} pages, "
             f"but kv_len {kv[i]} needs {needed[i]} at page_size {page_size}"
@@ -166,7 +183,7 @@ def _check_enough_pages(widths: np.ndarray, kv: np.ndarray, page_size: int) -> N
 class TokenRows(NamedTuple):
     """Each token row's place in its sequence."""
 
-    real: Any
+    real: Any  # False for padding rows.
     seq_ids: Any
     positions: Any
 
@@ -180,24 +197,27 @@ class TokenRows(NamedTuple):
         return cls(real, seq, xp.where(real, row + (kv - ends)[seq], 0))
 
     def slots(self, pages: Any, page_size: int) -> Any:
+        """The slot that each row's K and V are written to (vLLM's `slot_mapping`), or -1."""
         xp = namespace(self, pages)
         column, offset = xp.divmod(self.positions, page_size)
         # Queries before position 0, as in cross-attention, have no key to write.
         listed = self.real & (column >= 0) & (column < pages.shape[1])
         page = xp.asarray(pages)[self.seq_ids, xp.clip(column, 0, pages.shape[1] - 1)]
-        if xp is np:
-            for i in np.flatnonzero(listed & (page < 0))[:1]:
-                raise ValueError(
-                    f"page_table row {self.seq_ids[i]} has no page for position "
-                    f"{self.positions[i]}: entry {column[i]} is {page[i]}"
-                )
-        # A wild page id must not wrap around to a real slot. This one is past every pool.
+        if xp is np and (i := _first_true(listed & (page < 0))) is not None:
+            raise ValueError(
+                f"page_table row {self.seq_ids[i]} has no page for position "
+                f"{self.positions[i]}: entry {column[i]} is {page[i]}"
+            )
+        # A huge page id must not overflow into a real slot. INT32_MAX is past every pool.
         too_large = page >= checks.INT32_MAX // page_size
         slot = xp.where(too_large, checks.INT32_MAX, page * page_size + offset)
         return xp.where(listed & (page >= 0), slot, -1).astype(np.int32)
 
     def given(self, name: str, values: Any, padding: int) -> Any:
-        """The caller's value for each row. They may leave out the padding rows."""
+        """The caller's own value for each row, with `padding` in the padding rows.
+
+        The caller may give values for the real rows alone.
+        """
         array, tokens = checks.int_array(name, values, 1), len(self.real)
         fewest = int(self.real.sum()) if checks.is_concrete(self.real) else tokens
         if len(array) not in (fewest, tokens):

@@ -23,7 +23,7 @@ class PagedCache:
 
     @property
     def num_pages(self) -> int:
-        """Per layer."""
+        """The pages that each layer has."""
         return self.storage.num_pages
 
     @property
@@ -48,7 +48,10 @@ class PagedCache:
 
     @property
     def nbytes(self) -> int:
-        """Over all of `head_axis`, with copies of heads, and with rows padded to 128 values."""
+        """The pools' size on all devices of `head_axis`, with replicated KV heads and padding.
+
+        Each token's row is padded to a multiple of 128 values.
+        """
         return self.storage.nbytes
 
     @property

@@ -50,7 +50,7 @@ class KVCache(PagedCache):
         are scalars or one per KV head (or `[num_layers, Hkv]`). They default to 1 for float8, and
         int8 needs them.
 
-        With `mesh`, the KV heads are split over its `head_axis`, and operations on the cache run
+        With `mesh`, the KV heads are sharded over its `head_axis`, and operations on the cache run
         on each device's own heads. With more devices than KV heads, each head is on several.
         """
         form = PageFormat(
@@ -101,14 +101,14 @@ class KVCache(PagedCache):
         return cls(pools.with_initial_scales(storage, k_scale, v_scale))
 
     def to_pages(self, layout: Layout = "HND") -> tuple[jax.Array, jax.Array]:
-        """The inverse of `from_pages`. On a mesh the pages stay split, unless heads have copies."""
+        """The inverse of `from_pages`. Pages stay sharded, unless KV heads are replicated."""
         checks.one_of("layout", layout, ("HND", "NHD"))
         k, v = pools.to_pages(self.storage)
         return (k.swapaxes(-2, -3), v.swapaxes(-2, -3)) if layout == "HND" else (k, v)
 
     @property
     def num_kv_heads(self) -> int:
-        """Inside a `shard_map` over the heads, those of this device."""
+        """All the KV heads; but inside a `shard_map` over the heads, only this device's."""
         storage = self.storage
         is_shard = storage.mesh_axis is None or storage.mesh_axis.is_local
         return storage.format.kv_heads if is_shard else storage.total_kv_heads

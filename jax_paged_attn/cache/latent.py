@@ -48,7 +48,7 @@ class LatentCache(PagedCache):
         `v_scale` is the latent's, since that is the value too, and `k_scale` the rotated key's.
         Either alone serves for both. Each is a scalar, or `[num_layers, 1]`.
 
-        With `mesh`, every device holds the whole cache, and `mla_attention` splits the query heads
+        With `mesh`, every device holds the whole cache, and `mla_attention` shards the query heads
         over `head_axis`.
         """
         form = PageFormat(
@@ -98,7 +98,7 @@ class LatentCache(PagedCache):
 
     @classmethod
     def _scaled(cls, storage: PageStorage, k_scale: Scale, v_scale: Scale) -> "LatentCache":
-        checks.scales("v_scale", v_scale, 1, storage.num_layers)  # Under its own name.
+        checks.scales("v_scale", v_scale, 1, storage.num_layers)  # So that an error names it.
         either = v_scale if k_scale is None else k_scale
         return cls(
             pools.with_initial_scales(storage, either, either if v_scale is None else v_scale)

@@ -21,6 +21,7 @@ from pallas_kernels.pages import PageFormat, Pair
 def zeros(
     form: PageFormat, num_pages: int, num_layers: int | None, mesh_axis: MeshAxis | None
 ) -> PageStorage:
+    """A storage of zeros. `form` has all the heads, on a mesh too."""
     if num_layers is not None:
         num_layers = checks.integer("num_layers", num_layers, maximum=MAX_LAYERS)
     pages = checks.integer("num_pages", num_pages) * (num_layers or 1)
@@ -36,7 +37,7 @@ def zeros(
 def from_pages(
     k_pages: Any, v_pages: Any, *, latent: bool = False, mesh_axis: MeshAxis | None = None
 ) -> PageStorage:
-    """A copy of checked pages in the layout NHD, with all the heads."""
+    """A storage with a copy of the pages, which are already checked, in NHD, with all the heads."""
     *leading, page_size, kv_heads, head_dim = k_pages.shape
     _check_slots(math.prod(leading), page_size)
     dtype = jax.dtypes.canonicalize_dtype(k_pages.dtype)
@@ -62,7 +63,7 @@ def to_pages(storage: PageStorage) -> Pair:
 
 @standard_modes()
 def with_scales(storage: PageStorage, k_scale: Scales, v_scale: Scales) -> PageStorage:
-    """None keeps a scale as it is."""
+    """The storage with new scales, checked. None keeps a scale as it is."""
 
     def checked(name: str, scale: Scales) -> Any:
         if scale is None:
@@ -77,7 +78,7 @@ def with_scales(storage: PageStorage, k_scale: Scales, v_scale: Scales) -> PageS
 
 
 def with_initial_scales(storage: PageStorage, k_scale: Scales, v_scale: Scales) -> PageStorage:
-    """None is 1 for float8, and no scale for a wider dtype."""
+    """Sets a new cache's scales. None means 1 for float8, and no scale for a wider dtype."""
     dtype = storage.format.dtype
     if dtype == jnp.int8 and (k_scale is None or v_scale is None):
         raise TypeError("dtype int8 needs k_scale and v_scale; calibrate_scale finds them")
@@ -109,7 +110,7 @@ def _zero_shards(storage: PageStorage, pages: int) -> Pair:
 
 
 def _pools_of(shard: PageStorage, pages: Pair) -> Pair:
-    """From `[pages, page_size, Hkv, dim]`."""
+    """Pages as `[pages, page_size, Hkv, dim]`, converted to the pools' format."""
     return to_rows(pages[0], shard.format.dtype), to_rows(pages[1], shard.format.dtype)
 
 

@@ -23,7 +23,7 @@ def check_is_shard(storage: PageStorage) -> None:
 
 
 def local_shard(storage: PageStorage) -> PageStorage:
-    """Inside `MeshAxis.map`: this device's, as a storage with no mesh."""
+    """This device's shard, as a storage with no mesh. For use inside `MeshAxis.map`."""
     scales = storage.k_scale, storage.v_scale
     if (axis := storage.mesh_axis) and storage.num_shards > 1:
         scales = jax.tree.map(lambda x: axis.own(x, x.ndim - 1), scales)
@@ -31,14 +31,14 @@ def local_shard(storage: PageStorage) -> PageStorage:
 
 
 def abstract_shard(storage: PageStorage) -> PageStorage:
-    """The shapes of `local_shard`, from anywhere."""
+    """What `local_shard` would give, with shapes for arrays. It needs no `shard_map`."""
 
-    def cut(x: Any, last: int) -> Any:
+    def with_width(x: Any, last: int) -> Any:
         return None if x is None else jax.ShapeDtypeStruct((*x.shape[:-1], last), x.dtype)
 
     form = storage.format
-    scales = cut(storage.k_scale, form.kv_heads), cut(storage.v_scale, form.kv_heads)
-    k, v = cut(storage.k, form.k_width), cut(storage.v, form.v_width)
+    scales = with_width(storage.k_scale, form.kv_heads), with_width(storage.v_scale, form.kv_heads)
+    k, v = with_width(storage.k, form.k_width), with_width(storage.v, form.v_width)
     return PageStorage(k, v, form, storage.num_layers, *scales)
 
 
@@ -49,31 +49,31 @@ def map_shards(
     in_dim: int | None,
     out_dim: int,
 ) -> Pair:
-    """`function(shard, *args)` on each device, with no collective. Use it under `jit`.
+    """Runs `function(shard, *args)` on each device, with no collective. Use it under `jit`.
 
-    With `in_dim`, the first argument is a pair of arrays that have heads, or shards of a pool, on
-    that axis, and each device gets its own. In the results, whose heads are on `out_dim`, a head
-    comes once for each device that holds it.
+    With `in_dim`, the first argument is a pair of arrays with heads, or shards of a pool, on that
+    axis, and each device gets its own. The results have their heads on `out_dim`, where a
+    replicated KV head appears once for each device that holds it.
     """
     if (axis := storage.mesh_axis) is None:
         return function(storage, *args)
-    if storage.format.latent:  # Every device has it all.
+    if storage.format.latent:  # A latent pool is replicated.
         in_dim = None
-    # Fewer heads than devices cannot be a sharding, so each device picks its own from them all.
-    picks = in_dim if in_dim is not None and args[0][0].shape[in_dim] < axis.in_view else None
+    # Fewer heads than devices cannot be sharded, so each device gets all, and slices out its own.
+    slice_dim = in_dim if in_dim is not None and args[0][0].shape[in_dim] < axis.in_view else None
 
     def local(storage: PageStorage, *args: Any) -> Pair:
-        if picks is not None:
-            args = tuple(axis.own(x, picks) for x in args[0]), *args[1:]
+        if slice_dim is not None:
+            args = tuple(axis.own(x, slice_dim) for x in args[0]), *args[1:]
         return function(local_shard(storage), *args)
 
-    dims = [in_dim if i == 0 and picks is None else None for i in range(len(args))]
+    dims = [in_dim if i == 0 and slice_dim is None else None for i in range(len(args))]
     out_spec = axis.spec(None if storage.format.latent else out_dim)
     return axis.map(local, (storage.specs, *map(axis.spec, dims)), out_spec)(storage, *args)
 
 
 def map_heads(function: Callable[..., Pair], storage: PageStorage, *args: Any, dim: int) -> Pair:
-    """As `map_shards`, but with each head once. That takes a gather where heads have copies."""
+    """As `map_shards`, but each KV head appears once. Replicated heads cost an all-gather."""
     if storage.mesh_axis is None:
         return function(storage, *args)
     check_is_shard(storage)

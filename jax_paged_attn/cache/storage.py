@@ -36,7 +36,7 @@ class PageStorage:
     k_scale: jax.Array | None = None
     v_scale: jax.Array | None = None
     mesh_axis: MeshAxis | None = static(default=None)
-    head_copies: int = static(default=1)  # Of each KV head, where devices outnumber them.
+    head_copies: int = static(default=1)  # Devices that hold each KV head.
 
     @classmethod
     def without_pools(
@@ -60,7 +60,7 @@ class PageStorage:
 
     @property
     def num_pages(self) -> int:
-        """Per layer."""
+        """The pages that each layer has."""
         return self.k.shape[-3] // (self.num_layers or 1)
 
     @property
@@ -69,7 +69,7 @@ class PageStorage:
 
     @property
     def total_kv_heads(self) -> int:
-        """Over all devices, without copies."""
+        """The KV heads on all devices, with a replicated one counted once."""
         return self.format.kv_heads * self.num_shards // self.head_copies
 
     @property
@@ -99,7 +99,7 @@ class PageStorage:
         return jnp.where(valid, slots, -1)
 
     def scales(self, layer: ArrayLike | None) -> tuple[Any, Any]:
-        """One layer's, each as `[Hkv]` or None."""
+        """One layer's K and V scales, each as `[Hkv]` or None."""
         scales = self.k_scale, self.v_scale
         if self.num_layers is None or layer is None:
             return scales

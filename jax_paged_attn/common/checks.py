@@ -1,4 +1,8 @@
-"""Argument checks whose errors name the argument."""
+"""Argument checks whose errors name the argument.
+
+Each takes the argument's name first, and most return its value in a standard form. "Concrete"
+values can be read on the host; traced ones get only the checks that shapes and dtypes allow.
+"""
 
 import math
 import numbers
@@ -13,7 +17,7 @@ from pallas_kernels.formats import EIGHT_BIT
 
 INT32_MAX = 2**31 - 1
 _FLOATS = tuple(jnp.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
-_TEXT = str, bytes, bytearray  # They iterate, and NumPy reads the last as numbers.
+_TEXT = str, bytes, bytearray  # Refused as arrays, though NumPy would read a bytearray as one.
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -72,7 +76,7 @@ def float_dtype(name: str, dtype: Any) -> jnp.dtype:
 
 
 def stored_dtype(name: str, dtype: Any) -> jnp.dtype:
-    """One that a cache can hold."""
+    """A dtype that a cache can hold: a float, or one of the 8-bit formats."""
     return _dtype(name, dtype, _FLOATS + EIGHT_BIT)
 
 
@@ -95,7 +99,7 @@ def float_array(name: str, x: Any, **axes: int | None) -> None:
 
 
 def stored_array(name: str, x: Any, **axes: int | None) -> None:
-    """The same, with the 8-bit dtypes allowed."""
+    """As `float_array`, with the 8-bit dtypes allowed."""
     _array(name, x, _FLOATS + EIGHT_BIT, axes)
 
 
@@ -111,7 +115,7 @@ def _array(name: str, x: Any, dtypes: tuple[jnp.dtype, ...], axes: dict[str, int
 
 
 def per_head(name: str, x: Any, heads: int, allow: float = np.nan) -> Any:
-    """None, or one finite number for each head, as float32. `allow` is one more value."""
+    """None, or one number for each head, as float32. Each is finite, or equals `allow`."""
     if x is None:
         return None
     x = real_array(name, x)
@@ -119,9 +123,8 @@ def per_head(name: str, x: Any, heads: int, allow: float = np.nan) -> Any:
         raise ValueError(
             f"{name} must have one entry for each of {heads} heads, got shape {list(x.shape)}"
         )
-    if is_concrete(x):
-        for value in x[~np.isfinite(x) & (x != allow)][:1]:
-            raise ValueError(f"{name} must be finite, but holds {value}")
+    if is_concrete(x) and (bad := x[~np.isfinite(x) & (x != allow)]).size:
+        raise ValueError(f"{name} must be finite, but holds {bad[0]}")
     return x
 
 
@@ -139,13 +142,16 @@ def scales(name: str, x: Any, heads: int, layers: int | None = None) -> Any:
         return x.update(shape=shape)
     if not is_concrete(x):
         return jnp.broadcast_to(x, shape)
-    for value in x[~(np.isfinite(x) & (x >= np.finfo(np.float32).tiny))][:1]:
-        raise ValueError(f"{name} must be positive and finite, got {value}; None switches it off")
+    if (bad := x[~(np.isfinite(x) & (x >= np.finfo(np.float32).tiny))]).size:
+        raise ValueError(f"{name} must be positive and finite, got {bad[0]}; None switches it off")
     return np.broadcast_to(x, shape)
 
 
 def as_array(name: str, x: Any, of: str) -> Any:
-    """From an array, a number or nested sequences `of` numbers: a NumPy array if it is concrete."""
+    """An array, a number or nested lists as an array: NumPy's if it is concrete.
+
+    `of` says what the entries should be, such as "integers", for the error message.
+    """
     if isinstance(x, (*_TEXT, Mapping, Set, Iterator)):
         raise TypeError(f"{name} must hold {of}, in an array or a list; got a {type(x).__name__}")
     try:
@@ -178,7 +184,10 @@ def int_array(name: str, x: Any, ndim: int) -> Any:
 
 
 def positions(name: str, x: Any) -> Any:
-    """As `int_array`, for a vector in which a saturated value would pass for a valid one."""
+    """A vector as int32. A value that `int_array` would saturate is refused.
+
+    A saturated position, unlike a saturated length or page id, would pass for a valid one.
+    """
     array = int_array(name, x, 1)
     if is_concrete(array) and (beyond := np.flatnonzero(abs(array) == INT32_MAX)).size:
         raise ValueError(
@@ -199,10 +208,9 @@ def bool_array(name: str, x: Any, ndim: int) -> Any:
 
 
 def below(name: str, ids: Any, stop: int, what: str) -> None:
-    """Concrete ids lie in `range(stop)`."""
-    if is_concrete(ids):
-        for value in ids[(ids < 0) | (ids >= stop)][:1]:
-            raise ValueError(f"{name} holds {value}, but {what} run from 0 to {stop - 1}")
+    """Checks that concrete `ids` lie in `range(stop)`. `what` names the things that they index."""
+    if is_concrete(ids) and (bad := ids[(ids < 0) | (ids >= stop)]).size:
+        raise ValueError(f"{name} holds {bad[0]}, but {what} run from 0 to {stop - 1}")
 
 
 def id_set(name: str, ids: Any) -> tuple[int, ...]:

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# Before, a `shard_map` over some axes gathered its arguments over the other Explicit ones.
+# In older jax, a `shard_map` over some axes gathered its arguments over the other Explicit ones.
 SHARD_MAP_KEEPS_EXPLICIT_AXES = jax.__version_info__ >= (0, 11, 2)
 
 
 def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
-    """How a pool holds `dtype`.
+    """The dtype in which a pool stores values of `dtype`: for some, their bits as integers.
 
     XLA:CPU copies a float8 pool to write it, and before jax 0.11 a bfloat16 one too.
     """

@@ -1,4 +1,4 @@
-"""The largest sizes that are taken. Each is checked before any memory is."""
+"""The largest sizes that the package accepts. Each is checked before any memory is allocated."""
 
 import jax
 import psutil
@@ -25,9 +25,10 @@ def check_table(seqs: int, width: int) -> None:
 
 
 def check_fits(what: str, nbytes: int) -> None:
-    """For arrays that are about to be made on the default device.
+    """Refuses an array that is about to be made on the CPU, and is larger than its memory.
 
-    An accelerator refuses what it cannot hold. The host promises it, and is killed on first use.
+    An accelerator refuses what it cannot hold. The host overcommits, and the process is then killed
+    when it first touches the memory.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if compat.is_tracing() or (mesh.abstract_device or get_default_device()).platform != "cpu":

@@ -1,4 +1,4 @@
-"""JAX's modes, which are the caller's to choose, and must not break the code that they call."""
+"""Shields our code from JAX's global modes, such as strict promotion and 64-bit values."""
 
 import contextlib
 from collections.abc import Iterator

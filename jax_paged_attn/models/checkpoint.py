@@ -43,7 +43,7 @@ def from_pretrained(
         dtype: Of weights, computation and caches. By default bfloat16; but float32 on a CPU, where
             it is faster, unless `implementation` names Pallas kernels.
         implementation: As in `paged_attention`.
-        mesh: Splits the model over `head_axis`. Each host reads only its own devices' shards.
+        mesh: Shards the model over `head_axis`. Each host reads only its own devices' shards.
         head_axis: An axis of `mesh`.
         revision: A branch, tag or commit on the Hub. A folder has none.
 
@@ -70,7 +70,7 @@ def from_pretrained(
         placement = mesh_axis and placed.get(path, Placement(mesh_axis, param.shape))
         shape = placement.plain_shape if placement else param.shape
         value: Any = Joined(tensors, shape, param.dtype, transposed=path[-1] == "kernel")
-        if is_gemma and path[-1] == "scale":  # It stores what a norm adds to 1.
+        if is_gemma and path[-1] == "scale":  # Gemma stores a norm's scale minus 1.
             value = value[(slice(None),)] + np.float32(1)
         if placement:
             param.set_value(placement.load(value, param.dtype))

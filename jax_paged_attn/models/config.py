@@ -41,7 +41,7 @@ class DecoderConfig:
     qk_norm: bool = False
     tie_embeddings: bool = False
     sliding_windows: tuple[int | None, ...] | None = None  # One for each layer.
-    window_rope_frequencies: tuple[float, ...] | None = None  # If layers with a window have others.
+    window_rope_frequencies: tuple[float, ...] | None = None  # For layers with a window.
     attention_scale: float | None = None
     activation: str = "silu"  # Or "gelu", in its tanh form.
     post_norms: bool = False  # Whether attention's and the MLP's outputs are normalised too.
@@ -88,7 +88,7 @@ class DecoderConfig:
 
     @property
     def _split_sizes(self) -> dict[str, int]:
-        """Those that a mesh's `head_axis` cuts."""
+        """The sizes that are sharded over a mesh's `head_axis`."""
         sizes = {"num_heads": self.num_heads, "intermediate_size": self.intermediate_size}
         return sizes | {"kv_heads": self.num_kv_heads}
 

@@ -75,7 +75,11 @@ def _check_settings(settings: Mapping[str, Any], supported: Mapping[str, tuple[A
 
 
 def _text_tower(config: Mapping[str, Any]) -> dict[str, Any]:
-    """In transformers the head is the outer model's: tied by the outer config, and with no cap."""
+    """The text model's config, from that of a multimodal Gemma 3.
+
+    In transformers the LM head belongs to the outer model. So the outer config says whether it is
+    tied, and it has no soft cap.
+    """
     _check_settings(config, _SUPPORTED)
     text = config["text_config"]
     if cap := text["final_logit_softcapping"]:
@@ -88,7 +92,7 @@ def _text_tower(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _llama(config: Mapping[str, Any]) -> DecoderConfig:
-    """And Mistral, Qwen2 and Qwen3, which differ from it only in options."""
+    """For Llama, and for Mistral, Qwen2 and Qwen3, which differ from it only in options."""
     _check_settings(config, _SILU)
     family, rope = config["model_type"], config["rope_parameters"]
     common = _common(config, rope)
@@ -104,7 +108,7 @@ def _llama(config: Mapping[str, Any]) -> DecoderConfig:
 
 
 def _gemma(config: Mapping[str, Any]) -> DecoderConfig:
-    """Its `max_position_embeddings` is the length after scaling."""
+    """For Gemma 3, whose `max_position_embeddings` is already the length after RoPE's scaling."""
     _check_settings(config, _GELU)
     ropes = config["rope_parameters"]
     if "yarn" in (ropes[_FULL]["rope_type"], ropes[_SLIDING]["rope_type"]):

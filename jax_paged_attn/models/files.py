@@ -19,7 +19,11 @@ _INSTEAD = {
 
 
 def refuse_adapter(folder: Path, name: hub.ModelName) -> None:
-    """transformers would apply it, and nothing says whether the weights beside it have it."""
+    """Refuses a folder with a PEFT adapter.
+
+    transformers would apply it, and nothing says whether it is already merged into the weights
+    beside it.
+    """
     if (folder / ADAPTER).exists():
         has_model = (folder / "config.json").exists()
         other_way = f", or remove {ADAPTER} to load the weights beside it" if has_model else ""
@@ -30,7 +34,7 @@ def refuse_adapter(folder: Path, name: hub.ModelName) -> None:
 
 
 def fetch_weights(name_or_folder: hub.ModelName, revision: str | None) -> Path:
-    """The folder, with the config and only those weights that will be read."""
+    """Downloads the config and only the weights that will be read. Returns their folder."""
     lists = "config.json", "*.safetensors.index.json"
     names = _listed(hub.fetch(name_or_folder, *lists, revision=revision))
     return hub.fetch(name_or_folder, *lists, *names, revision=revision)

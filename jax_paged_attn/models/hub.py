@@ -11,6 +11,7 @@ ModelName = str | os.PathLike[str]
 
 
 def require(module: str) -> Any:
+    """Imports a package of the `models` extra, or says how to install it."""
     logging.getLogger("transformers").addFilter(_not_about_torch)
     try:
         return importlib.import_module(module)
@@ -21,12 +22,12 @@ def require(module: str) -> Any:
 
 
 def _not_about_torch(record: logging.LogRecord) -> bool:
-    """transformers says that it has no models without torch, but only its tokenizers are used."""
+    """Drops transformers' notice that torch is missing, since its models are not used."""
     return not str(record.msg).startswith("PyTorch was not found")
 
 
 def fetch(name_or_folder: ModelName, *patterns: str, revision: str | None = None) -> Path:
-    """The folder with those of the model's files, which are downloaded if need be."""
+    """A folder with the model's files that match `patterns`, downloaded if need be."""
     _check_arguments(name_or_folder, revision)
     path = Path(name_or_folder).expanduser()
     if path.is_dir():

@@ -13,7 +13,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def scaled_rope(head_dim: int, rope: Mapping[str, Any], positions: int) -> Rope:
-    """`positions` is the config's `max_position_embeddings`."""
+    """RoPE's frequencies and gain. `positions` is the config's `max_position_embeddings`."""
     kind, base = rope["rope_type"], _number(rope, "rope_theta")
     plain = rope_frequencies(head_dim, base)
     if kind == "default":
@@ -30,7 +30,11 @@ def scaled_rope(head_dim: int, rope: Mapping[str, Any], positions: int) -> Rope:
 
 
 def context_length(rope: Mapping[str, Any], positions: int) -> int:
-    """Linear scaling stretches `positions`, and YaRN its original context. Llama 3's has both."""
+    """The longest sequence that a config allows, after RoPE's scaling.
+
+    Linear scaling stretches `positions`, and YaRN stretches the original context. With Llama 3's
+    scaling, `positions` is already the stretched length.
+    """
     stretched = {"linear": positions, "yarn": rope.get(_ORIGINAL)}.get(rope["rope_type"])
     return max(positions, int((stretched or 0) * (rope.get("factor") or 1)))
 

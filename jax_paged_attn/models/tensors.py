@@ -11,6 +11,8 @@ _ROWS_COMPARED = 1024  # At once, so that no large matrix is held whole.
 
 
 class Stored(NamedTuple):
+    """A tensor in an open safetensors file."""
+
     name: str  # As the file has it.
     file: Any  # From `safetensors.safe_open`.
 
@@ -32,7 +34,10 @@ def same_values(a: Stored, b: Stored) -> bool:
 
 
 class Joined:
-    """Tensors end to end along their first axis, and then perhaps transposed, to make `shape`."""
+    """Several stored tensors as one lazy array of `shape`, such as Q, K and V as a fused kernel.
+
+    They are concatenated along their first axis, and then transposed if asked.
+    """
 
     def __init__(
         self,

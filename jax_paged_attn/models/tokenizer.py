@@ -38,7 +38,10 @@ def load_tokenizer(name_or_folder: hub.ModelName, *, revision: str | None = None
 def read_eos_token_ids(
     name_or_folder: hub.ModelName, tokenizer: Any, *, revision: str | None = None
 ) -> list[int]:
-    """Chat models list their end-of-turn tokens in the generation config."""
+    """The ids that end an answer, from the configs and the tokenizer.
+
+    Chat models list their end-of-turn tokens in the generation config.
+    """
     names = "config.json", "generation_config.json"
     folder = hub.fetch(name_or_folder, *names, revision=revision)
     configs = [hub.read_json(folder / name) for name in names if (folder / name).exists()]

@@ -1,4 +1,4 @@
-"""A mesh axis that work is split over, and how a function comes to run on each shard."""
+"""A mesh axis that work is sharded over, and how a function comes to run on each shard."""
 
 import dataclasses
 import functools
@@ -18,14 +18,17 @@ Mesh = jax.sharding.Mesh | AbstractMesh
 
 @dataclasses.dataclass(frozen=True)
 class MeshAxis:
-    """Its methods mean the same under Auto and Explicit axes, and inside a `shard_map`."""
+    """One axis of a mesh, for tensor or data parallelism.
+
+    Its methods mean the same under Auto and Explicit axes, and inside a `shard_map`.
+    """
 
     mesh: Mesh
     name: str
 
     @classmethod
     def of(cls, mesh: Mesh | None, axis: str, name: str = "head_axis") -> "MeshAxis | None":
-        """From a caller's arguments. None for no mesh."""
+        """From a caller's arguments, checked; None for no mesh. Errors call the axis `name`."""
         if mesh is None:
             if axis is not None:
                 checks.instance(name, axis, str)
@@ -49,23 +52,24 @@ class MeshAxis:
 
     @property
     def in_view(self) -> int:
-        """How many shards an array holds here."""
+        """How many shards an array spans here: one inside a `shard_map`, and otherwise all."""
         return 1 if self.is_local else self.size
 
     def check(self, *, kv_heads: int | None = None, **counts: int) -> None:
+        """Checks that `kv_heads` and each of `counts` can be sharded over the axis."""
         if not divides(self.size, kv_heads, counts.values()):
             raise indivisible(f"mesh axis {self.name!r}", self.size, kv_heads, counts)
 
     def share(self, count: int) -> int:
-        """Of `count` heads, those on each device. Too few for all are replicated."""
+        """How many of `count` heads each device has. Too few for all are replicated."""
         return max(count // self.size, 1)
 
     def spec(self, dim: int | None) -> P:
-        """For an array that is split along `dim`, or with None whole on each device."""
+        """The spec of an array that is sharded along `dim`, or with None replicated."""
         return P() if dim is None else P(*[None] * dim, self.name)
 
     def own(self, whole: Any, dim: int, unit: int = 1) -> jax.Array:
-        """Inside `map`: this device's share of an axis that holds heads of `unit` entries."""
+        """This device's slice along `dim`, in heads of `unit` entries. For use inside `map`."""
         count = whole.shape[dim] // unit
         first = lax.axis_index(self.name) * count // self.size
         return lax.dynamic_slice_in_dim(whole, first * unit, self.share(count) * unit, dim)
@@ -100,13 +104,16 @@ class MeshAxis:
         return lambda *args: mapped(*jax.tree.map(typed, args, jax.tree.broadcast(in_specs, args)))
 
     def place(self, x: Any, dim: int | None = None) -> jax.Array:
-        """A whole array on the mesh, split along `dim`. A host's goes there shard by shard."""
+        """Puts a whole array on the mesh, sharded along `dim`, or with None replicated.
+
+        An array on the host goes there shard by shard.
+        """
         if isinstance(self.mesh, AbstractMesh) or compat.is_tracing():
             return _placed(self, dim, x)
         return put(x, NamedSharding(self.mesh, self.spec(dim)))
 
     def _mesh_here(self) -> Mesh:
-        """The context's, where that has changed the types of the axes."""
+        """The mesh, or the context's form of it if that has changed the types of the axes."""
         context = jax.sharding.get_abstract_mesh()
         if context.empty or context == self.mesh.abstract_mesh:
             return self.mesh
@@ -121,7 +128,10 @@ class MeshAxis:
 def cache_mesh(
     mesh_axis: MeshAxis | None, mesh: Mesh | None, head_axis: str | None
 ) -> dict[str, Any]:
-    """For an `init_cache`: the keywords of `create`, from its own and from its layer's split."""
+    """The `mesh` and `head_axis` for a layer's new cache.
+
+    `mesh_axis` is the layer's, and the other two are what its `init_cache` was given.
+    """
     axis = (mesh_axis.name if mesh_axis else "model") if head_axis is None else head_axis
     MeshAxis.of(mesh, axis)
     if mesh_axis is None:
@@ -135,12 +145,13 @@ def cache_mesh(
 
 
 def divides(size: int, kv_heads: int | None, counts: Iterable[int]) -> bool:
-    """KV heads may also be fewer than the devices, if each gets as many."""
+    """Whether `size` devices can share these evenly. KV heads may be replicated to do so."""
     whole = kv_heads is None or not kv_heads % size or not size % kv_heads
     return whole and not any(count % size for count in counts)
 
 
 def indivisible(name: str, size: int, kv_heads: int | None, counts: dict[str, int]) -> ValueError:
+    """The error for where `divides` fails, with the nearest sizes that work."""
     most = max(*counts.values(), 1) if counts else size + (kv_heads or 0)
     working = [n for n in range(1, most + 1) if divides(n, kv_heads, counts.values())]
     nearest = [n for n in working if n < size][-1:] + [n for n in working if n > size][:1]
@@ -163,6 +174,7 @@ def _placed(mesh_axis: MeshAxis, dim: int | None, x: Any) -> jax.Array:
 def _with_auto_axes(
     mesh: Mesh, axes: tuple[str, ...], make: Callable[[], Any], out_specs: Any, *args: Any
 ) -> Any:
+    """Calls `make()(*args)` with `axes` turned from Explicit to Auto, for older jax."""
     typed = jax.tree.map(
         lambda spec: P(*(axis if axis in mesh.explicit_axes else None for axis in spec)), out_specs
     )
@@ -171,7 +183,7 @@ def _with_auto_axes(
 
 
 def _typed(mesh: Mesh, manual: frozenset[str], x: Any, spec: P) -> jax.Array:
-    """`shard_map` moves nothing over an Explicit axis: an argument's type must match its spec."""
+    """Reshards an argument to match its spec: `shard_map` moves nothing over an Explicit axis."""
 
     def names(entry: Any) -> tuple[str, ...]:
         return () if entry is None else entry if isinstance(entry, tuple) else (entry,)

@@ -9,7 +9,7 @@ from jax.sharding import Sharding
 
 
 def put(x: Any, sharding: Sharding) -> jax.Array:
-    """`jax.device_put`, which would first compare a host's whole array with every other host's."""
+    """As `jax.device_put`, but without first comparing the array across all hosts."""
     on_host = not isinstance(x, jax.Array) or (
         x.is_fully_addressable and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
     )
@@ -20,19 +20,19 @@ def put(x: Any, sharding: Sharding) -> jax.Array:
 
 
 def gathered(x: jax.Array) -> jax.Array:
-    """Whole on each device of its mesh, if it has one."""
+    """The array, replicated on each device of its mesh, if it has one."""
     if not isinstance(x, jax.core.Tracer):
         return x if x.is_fully_replicated else _gathered(x)
     mesh = jax.typeof(x).sharding.mesh
     if mesh.explicit_axes:
         x = jax.reshard(x, NamedSharding(mesh, P()))
-    mesh_axis = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    return lax.with_sharding_constraint(x, NamedSharding(mesh, P())) if mesh_axis else x
+    has_auto_shards = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, P())) if has_auto_shards else x
 
 
 _gathered = jax.jit(gathered)
 
 
 def to_host(x: Any) -> np.ndarray:
-    """All of it, even where other hosts hold parts. They must then call this too."""
+    """The whole array in NumPy. If other hosts hold shards of it, they must call this too."""
     return np.asarray(x if getattr(x, "is_fully_addressable", True) else gathered(x))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from pallas_kernels.pages import PageFormat
 
 ROWS = 64  # Query rows per consumer warpgroup: 16 for each warp.
-ROW_TILE = 8  # Copies of Q and the output start and end on such tiles.
+ROW_TILE = 8  # Copies of Q and the output start and end on multiples of this many rows.
 MAX_TILES = 65535  # CUDA's limit on a grid's slower axes.
-MOST_SPLIT_TARGET = 128
+MOST_SPLIT_TARGET = 128  # Caps `split_target`.
 _RESERVED_BYTES = 2 * 1024  # Of each thread block's shared memory, for CUDA and the barriers.
 _MAX_STAGES = 4
 
@@ -61,18 +61,22 @@ class GPUConfig:
     def has_producer(self) -> bool:
         return self.consumers > 1
 
-    def split_target(self, parts: int) -> int:
-        """Pieces enough for two waves of two thread blocks a multiprocessor, at `parts` each."""
-        return min(max(4 * self.multiprocessors // parts, 1), MOST_SPLIT_TARGET)
+    def split_target(self, head_slices: int) -> int:
+        """How many KV splits fill two waves, at two thread blocks on each multiprocessor."""
+        return min(max(4 * self.multiprocessors // head_slices, 1), MOST_SPLIT_TARGET)
 
 
 def default_block_kv(form: PageFormat, consumers: int) -> int:
-    """128 keys where a block is shared and its scores fit in registers, else 64."""
+    """128 keys where two consumers share a block and its scores fit in registers, else 64."""
     return 128 if consumers > 1 and max(form.q_dim, form.v_head_dim) <= 128 else 64
 
 
 def stages_that_fit(form: PageFormat, arch: Arch, consumers: int, block_kv: int) -> int:
-    """A lone consumer keeps to half of shared memory if that holds two stages."""
+    """How many KV blocks fit in shared memory, beside the kernel's other buffers.
+
+    A lone consumer keeps to half of it if that holds two stages, so that a second thread block
+    fits.
+    """
     both = form.head_dim + form.v_head_dim
     if not arch.wgmma:
         others = ROWS * block_kv  # P. The output reuses the ring's memory.

@@ -1,8 +1,9 @@
-"""The launch that every GPU kernel shares: a thread block for each tile and part of the heads.
+"""The launch that every GPU kernel shares: a thread block for each tile and slice of the heads.
 
 A lone consumer warpgroup fetches its own KV blocks, and leaves room for a second thread block on
-the multiprocessor. Two consumers share their blocks, and a third warpgroup fetches for them.
-They have different rows or, for a latent, the same rows and half of the output's columns each.
+the multiprocessor. With two consumers the kernel is warp-specialised, as in FlashAttention-3: they
+share each KV block, and a producer warpgroup fetches it. The two have different rows or, for a
+latent, the same rows and half of the output's columns each.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from pallas_kernels import mods
 from pallas_kernels.gpu.attend import Consumer
 from pallas_kernels.gpu.config import GPUConfig
 from pallas_kernels.gpu.protocol import memory
-from pallas_kernels.gpu.protocol.cores import cores_type
+from pallas_kernels.gpu.protocol.matmuls import matmul_ops_type
 from pallas_kernels.gpu.protocol.rings import SharedRing, ring_type
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Tiles
@@ -38,7 +39,7 @@ def launch(
     variant: Variant,
     config: GPUConfig,
     *,
-    parts_per_kv_head: int,
+    slices_per_kv_head: int,
     by_kv_head: bool,
     name: str,
 ) -> Sequence[jax.Array]:
@@ -48,7 +49,7 @@ def launch(
     and else for all heads together.
     """
     passes = pages.format.kv_heads if by_kv_head else 1
-    parts_per_pass = pages.format.kv_heads * parts_per_kv_head // passes
+    slices_per_pass = pages.format.kv_heads * slices_per_kv_head // passes
     variant = dataclasses.replace(
         variant,
         score_mod=variant.score_mod and mods.for_gpu(variant.score_mod),
@@ -60,26 +61,26 @@ def launch(
         q_ref: Any, k_pool: Any, v_pool: Any, table: Any, packed: Any, *refs: Any, **scratch: Any
     ) -> None:
         index, warpgroup = lax.axis_index("tile"), lax.axis_index("warpgroup")
-        part = lax.axis_index("pass") * parts_per_pass + lax.axis_index("part")
+        head_slice = lax.axis_index("pass") * slices_per_pass + lax.axis_index("part")
         smem, outs = memory.unpack(scratch), refs[len(options) :]
 
         @pl.when(index < Tiles(packed).count)  # Thread blocks of padding tiles exit at once.
         def _() -> None:
             in_gmem = dataclasses.replace(pages, k=k_pool, v=v_pool, table=table)
-            kv_head = lax.div(part, jnp.int32(parts_per_kv_head))
+            kv_head = lax.div(head_slice, jnp.int32(slices_per_kv_head))
             ring = ring_type(config, pages.format)(
                 in_gmem, Tiles(packed)[index], kv_head, warpgroup, smem, config
             )
-            cores = cores_type(config)(smem, warpgroup)
+            matmuls = matmul_ops_type(config)(smem, warpgroup)
 
             def consume() -> None:
                 body(
-                    Consumer(index, part, ring, cores),
+                    Consumer(index, head_slice, ring, matmuls),
                     q_ref,
                     jax.tree.unflatten(structure, refs[: len(options)]),
                     *outs,
                 )
-                cores.finish()
+                matmuls.finish()
 
             if isinstance(ring, SharedRing):
                 _specialise(warpgroup < config.consumers, consume, ring.produce)
@@ -90,7 +91,7 @@ def launch(
         kernel,
         out_type=out_types,
         scratch_types=memory.scratch_types(pages, out_types[0].dtype, config),
-        grid=(passes, tiles.capacity, parts_per_pass),
+        grid=(passes, tiles.capacity, slices_per_pass),
         grid_names=("pass", "tile", "part"),
         num_threads=config.consumers + config.has_producer,
         thread_name="warpgroup",

@@ -10,22 +10,22 @@ from jax import lax
 from pallas_kernels.pages import LANES, PageFormat, round_up
 
 SUBLANES = 8
-ROW_TILE = 16  # Rows in a tile of 16-bit values. Copies start and end on such tiles.
-DEPTH = 3  # KV buffers: one in use, the others in flight.
+ROW_TILE = 16  # Rows in a memory tile of 16-bit values. Copies start and end on its multiples.
+STAGES = 3  # KV buffers: one in use, the others in flight.
 _MATMUL_ROWS = 512  # Enough to keep the MXU busy; more only lengthens compilation.
 _PREFILL_KEYS = 512
 _DECODE_KEYS = 2048
-_PIECE_KEYS = 512
+_LATENT_COMPUTE_KEYS = 512
 _DECODE_VALUES = 1 << 21  # In a block of K and V. More only lengthens compilation.
-_UNROLLED_SCORES = 1 << 20  # Twice as many schedule 4% tighter, and compile 35% slower.
+_UNROLLED_SCORES = 1 << 20  # Doubling it saves 4% of the bundles, and compiles 35% slower.
 _WRITE_ROWS = 512
 
 
 class Chip(NamedTuple):
     vmem: int  # Bytes in each core.
     smem: int
-    cores: int  # That share one device's memory.
-    widens_8_bit: bool = True
+    cores: int  # TensorCores that share one device's HBM: two on a megacore chip.
+    widens_8_bit: bool = True  # Else 8-bit values are widened by integer arithmetic.
 
     @property
     def vmem_budget(self) -> int:
@@ -51,17 +51,21 @@ class TPUConfig:
 
     @property
     def edge_kv(self) -> int:
-        """The keys taken at a time from a block that is partly hidden."""
+        """The keys in each subblock of a block that needs a mask."""
         return self.piece_kv or math.gcd(self.block_kv, 2 * LANES)
 
 
 def piece_kv(form: PageFormat, block_kv: int, *, decode: bool) -> int | None:
-    """A latent's decode has one matmul for all heads. Cut by keys, it overlaps its softmax."""
-    return math.gcd(block_kv, _PIECE_KEYS) if decode and form.latent else None
+    """The keys in each matmul, or None for a whole block.
+
+    Latent decode has one matmul for all heads, and so none to overlap with its softmax, unless the
+    block is cut into subblocks.
+    """
+    return math.gcd(block_kv, _LATENT_COMPUTE_KEYS) if decode and form.latent else None
 
 
-def aligned_counts(form: PageFormat) -> list[int]:
-    """The numbers of KV heads that cut a row into equal parts on lane boundaries."""
+def aligned_head_counts(form: PageFormat) -> list[int]:
+    """The numbers of KV heads that cut a pool's row into equal parts on lane boundaries."""
     return [
         n
         for n in range(1, form.kv_heads + 1)
@@ -74,13 +78,15 @@ def units_per_trip(form: PageFormat, units: int, scores: int) -> int:
     """How many of a block's `units` matmuls to unroll, when each has `scores` results."""
     if form.latent:
         return _largest_divisor(units, _UNROLLED_SCORES // 2 // scores)  # Its matmuls are wide.
-    bundle = form.kv_heads // units
-    counts = [n // bundle for n in aligned_counts(form) if n % bundle == 0]
+    kv_heads_per_unit = form.kv_heads // units
+    counts = [
+        n // kv_heads_per_unit for n in aligned_head_counts(form) if n % kv_heads_per_unit == 0
+    ]
     return max((n for n in counts if n * scores <= _UNROLLED_SCORES), default=counts[0])
 
 
 def prefill_units(form: PageFormat, q_heads: int, block_q: int) -> int:
-    """A matmul for each KV head. A latent has too many query heads for one."""
+    """How many matmuls a block takes: one for each KV head, or several for a latent's heads."""
     if form.latent:
         return q_heads // _largest_divisor(q_heads, _MATMUL_ROWS // block_q)
     return form.kv_heads
@@ -102,21 +108,22 @@ class Problem(NamedTuple):
 
     @property
     def group(self) -> int:
+        """Query heads for each KV head."""
         return self.q_heads // self.form.kv_heads
 
     def vmem_needed(self, block_q: int, block_kv: int, *, decode: bool) -> int:
         """An upper estimate of a kernel's buffers and spilled values, in bytes."""
         form = self.form
         d, dv = round_up(form.q_dim, LANES), round_up(form.v_head_dim, LANES)
-        kv = DEPTH * block_kv * (form.k_width + form.v_width) * form.dtype.itemsize
-        kv += DEPTH * block_q * block_kv * self.bytes_per_score
+        kv = STAGES * block_kv * (form.k_width + form.v_width) * form.dtype.itemsize
+        kv += STAGES * block_q * block_kv * self.bytes_per_score
         per_value = 20 if decode and not form.latent else 3 * self.itemsize
         q_and_out = block_q * self.q_heads * (d + dv) * per_value
         rows = round_up(self.group * (1 if decode else block_q), SUBLANES)
         softmax = form.kv_heads * rows * (2 * dv + 3 * LANES) * 4
         if not decode:
             rows = self.q_heads * block_q // prefill_units(form, self.q_heads, block_q)
-        # Scores and weights for the heads in flight, and the pieces of a float32 matmul's operands.
+        # Scores and weights for the heads in flight, and the parts of a float32 matmul's operands.
         keys = piece_kv(form, block_kv, decode=decode) or block_kv
         values = (4 * rows * keys + self.itemsize * (rows + keys) * (d + dv)) * 4
         return kv + q_and_out + softmax + values

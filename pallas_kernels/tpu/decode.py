@@ -1,8 +1,9 @@
 """Decode: a grid step takes the sequences of `block_q` rows, and a row's heads are matmul rows.
 
-The time goes into loading K and V as the MXU's weights. So several KV heads share one matmul:
-each query head is zero outside its own KV head's columns, and keeps only those of the result.
-Small heads then fill the lanes without padding, and no load is off a lane boundary.
+The time goes into loading K and V as the MXU's weights. So several KV heads are fused into one
+matmul, with a block-diagonal Q: each query head is zero outside its own KV head's columns, and
+keeps only those columns of the result. Small heads then fill the lanes without padding, and no load
+is off a lane boundary.
 """
 
 from typing import Any, NamedTuple
@@ -18,15 +19,15 @@ from pallas_kernels.pages import Pages, pad_to_multiple, round_up
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.attend import Queries, TileAttention
-from pallas_kernels.tpu.config import ROW_TILE, SUBLANES, TPUConfig, aligned_counts
-from pallas_kernels.tpu.launch import Step, launch
+from pallas_kernels.tpu.config import ROW_TILE, SUBLANES, TPUConfig, aligned_head_counts
+from pallas_kernels.tpu.launch import GridStep, launch
 from pallas_kernels.tpu.plan import plan
 from pallas_kernels.tpu.state import PER_LANE, SoftmaxScratch
 from pallas_kernels.variant import Variant
 
 
-class _Bundles(NamedTuple):
-    """How KV heads share matmuls: `size` to each."""
+class _FusedHeads(NamedTuple):
+    """`size` KV heads in one matmul, with `group` query heads each."""
 
     size: int
     group: int
@@ -36,20 +37,22 @@ class _Bundles(NamedTuple):
         return self.size * self.group
 
     def of(self, unit: int) -> Any:
-        """A matmul's query heads."""
+        """The query heads of that unit, as a slice."""
         return pl.ds(unit * self.heads, self.heads)
 
-    def widen(self, q: Float[Array, "heads D"]) -> Float[Array, "rows size*D"]:
+    def block_diagonal(self, q: Float[Array, "heads D"]) -> Float[Array, "rows size*D"]:
         q = pad_to_multiple(q, SUBLANES)
-        return jnp.concatenate([jnp.where(self._reads(q, i), q, 0) for i in range(self.size)], 1)
+        return jnp.concatenate(
+            [jnp.where(self._belongs_to(q, i), q, 0) for i in range(self.size)], 1
+        )
 
-    def narrow(self, out: Float[Array, "rows size*Dv"]) -> Float[Array, "heads Dv"]:
+    def own_columns(self, out: Float[Array, "rows size*Dv"]) -> Float[Array, "heads Dv"]:
         own, *others = jnp.split(out, self.size, axis=1)
         for i, other in enumerate(others, 1):
-            own = jnp.where(self._reads(own, i), other, own)
+            own = jnp.where(self._belongs_to(own, i), other, own)
         return own[: self.heads]
 
-    def _reads(self, like: jax.Array, kv_head: int) -> jax.Array:
+    def _belongs_to(self, like: jax.Array, kv_head: int) -> jax.Array:
         head = lax.broadcasted_iota(jnp.int32, like.shape, 0) - kv_head * self.group
         return (head >= 0) & (head < self.group)
 
@@ -60,7 +63,7 @@ class _FlatRows(NamedTuple):
     They pass through float32, since single rows can be picked only from 32-bit values.
     """
 
-    step: Step
+    step: GridStep
     q: Any  # [Hq, block_q, dim]
     out: Any
 
@@ -86,7 +89,7 @@ class _FlatRows(NamedTuple):
 class _WholeHeads(NamedTuple):
     """Q and the output as `[rows, Hq, dim]`. A latent's many heads already fill a matmul."""
 
-    step: Step
+    step: GridStep
 
     @staticmethod
     def scratch(*_: int) -> list[Any]:
@@ -113,14 +116,14 @@ def decode(
     variant: Variant,
     config: TPUConfig,
 ) -> Attended:
-    """`old`, with the result for the last row of each of `seqs` filled in."""
+    """Decode without split-KV. Writes the result for each sequence's last row into `old`."""
     (tokens, q_heads, dim), form = q.shape, pages.format
-    group, counts = q_heads // form.kv_heads, aligned_counts(form)
-    bundles = _Bundles(next((n for n in counts if n * group >= SUBLANES), counts[-1]), group)
-    units, rows = form.kv_heads // bundles.size, round_up(bundles.heads, SUBLANES)
+    group, counts = q_heads // form.kv_heads, aligned_head_counts(form)
+    fused = _FusedHeads(next((n for n in counts if n * group >= SUBLANES), counts[-1]), group)
+    units, rows = form.kv_heads // fused.size, round_up(fused.heads, SUBLANES)
     access = _WholeHeads if form.latent else _FlatRows
 
-    def body(step: Step, softmax: SoftmaxScratch, wide_q: Any, *scratch: Any) -> None:
+    def body(step: GridStep, softmax: SoftmaxScratch, diagonal_q: Any, *scratch: Any) -> None:
         io = access(step, *scratch)
         io.open()
         if step.old.lse is not None:
@@ -128,18 +131,20 @@ def decode(
 
         @step.for_each_tile
         def _(tile: Tile) -> None:
-            row = lax.rem(tile.window, jnp.int32(config.block_q))
+            row = lax.rem(tile.base_row, jnp.int32(config.block_q))
             for unit in range(units):
-                wide_q[unit] = bundles.widen(io.load(row, bundles.of(unit))).astype(wide_q.dtype)
+                diagonal_q[unit] = fused.block_diagonal(io.load(row, fused.of(unit))).astype(
+                    diagonal_q.dtype
+                )
                 softmax.reset(unit)
-            queries = Queries(wide_q, bundles.size, bundles.heads, 1)
+            queries = Queries(diagonal_q, fused.size, fused.heads, 1)
             attention = TileAttention(tile, queries, step.stream, softmax, step.variant, config)
-            side = attention.run()
-            results: list[Any] = [attention.result(side, unit) for unit in range(units)]
+            buffer = attention.run()
+            results: list[Any] = [attention.result(buffer, unit) for unit in range(units)]
             for unit, result in enumerate(results):
-                io.store(row, bundles.of(unit), bundles.narrow(result.out))
+                io.store(row, fused.of(unit), fused.own_columns(result.out))
             if step.new.lse is not None:
-                by_head = jnp.concatenate([result.lse[: bundles.heads] for result in results])
+                by_head = jnp.concatenate([result.lse[: fused.heads] for result in results])
                 step.new.lse[pl.ds(row, 1)] = _as_row(by_head)
 
         io.close()
@@ -154,9 +159,9 @@ def decode(
         config,
         units=units,
         scratch=(
-            SoftmaxScratch.types(1, units, rows, bundles.size * form.v_head_dim),
+            SoftmaxScratch.types(1, units, rows, fused.size * form.v_head_dim),
             pltpu.VMEM(
-                (units, rows, bundles.size * dim), jnp.float32 if rows % ROW_TILE else config.dtype
+                (units, rows, fused.size * dim), jnp.float32 if rows % ROW_TILE else config.dtype
             ),
             *access.scratch(q_heads, config.block_q, dim, form.v_head_dim),
         ),
@@ -166,5 +171,6 @@ def decode(
 
 
 def _as_row(stat: Float[Array, "Hq LANES"]) -> Float[Array, "1 Hq"]:
+    """Transposes a per-head statistic into one row, by summing its diagonal."""
     head, lane = (lax.broadcasted_iota(jnp.int32, (len(stat),) * 2, axis) for axis in (0, 1))
-    return jnp.where(head == lane, PER_LANE.spread(stat, head), 0).sum(axis=0, keepdims=True)
+    return jnp.where(head == lane, PER_LANE.broadcast(stat, head), 0).sum(axis=0, keepdims=True)

@@ -12,36 +12,36 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Tile, Tiles
-from pallas_kernels.tpu.config import DEPTH, TPUConfig
+from pallas_kernels.tpu.config import STAGES, TPUConfig
 from pallas_kernels.variant import PerScore
 
-# The cursor's entries: the next block to fetch, and the slots to fill and to read next.
-_TILE, _BLOCK, _FILL_SLOT, _READ_SLOT = range(4)
+# The cursor's entries: the next block to fetch, and the stages to fill and to read next.
+_TILE, _BLOCK, _FILL_STAGE, _READ_STAGE = range(4)
 
 
 class StreamScratch(NamedTuple):
-    k: Any  # [DEPTH, block_kv, k_width]
+    k: Any  # [STAGES, block_kv, k_width]
     v: Any
-    per_score: PerScore  # [DEPTH, heads, block_q, block_kv]
-    landed: Any  # A DMA semaphore per slot.
+    per_score: PerScore  # [STAGES, heads, block_q, block_kv]
+    landed: Any  # A DMA semaphore per stage.
     cursor: Any
 
     @classmethod
     def types(cls, pages: Pages, per_score: PerScore, config: TPUConfig) -> "StreamScratch":
         def ring(x: Any, *shape: int) -> Any:
-            return pltpu.VMEM((DEPTH, *shape), x.dtype)
+            return pltpu.VMEM((STAGES, *shape), x.dtype)
 
         return cls(
             ring(pages.k, config.block_kv, pages.k.shape[-1]),
             ring(pages.v, config.block_kv, pages.v.shape[-1]),
             jax.tree.map(lambda x: ring(x, len(x), config.block_q, config.block_kv), per_score),
-            pltpu.SemaphoreType.DMA((DEPTH,)),
+            pltpu.SemaphoreType.DMA((STAGES,)),
             pltpu.SMEM((4,), jnp.int32),
         )
 
 
-class Block(NamedTuple):
-    """Refs to a block's part of each array."""
+class BlockRefs(NamedTuple):
+    """Refs to one KV block in VMEM, and to its part of the mask and the bias."""
 
     k: Any
     v: Any
@@ -50,9 +50,9 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PageStream:
-    """The KV blocks of a run of tiles, each tile's from last to first, through `DEPTH` slots.
+    """The KV blocks of consecutive tiles, each tile's from last to first, through a ring buffer.
 
-    The fetching runs `DEPTH - 1` blocks ahead of the reading and does not stop at the end of a
+    The fetching runs `STAGES - 1` blocks ahead of the reading and does not stop at the end of a
     tile, so only the very first block is waited for in full. The reader must call `next` once for
     each of `blocks(tile)`, for every tile in order; then no copy is in flight at the end.
     """
@@ -62,42 +62,43 @@ class PageStream:
     tiles: Tiles
     stop_tile: jax.Array
     scratch: StreamScratch
-    unroll: bool  # The loop over a whole block's copies. An interpreter compiles that slowly.
+    unroll: bool  # Whether to unroll a whole block's copies. An interpreter compiles that slowly.
 
     @property
     def block_kv(self) -> int:
         return self.scratch.k.shape[1]
 
     def blocks(self, tile: Tile) -> tuple[jax.Array, jax.Array]:
-        """The first and the last. A tile without keys gets an empty one, so no tile is skipped."""
+        """A tile's first and last block. A tile without keys gets one too, so none is skipped."""
         first, stop = tile.blocks(self.block_kv)
         return first, lax.max(stop - 1, first)
 
     def open(self, first_tile: jax.Array) -> None:
         cursor = self.scratch.cursor
-        cursor[_FILL_SLOT] = cursor[_READ_SLOT] = jnp.int32(0)
+        cursor[_FILL_STAGE] = cursor[_READ_STAGE] = jnp.int32(0)
         self._seek(first_tile)
-        pl.loop(0, DEPTH - 1)(lambda _: self._prefetch(in_loop=False))
+        pl.loop(0, STAGES - 1)(lambda _: self._prefetch(in_loop=False))
 
-    def next(self, tile: Tile, block: jax.Array) -> Block:
-        """The block, good until the next call. Stale slots hold anything."""
-        self._prefetch(in_loop=True)  # Into the slot that the previous call handed out.
-        slot = self._rotate(_READ_SLOT)
-        k, v = self.scratch.k.at[slot], self.scratch.v.at[slot]
+    def next(self, tile: Tile, block: jax.Array) -> BlockRefs:
+        """Waits for the block, which is valid until the next call. Stale slots hold anything."""
+        self._prefetch(in_loop=True)  # Into the stage that the previous call handed out.
+        stage = self._rotate(_READ_STAGE)
+        k, v = self.scratch.k.at[stage], self.scratch.v.at[stage]
 
         def await_whole() -> None:  # A semaphore counts bytes, so one wait serves many copies.
             for ring in k, v:
-                pltpu.make_async_copy(ring, ring, self.scratch.landed.at[slot]).wait()
+                pltpu.make_async_copy(ring, ring, self.scratch.landed.at[stage]).wait()
 
         def await_part() -> None:
-            self._for_each_chunk(tile, block, slot, lambda copy: copy.wait())
+            self._for_each_chunk(tile, block, stage, lambda copy: copy.wait())
 
         lax.cond(tile.has_stale_keys(block * self.block_kv, self.block_kv), await_part, await_whole)
-        for copy in self._per_score_copies(tile, block, slot):
+        for copy in self._per_score_copies(tile, block, stage):
             copy.wait()
-        return Block(k, v, jax.tree.map(lambda ring: ring.at[slot], self.scratch.per_score))
+        return BlockRefs(k, v, jax.tree.map(lambda ring: ring.at[stage], self.scratch.per_score))
 
     def _seek(self, index: jax.Array) -> None:
+        """Points the prefetch at the last block of tile `index`."""
         cursor = self.scratch.cursor
         cursor[_TILE] = index
         cursor[_BLOCK] = self.blocks(self.tiles[lax.min(index, self.tiles.capacity - 1)])[1]
@@ -108,35 +109,36 @@ class PageStream:
 
         @pl.when(index < self.stop_tile)
         def _() -> None:
-            tile, slot = self.tiles[index], self._rotate(_FILL_SLOT)
+            tile, stage = self.tiles[index], self._rotate(_FILL_STAGE)
 
             def start(whole: bool) -> None:
-                self._for_each_chunk(tile, block, slot, lambda copy: copy.start(), whole)
+                self._for_each_chunk(tile, block, stage, lambda copy: copy.start(), whole)
 
-            if in_loop:  # Only there is a second, faster form worth its code.
+            if in_loop:  # The unrolled form for whole blocks is worth its code size only there.
                 stale = tile.has_stale_keys(block * self.block_kv, self.block_kv)
                 lax.cond(stale, lambda: start(whole=False), lambda: start(whole=True))
             else:
                 start(whole=False)
-            for copy in self._per_score_copies(tile, block, slot):
+            for copy in self._per_score_copies(tile, block, stage):
                 copy.start()
             cursor[_BLOCK] = block - 1
             pl.when(block == self.blocks(tile)[0])(lambda: self._seek(index + 1))
 
     def _rotate(self, entry: int) -> jax.Array:
-        slot = self.scratch.cursor[entry]
-        self.scratch.cursor[entry] = lax.select(slot == DEPTH - 1, jnp.int32(0), slot + 1)
-        return slot
+        """Returns the stage in that entry of the cursor, and advances it."""
+        stage = self.scratch.cursor[entry]
+        self.scratch.cursor[entry] = lax.select(stage == STAGES - 1, jnp.int32(0), stage + 1)
+        return stage
 
-    def _per_score_copies(self, tile: Tile, block: jax.Array, slot: jax.Array) -> list[Any]:
+    def _per_score_copies(self, tile: Tile, block: jax.Array, stage: jax.Array) -> list[Any]:
         def copy(whole: Any, ring: Any) -> Any:
             _, _, rows, keys = ring.shape
             part = (
-                pl.ds(pl.multiple_of(tile.window, rows), rows),
+                pl.ds(pl.multiple_of(tile.base_row, rows), rows),
                 pl.ds(pl.multiple_of(block * keys, keys), keys),
             )
             return pltpu.make_async_copy(
-                whole.at[:, *part], ring.at[slot], self.scratch.landed.at[slot]
+                whole.at[:, *part], ring.at[stage], self.scratch.landed.at[stage]
             )
 
         return list(map(copy, *map(jax.tree.leaves, (self.per_score, self.scratch.per_score))))
@@ -145,19 +147,19 @@ class PageStream:
         self,
         tile: Tile,
         block: jax.Array,
-        slot: jax.Array,
+        stage: jax.Array,
         act: Callable[[Any], None],
         whole: bool = False,
     ) -> None:
-        """A chunk is a page, or the part of one that lies in the block, for all heads."""
+        """Acts on each DMA of a block: a page, or its part in the block, for all heads."""
         chunk = self.pages.format.chunk(self.block_kv)
         start = block * self.block_kv
 
         def one(i: jax.Array) -> None:
             page, row = self.pages.locate(tile.seq, block * (self.block_kv // chunk) + i, chunk)
             source = page, pl.ds(row, chunk)
-            target = slot, pl.ds(pl.multiple_of(i * chunk, chunk), chunk)
-            landed = self.scratch.landed.at[slot]
+            target = stage, pl.ds(pl.multiple_of(i * chunk, chunk), chunk)
+            landed = self.scratch.landed.at[stage]
             for pool, ring in (self.pages.k, self.scratch.k), (self.pages.v, self.scratch.v):
                 act(pltpu.make_async_copy(pool.at[source], ring.at[target], landed))
 

@@ -19,13 +19,13 @@ from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Tile, Tiles
 from pallas_kernels.tpu.config import SUBLANES, Chip, TPUConfig
 from pallas_kernels.tpu.fetch import PageStream, StreamScratch
-from pallas_kernels.tpu.plan import Steps
+from pallas_kernels.tpu.plan import GridPlan
 from pallas_kernels.variant import Variant
 
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 
 
-class Step(NamedTuple):
+class GridStep(NamedTuple):
     """What a kernel has in a grid step. The refs hold `block_q` rows."""
 
     q: Any
@@ -44,7 +44,7 @@ def launch(
     q: Float[Array, "T Hq D"],
     old: Attended | None,
     pages: Pages,
-    planned: tuple[Tiles, Steps],
+    planned: tuple[Tiles, GridPlan],
     variant: Variant,
     config: TPUConfig,
     *,
@@ -53,7 +53,7 @@ def launch(
     name: str,
     by_head: bool = False,
 ) -> Attended:
-    """Calls `body(step, *scratch)` for each step. Blocks that have none keep their `old` rows.
+    """Calls `body(step, *scratch)` in each grid step. Row blocks with no step keep `old`'s rows.
 
     With `by_head`, Q and the output keep an axis for their heads.
     """
@@ -71,15 +71,15 @@ def launch(
     if old is not None:
         old = jax.tree.map(as_blocks, old if config.with_lse else old._replace(lse=None))
 
-    variant = _laid_out(variant, units, config)
-    variant_specs = variant.cut(
+    variant = _in_kernel_layout(variant, units, config)
+    variant_specs = variant.map_arrays(
         per_head=lambda _: pl.BlockSpec(memory_space=pltpu.VMEM),
         per_row=lambda x: _rows_of(x, config),
         per_score=lambda _: IN_HBM,
     )
 
     def kernel(
-        steps: Steps,
+        steps: GridPlan,
         tiles: Tiles,
         table: Any,
         pools: Any,
@@ -98,7 +98,9 @@ def launch(
         )
         pl.when(nth == 0)(lambda: stream.open(first))
         index, is_real = steps.locate(core, nth)
-        step = Step(q, old, new, variant.cut(per_score=None), stream, steps.tiles_of_step(index))
+        step = GridStep(
+            q, old, new, variant.map_arrays(per_score=None), stream, steps.tiles_of_step(index)
+        )
         pl.when(is_real)(lambda: body(step, *rest))
 
     rows_of = functools.partial(_rows_of, config=config)
@@ -109,7 +111,7 @@ def launch(
         results,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
-            grid=(steps.cores, steps.longest_run[0]),
+            grid=(steps.cores, steps.most_steps[0]),
             in_specs=[(IN_HBM, IN_HBM), variant_specs, rows_of(flat), jax.tree.map(rows_of, old)],
             out_specs=[rows_of(x) for x in results],
             scratch_shapes=[StreamScratch.types(pages, variant.per_score, config), *scratch],
@@ -117,30 +119,31 @@ def launch(
         input_output_aliases={before_old + i: i for i in range(len(jax.tree.leaves(old)))},
         name=name,
         # The stream carries over from one of a core's steps to the next.
-        **options(config.chip, ("parallel", "arbitrary"), interpret=config.interpret),
+        **call_options(config.chip, ("parallel", "arbitrary"), interpret=config.interpret),
     )(*scalars, pools, variant, flat, old)
     return Attended(out[:tokens].reshape(tokens, q_heads, -1), lse[0][:tokens] if lse else None)
 
 
 def _rows_of(x: Any, config: TPUConfig) -> pl.BlockSpec:
+    """The `BlockSpec` that gives each grid step its block of rows."""
     return pl.BlockSpec(
         (config.block_q, *x.shape[1:]),
         lambda core, nth, steps, *_: (steps.block[steps.locate(core, nth)[0]], *[0] * (x.ndim - 1)),
     )
 
 
-def _laid_out(variant: Variant, units: int, config: TPUConfig) -> Variant:
+def _in_kernel_layout(variant: Variant, units: int, config: TPUConfig) -> Variant:
     def in_every_lane(x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(x[..., None], (*x.shape, LANES))
 
-    return variant.cut(
+    return variant.map_arrays(
         per_head=lambda x: in_every_lane(pad_to_multiple(x.reshape(units, -1), SUBLANES, 1)),
         per_row=lambda x: in_every_lane(pad_to_multiple(x, config.block_q)),
         per_score=lambda x: by_head_in_blocks(x, config.block_q, config.block_kv),
     )
 
 
-def options(chip: Chip, semantics: tuple[Any, ...], *, interpret: bool) -> dict[str, Any]:
+def call_options(chip: Chip, semantics: tuple[Any, ...], *, interpret: bool) -> dict[str, Any]:
     """What every kernel passes to `pallas_call`."""
     compiler = pltpu.CompilerParams(
         dimension_semantics=semantics,

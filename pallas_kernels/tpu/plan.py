@@ -1,7 +1,7 @@
-"""A batch cut into tiles, the tiles gathered into grid steps, and the steps shared between cores.
+"""Planning: a batch is cut into tiles, tiles grouped into grid steps, and steps dealt to cores.
 
-The scalar unit does this in one small kernel. As XLA operations it would be some thirty, which
-take longer to compile than attention does.
+The scalar unit does this in one small kernel. As XLA operations it would be some thirty, which take
+longer to compile than attention does.
 """
 
 import dataclasses
@@ -21,17 +21,17 @@ from pallas_kernels.variant import Variant
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Steps:
-    """A step serves all the tiles in one block of rows, and a core takes a run of steps.
+class GridPlan:
+    """A grid step serves all the tiles in one block of rows, and a core takes consecutive steps.
 
     Every core has at least one step, if only an empty one, and no block is in two steps. So the
     cores never write the same block. Inside a kernel the arrays are refs.
     """
 
-    block: Int[Array, " steps"]
+    block: Int[Array, " steps"]  # Each step's block of query rows.
     first_tile: Int[Array, " steps+1"]
     first_step: Int[Array, " cores+1"]
-    longest_run: Int[Array, " 1"]
+    most_steps: Int[Array, " 1"]  # On any one core: the size of the grid.
 
     @property
     def cores(self) -> int:
@@ -60,23 +60,26 @@ def plan(
     else:
         capacity = most_tiles(len(seqs.q_len), tokens, tile_rows, align=tile_rows)
 
-    def kernel(seqs: Sequences, tiles: Tiles, steps: Steps, work: Any) -> None:
+    def kernel(seqs: Sequences, tiles: Tiles, steps: GridPlan, work: Any) -> None:
         count = _list_tiles(seqs, variant, tile_rows, tiles)
         tiles.packed[Tiles.size(capacity) - 1] = count
         used = _list_steps(tiles, count, config.block_q, steps, work)
 
-        # These run only if there is at most one real step, whose block they avoid.
+        # Empty steps for idle cores. There is then at most one real step, whose block they avoid.
         @pl.loop(used, cores)
         def _(step: jax.Array) -> None:
             steps.block[step] = lax.rem(steps.block[0] + step, jnp.int32(blocks))
             steps.first_tile[step + 1], work[step + 1] = count, work[step]
 
-        _share(lax.max(used, jnp.int32(cores)), work, steps)
+        _balance_cores(lax.max(used, jnp.int32(cores)), work, steps)
 
     def ints(size: int) -> Any:
         return jax.ShapeDtypeStruct((size,), jnp.int32)
 
-    types = Tiles(ints(Tiles.size(capacity))), Steps(*map(ints, (blocks, blocks + 1, cores + 1, 1)))
+    types = (
+        Tiles(ints(Tiles.size(capacity))),
+        GridPlan(*map(ints, (blocks, blocks + 1, cores + 1, 1))),
+    )
     in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
     return pl.pallas_call(
         kernel,
@@ -91,27 +94,32 @@ def plan(
 
 def _list_tiles(seqs: Sequences, variant: Variant, rows: int, tiles: Tiles) -> jax.Array:
     def add_sequence(seq: jax.Array, count: jax.Array) -> jax.Array:
-        own = jax.tree.map(lambda ref: ref[seq], seqs)
-        first = lax.div(own.first_row, jnp.int32(rows))
-        last = lax.div(own.first_row + own.q_len - 1, jnp.int32(rows))
-        windows = lax.select(own.q_len > 0, last + 1 - first, jnp.int32(0))
+        sequence = jax.tree.map(lambda ref: ref[seq], seqs)
+        first = lax.div(sequence.first_row, jnp.int32(rows))
+        last = lax.div(sequence.first_row + sequence.q_len - 1, jnp.int32(rows))
+        num_tiles = lax.select(sequence.q_len > 0, last + 1 - first, jnp.int32(0))
 
-        @pl.loop(0, windows)
+        @pl.loop(0, num_tiles)
         def _(nth: jax.Array) -> None:
-            tiles.put(count + nth, Tile.of(seq, own, (first + nth) * rows, rows, variant))
+            tiles.put(count + nth, Tile.of(seq, sequence, (first + nth) * rows, rows, variant))
 
-        return count + windows
+        return count + num_tiles
 
     return lax.fori_loop(0, seqs.q_len.shape[0], add_sequence, jnp.int32(0))
 
 
-def _list_steps(tiles: Tiles, count: jax.Array, block_q: int, steps: Steps, work: Any) -> jax.Array:
-    """Also leaves in `work[i]` the cost of the steps before `i`, in units of 128 keys."""
+def _list_steps(
+    tiles: Tiles, count: jax.Array, block_q: int, steps: GridPlan, work: Any
+) -> jax.Array:
+    """Groups tiles into steps, and counts the steps.
+
+    It also leaves in `work[i]` the cost of the steps before `i`, in units of 128 keys.
+    """
 
     def add_tile(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         used, previous, done = carry
         tile = tiles[index]
-        block = lax.div(tile.window, jnp.int32(block_q))
+        block = lax.div(tile.base_row, jnp.int32(block_q))
         used += (block != previous).astype(jnp.int32)
         done += ((tile.key_stop - tile.key_start) >> 7) + 2
         steps.block[used - 1], steps.first_tile[used], work[used] = block, index + 1, done
@@ -121,7 +129,7 @@ def _list_steps(tiles: Tiles, count: jax.Array, block_q: int, steps: Steps, work
     return lax.fori_loop(0, count, add_tile, (zero, jnp.int32(-1), zero))[0]
 
 
-def _share(used: jax.Array, work: Any, steps: Steps) -> None:
+def _balance_cores(used: jax.Array, work: Any, steps: GridPlan) -> None:
     """Gives the first of two cores each step whose middle lies in the first half of the work."""
     middle = used
     if steps.cores == 2:
@@ -132,4 +140,4 @@ def _share(used: jax.Array, work: Any, steps: Steps) -> None:
         )
     steps.first_step[0], steps.first_step[1] = jnp.int32(0), middle
     steps.first_step[steps.cores] = used
-    steps.longest_run[0] = lax.max(middle, used - middle)
+    steps.most_steps[0] = lax.max(middle, used - middle)

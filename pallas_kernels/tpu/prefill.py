@@ -16,11 +16,11 @@ from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.tpu.attend import Queries, TileAttention
-from pallas_kernels.tpu.config import TPUConfig, aligned_counts, prefill_units
-from pallas_kernels.tpu.launch import Step, launch
+from pallas_kernels.tpu.config import TPUConfig, aligned_head_counts, prefill_units
+from pallas_kernels.tpu.launch import GridStep, launch
 from pallas_kernels.tpu.plan import plan
 from pallas_kernels.tpu.state import PER_LANE, SoftmaxScratch
-from pallas_kernels.tpu.units import Unit, fold_trips
+from pallas_kernels.tpu.units import Unit, loop_over_units
 from pallas_kernels.variant import Variant
 
 
@@ -33,27 +33,28 @@ def prefill(
     group = q_heads // count
 
     def for_each_head(body: Callable[[Unit], None]) -> None:
-        def trip(units: list[Unit], _: None) -> None:
+        def iteration(units: list[Unit], _: None) -> None:
             for unit in units:
                 body(unit)
 
-        fold_trips(count, aligned_counts(form)[0], trip, None)
+        loop_over_units(count, aligned_head_counts(form)[0], iteration, None)
 
-    def body(step: Step, softmax: SoftmaxScratch, stacked: Any) -> None:
+    def body(step: GridStep, softmax: SoftmaxScratch, stacked: Any) -> None:
         @step.for_each_tile
         def _(tile: Tile) -> None:
             @for_each_head
             def _(unit: Unit) -> None:
-                # Other sequences' rows must not decide how a trial ends, and so how these round.
+                # Other sequences' rows are zeroed. They could overflow the optimistic softmax,
+                # and so change how this sequence's rows round.
                 rows = _where_owned(tile, unit.load(step.q, group * dim), 0)
                 stacked[unit.index] = jnp.concatenate(jnp.split(rows, group, axis=1))
                 softmax.reset(unit.index)
 
             queries = Queries(stacked, 1, group, block_q)
             attention = TileAttention(tile, queries, step.stream, softmax, step.variant, config)
-            side = attention.run()
+            buffer = attention.run()
             for_each_head(
-                lambda unit: _write(attention.result(side, unit.index), tile, unit, step.new)
+                lambda unit: _write(attention.result(buffer, unit.index), tile, unit, step.new)
             )
 
     return launch(
@@ -84,11 +85,11 @@ def _write(result: Any, tile: Tile, unit: Unit, refs: Any) -> None:
         merged = refs.lse[...]
         head = lax.broadcasted_iota(jnp.int32, merged.shape, 1) - unit.index * group
         for i, lse in enumerate(jnp.split(result.lse, group)):
-            merged = jnp.where(head == i, PER_LANE.spread(lse, merged), merged)
+            merged = jnp.where(head == i, PER_LANE.broadcast(lse, merged), merged)
         refs.lse[...] = _where_owned(tile, merged, refs.lse[...])
 
 
 def _where_owned(tile: Tile, rows: jax.Array, others: jax.Array | int) -> jax.Array:
     """Selects in float32, since older chips cannot select between 16-bit values."""
-    owned = tile.owns(tile.window + lax.broadcasted_iota(jnp.int32, rows.shape, 0))
+    owned = tile.owns(tile.base_row + lax.broadcasted_iota(jnp.int32, rows.shape, 0))
     return jnp.where(owned, rows.astype(jnp.float32), jnp.float32(others)).astype(rows.dtype)

@@ -26,7 +26,7 @@ class LaneStats(RowStats):
     def total(self, partial: jax.Array) -> jax.Array:
         return jnp.broadcast_to(partial.sum(axis=1, keepdims=True), partial.shape)
 
-    def spread(self, stat: jax.Array, like: jax.Array) -> jax.Array:
+    def broadcast(self, stat: jax.Array, like: jax.Array) -> jax.Array:
         width = like.shape[1]
         return jnp.concatenate([stat] * pl.cdiv(width, LANES), axis=1)[:, :width]
 
@@ -35,18 +35,19 @@ PER_LANE = LaneStats()
 
 
 class SoftmaxScratch(NamedTuple):
-    """A `Softmax` for each matmul of a block.
+    """A `Softmax` for each unit.
 
-    With two sides, the sums of a block can be written beside the old ones, and thrown away.
+    The optimistic softmax needs two buffers: it writes a block's sums beside the old ones, so that
+    it can discard them.
     """
 
     max: Any  # [units, rows, LANES]
-    sum: Any  # [sides, units, rows, LANES]
-    acc: Any  # [sides, units, rows, width]
+    sum: Any  # [buffers, units, rows, LANES]
+    acc: Any  # [buffers, units, rows, width]
 
     @classmethod
-    def types(cls, sides: int, units: int, rows: int, width: int) -> "SoftmaxScratch":
-        shapes = (units, rows, LANES), (sides, units, rows, LANES), (sides, units, rows, width)
+    def types(cls, buffers: int, units: int, rows: int, width: int) -> "SoftmaxScratch":
+        shapes = (units, rows, LANES), (buffers, units, rows, LANES), (buffers, units, rows, width)
         return cls(*(pltpu.VMEM(shape, jnp.float32) for shape in shapes))
 
     def reset(self, unit: Index) -> None:
@@ -54,9 +55,9 @@ class SoftmaxScratch(NamedTuple):
         for ref in self.sum, self.acc:
             ref[0, unit] = jnp.zeros(ref.shape[2:], jnp.float32)
 
-    def load(self, side: Index, unit: Index) -> Softmax:
-        return Softmax(self.max[unit], self.sum[side, unit], self.acc[side, unit])
+    def load(self, buffer: Index, unit: Index) -> Softmax:
+        return Softmax(self.max[unit], self.sum[buffer, unit], self.acc[buffer, unit])
 
-    def store(self, side: Index, unit: Index, state: Softmax) -> None:
+    def store(self, buffer: Index, unit: Index, state: Softmax) -> None:
         self.max[unit] = state.max
-        self.sum[side, unit], self.acc[side, unit] = state.sum, state.acc
+        self.sum[buffer, unit], self.acc[buffer, unit] = state.sum, state.acc

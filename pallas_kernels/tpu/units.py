@@ -1,4 +1,8 @@
-"""The matmuls of a block, one for each KV head or bundle of heads, and the loop over them."""
+"""The units of a KV block, and the loop over them.
+
+A unit is the heads that share one QK and one PV matmul: a KV head with its query heads, several KV
+heads fused in decode, or some of a latent's query heads in prefill.
+"""
 
 import collections
 import dataclasses
@@ -17,24 +21,24 @@ W = TypeVar("W")
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
-    """Place `nth` in a trip of a loop that unrolls `per_trip` units. No trip means no loop."""
+    """The `nth` of the `unroll` units in one iteration of the loop."""
 
-    trip: jax.Array | None
+    iteration: jax.Array | None  # None if the loop is unrolled in full.
     nth: int
-    per_trip: int
+    unroll: int
 
     @property
     def index(self) -> jax.Array | int:
-        return self.nth if self.trip is None else self.trip * self.per_trip + self.nth
+        return self.nth if self.iteration is None else self.iteration * self.unroll + self.nth
 
     def columns(self, ref: Any, width: int) -> tuple[Any, int]:
         """A view of `ref`, and the static offset in it of this unit's `width` columns.
 
         Mosaic takes a traced column offset only on a lane boundary.
         """
-        if self.trip is not None:
-            span = self.per_trip * width
-            ref = ref.at[:, pl.ds(pl.multiple_of(self.trip * span, LANES), span)]
+        if self.iteration is not None:
+            span = self.unroll * width
+            ref = ref.at[:, pl.ds(pl.multiple_of(self.iteration * span, LANES), span)]
         return ref, self.nth * width
 
     def load(self, ref: Any, width: int, rows: Any = slice(None)) -> jax.Array:
@@ -42,18 +46,16 @@ class Unit:
         return view[rows, offset : offset + width]
 
 
-def fold_trips(count: int, per_trip: int, body: Callable[[list[Unit], T], T], carry: T) -> T:
-    """Calls `body(units, carry)` for `count` units, `per_trip` at a time."""
+def loop_over_units(count: int, unroll: int, body: Callable[[list[Unit], T], T], carry: T) -> T:
+    """Calls `body(units, carry)` for `count` units, `unroll` at a time."""
 
-    def one(trip: jax.Array | None, carry: T) -> T:
-        return body([Unit(trip, nth, per_trip) for nth in range(per_trip)], carry)
+    def one(iteration: jax.Array | None, carry: T) -> T:
+        return body([Unit(iteration, nth, unroll) for nth in range(unroll)], carry)
 
-    return (
-        one(None, carry) if count == per_trip else lax.fori_loop(0, count // per_trip, one, carry)
-    )
+    return one(None, carry) if count == unroll else lax.fori_loop(0, count // unroll, one, carry)
 
 
-def staggered(
+def software_pipeline(
     work: list[W], ahead: int, first: Callable[[W], T], second: Callable[[W, T], None]
 ) -> None:
     """Calls `second(item, first(item))` for each item, with `first` running `ahead` items early.

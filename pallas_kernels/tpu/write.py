@@ -1,7 +1,8 @@
 """New rows written into the pool, in place.
 
-A copy moves whole tiles of `ROW_TILE` slots. So the rows are cut into runs, each bound for
-consecutive slots of one tile, and a run that does not fill its tile is merged with what it held.
+A DMA moves whole memory tiles, of `ROW_TILE` slots; in this file "tile" means those. So the new
+rows are cut into runs, each bound for consecutive slots of one tile. For a run that does not fill
+its tile, the tile is read, merged with the run, and written back.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from jaxtyping import Array, Int
 
 from pallas_kernels.pages import LANES, Pair, pad_to_multiple
 from pallas_kernels.tpu.config import ROW_TILE, Chip, load_rows
-from pallas_kernels.tpu.launch import IN_HBM, options
+from pallas_kernels.tpu.launch import IN_HBM, call_options
 
 _BUCKETS = 1024  # Of the hash table that spots two runs bound for one tile.
 
@@ -37,7 +38,7 @@ def write(
         stop = lax.min(first + block, jnp.int32(tokens))
         writer = _Writer(slots, run_stop, (k, v), scratch, first, stop)
         writer.stage(rows)
-        lax.while_loop(lambda row: row < stop, writer.write_some, first)
+        lax.while_loop(lambda row: row < stop, writer.write_group, first)
 
     scratch = _Scratch(
         [pltpu.VMEM((x.shape[1] // LANES, block + 2 * ROW_TILE, LANES), jnp.uint32) for x in rows],
@@ -61,7 +62,7 @@ def write(
         ),
         input_output_aliases={4: 0, 5: 1},
         name="paged_write",
-        **options(chip, ("arbitrary",), interpret=interpret),
+        **call_options(chip, ("arbitrary",), interpret=interpret),
     )(slots, _run_stops(slots), rows, pools)
     return k, v
 
@@ -81,16 +82,22 @@ def _run_stops(slots: Int[Array, " T"]) -> Int[Array, " T"]:
 
 
 class _Scratch(NamedTuple):
-    staged: Any  # The block's rows in 32 bits, since only those load from any row; with margins.
+    # The new rows as uint32, since only 32-bit loads can start on any row, between two margins.
+    staged: Any
     tiles: Any  # One for each run in flight.
-    run_start: Any  # Likewise.
-    last_group: Any  # By a tile's hash. A stale or shared entry only ends a group early.
-    done: Any
+    run_start: Any  # The first row of each run in flight.
+    # By a tile's hash, the last group that wrote it. A stale or shared entry ends a group early,
+    # which is harmless.
+    last_group: Any
+    done: Any  # The DMA semaphore.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Writer:
-    """Writes rows `first` to `stop`, a group of runs at a time. A group's tiles all differ."""
+    """Writes rows `first` to `stop`, a group of runs at a time.
+
+    A group's copies are in flight together, so no two of its runs may be bound for the same tile.
+    """
 
     slots: Any
     run_stop: Any
@@ -106,10 +113,10 @@ class _Writer:
         def _(i: jax.Array) -> None:
             at = pl.multiple_of(i * size, size)
             for source, staged in zip(rows, self.scratch.staged, strict=True):
-                columns = jnp.split(_widen(source[pl.ds(at, size)]), staged.shape[0], axis=1)
+                columns = jnp.split(_to_uint32(source[pl.ds(at, size)]), staged.shape[0], axis=1)
                 staged[:, pl.ds(at + ROW_TILE, size)] = jnp.stack(columns)
 
-    def write_some(self, start: jax.Array) -> jax.Array:
+    def write_group(self, start: jax.Array) -> jax.Array:
         """Writes one group, from row `start`. Returns the row after it."""
         stop, runs, reads = self._open_group(start)
         pl.loop(0, reads)(lambda _: self._await_one())
@@ -118,7 +125,10 @@ class _Writer:
         return stop
 
     def _open_group(self, start: jax.Array) -> tuple[jax.Array, ...]:
-        """Lists runs, and starts to read their tiles. Returns a row, and the two counts."""
+        """Lists a group's runs, and starts to read the tiles that they fill only in part.
+
+        Returns the row after the group, the number of runs, and the number of reads.
+        """
         scratch = self.scratch
 
         def bucket(row: jax.Array) -> jax.Array:
@@ -148,8 +158,8 @@ class _Writer:
             columns = staged[:, pl.ds(row - self.first + ROW_TILE - offset, ROW_TILE)]
             new = jnp.concatenate(list(columns), axis=1)
             nth = lax.broadcasted_iota(jnp.int32, new.shape, 0) - offset
-            merged = jnp.where((nth >= 0) & (nth < self._length(row)), new, _widen(tiles[run]))
-            tiles[run] = _narrow(merged, tiles.dtype)
+            merged = jnp.where((nth >= 0) & (nth < self._length(row)), new, _to_uint32(tiles[run]))
+            tiles[run] = _from_uint32(merged, tiles.dtype)
         self._copy(slot, run, lambda pool, tile: (tile, pool))
 
     def _length(self, row: jax.Array) -> jax.Array:
@@ -172,10 +182,10 @@ def _unsigned(dtype: jnp.dtype) -> jnp.dtype:
     return jnp.dtype(f"uint{8 * dtype.itemsize}")
 
 
-def _widen(x: jax.Array) -> jax.Array:
+def _to_uint32(x: jax.Array) -> jax.Array:
     """The same bits, so that no value is rounded or flushed."""
     return lax.bitcast_convert_type(x, _unsigned(x.dtype)).astype(jnp.uint32)
 
 
-def _narrow(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def _from_uint32(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(_unsigned(dtype)), dtype)

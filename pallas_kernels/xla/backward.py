@@ -18,8 +18,8 @@ from pallas_kernels.pages import Pages, pad_to_multiple
 from pallas_kernels.softmax import LOWEST
 from pallas_kernels.tiles import Sequences, Tile
 from pallas_kernels.variant import LOG2_E, Variant
-from pallas_kernels.xla.block import Blocks, XLAConfig, in_whole_blocks, stack, unstack
-from pallas_kernels.xla.forward import plan_windows, put_owned, where_owned
+from pallas_kernels.xla.block import TileBlocks, XLAConfig, in_whole_blocks, stack, unstack
+from pallas_kernels.xla.forward import plan_tiles_in_bounds, put_owned, where_owned
 
 
 class Gradients(NamedTuple):
@@ -31,14 +31,14 @@ class Gradients(NamedTuple):
     bias: Any
     slopes: Any
     sinks: Any
-    tables: Any  # A tuple that holds `score_mod`'s first argument, if it has one.
+    tables: Any  # Of the float arrays that `score_mod` closes over: a tuple, empty or of a dict.
 
 
-class _Rows(NamedTuple):
+class _RowInputs(NamedTuple):
     q: jax.Array
     d_out: jax.Array
     lse: jax.Array
-    baseline: jax.Array  # What the softmax's derivative subtracts from that of each weight.
+    delta: jax.Array  # FlashAttention's D: rowsum(out * d_out), less the LSE's cotangent.
 
 
 def backward(
@@ -52,16 +52,16 @@ def backward(
 ) -> Gradients:
     """`result` is `(out, lse)`. Rows outside `seqs` count for nothing, whatever they hold."""
     (out, lse), (d_out, d_lse), tokens, form = result, cotangents, len(q), pages.format
-    baseline = (
+    delta = (
         jnp.einsum(
             "thd,thd->th", out, d_out, precision="highest", preferred_element_type=jnp.float32
         )
         - d_lse
     )
-    rows = _Rows(q, d_out, jnp.maximum(lse, LOWEST), baseline)
+    rows = _RowInputs(q, d_out, jnp.maximum(lse, LOWEST), delta)
     rows = jax.tree.map(lambda x: pad_to_multiple(x, max(tokens, config.block_q)), rows)
     bias, variant = variant.per_score.bias, in_whole_blocks(variant, config)
-    tiles = plan_windows(seqs, variant, tokens, config.block_q)
+    tiles = plan_tiles_in_bounds(seqs, variant, tokens, config.block_q)
 
     def zeros(x: Any, *tail: int) -> Any:
         return (
@@ -71,7 +71,7 @@ def backward(
     blocked_bias = jax.tree.map(
         lambda x: x.reshape(*x.shape[:2], -1, config.block_kv), variant.per_score.bias
     )
-    nothing = Gradients(
+    initial = Gradients(
         zeros(rows.q),
         zeros(pages.k, form.kv_heads, form.head_dim),
         zeros(pages.v, form.kv_heads, form.v_head_dim),
@@ -84,7 +84,7 @@ def backward(
         0,
         tiles.count,
         lambda i, so_far: _add_tile(so_far, rows, tiles[i], pages, variant, config),
-        nothing,
+        initial,
     )
     if bias is not None:
         total = total._replace(bias=total.bias.reshape(*bias.shape[:2], -1)[..., : bias.shape[2]])
@@ -96,19 +96,24 @@ def _tables(variant: Variant) -> tuple[Any, ...]:
 
 
 def _add_tile(
-    total: Gradients, whole: _Rows, tile: Tile, pages: Pages, variant: Variant, config: XLAConfig
+    total: Gradients,
+    whole: _RowInputs,
+    tile: Tile,
+    pages: Pages,
+    variant: Variant,
+    config: XLAConfig,
 ) -> Gradients:
     kv_heads, block_q = pages.format.kv_heads, config.block_q
-    window = _Rows(
-        *(where_owned(tile, lax.dynamic_slice_in_dim(x, tile.window, block_q), 0) for x in whole)
+    tile_rows = _RowInputs(
+        *(where_owned(tile, lax.dynamic_slice_in_dim(x, tile.base_row, block_q), 0) for x in whole)
     )
     if (sink := variant.per_head.sink) is not None:
-        share = where_owned(tile, jnp.exp(sink - window.lse), 0)
-        total = total._replace(sinks=total.sinks - (share * window.baseline).sum(axis=0))
+        share = where_owned(tile, jnp.exp(sink - tile_rows.lse), 0)
+        total = total._replace(sinks=total.sinks - (share * tile_rows.delta).sum(axis=0))
 
-    rows = _Rows(*(stack(x, kv_heads) for x in window))
-    row, head = (stack(x, kv_heads) for x in jnp.indices(window.lse.shape, jnp.int32))
-    blocks = Blocks(tile, row, head, jnp.arange(kv_heads, dtype=jnp.int32), pages, config)
+    rows = _RowInputs(*(stack(x, kv_heads) for x in tile_rows))
+    row, head = (stack(x, kv_heads) for x in jnp.indices(tile_rows.lse.shape, jnp.int32))
+    blocks = TileBlocks(tile, row, head, jnp.arange(kv_heads, dtype=jnp.int32), pages, config)
     summed = lax.fori_loop(
         *blocks.range,
         lambda block, so_far: _add_block(so_far, rows, blocks, block, variant),
@@ -118,37 +123,41 @@ def _add_tile(
 
 
 def _add_block(
-    total: Gradients, rows: _Rows, blocks: Blocks, block: jax.Array, variant: Variant
+    total: Gradients, rows: _RowInputs, blocks: TileBlocks, block: jax.Array, variant: Variant
 ) -> Gradients:
-    """`total.q` is the tile's own, stacked."""
+    """Adds one KV block's gradients. `total.q` has only the tile's rows, stacked."""
     tile, einsum = blocks.tile, blocks.config.einsum
     dtype = blocks.pages.format.matmul_dtype(rows.q.dtype)
     q, d_out = rows.q.astype(dtype), rows.d_out.astype(dtype)
     k, v = blocks.gather(block, dtype)
     k = tile.zero_stale(k, blocks.positions(block)[:, None])
-    dots, options = blocks.dots(q, k), blocks.options(variant, block)
-    at = blocks.at(block, options, dots)
-    seen = options.visible(at, tile.key_start, tile.key_stop, dots)
-    seen &= tile.owns(tile.window + blocks.row[..., None])
+    dots, block_variant = blocks.dots(q, k), blocks.variant_for(variant, block)
+    at = blocks.at(block, block_variant, dots)
+    seen = block_variant.visible(at, tile.key_start, tile.key_stop, dots)
+    seen &= tile.owns(tile.base_row + blocks.row[..., None])
 
     def logits(dots: jax.Array, bias: Any, slope: Any, tables: Any) -> jax.Array:
-        # A hidden score may have a NaN derivative, which selecting its inputs keeps from them.
+        # A hidden score's derivative may be NaN. This select stops that from reaching the inputs.
         dots, bias = jax.tree.map(lambda x: jnp.where(seen, x, 0), (dots, bias))
-        mod = options.score_mod
+        mod = block_variant.score_mod
         changed = dataclasses.replace(
-            options,
+            block_variant,
             score_mod=mod and Partial(mod.func, *tables, *mod.args[1:]),
-            per_head=options.per_head._replace(slope=slope),
-            per_score=options.per_score._replace(bias=bias),
+            per_head=block_variant.per_head._replace(slope=slope),
+            per_score=block_variant.per_score._replace(bias=bias),
         )
         return changed.logits(dots, at)
 
     scores, pull_back = jax.vjp(
-        logits, dots, options.per_score.bias, options.per_head.slope, _tables(options)
+        logits,
+        dots,
+        block_variant.per_score.bias,
+        block_variant.per_head.slope,
+        _tables(block_variant),
     )
     p = jnp.where(seen, jnp.exp2(scores - rows.lse[..., None] * LOG2_E), 0)
-    kept = options.drop(p, at)
-    d_scores = kept * einsum("hqd,hkd->hqk", d_out, v) - p * rows.baseline[..., None]
+    kept = block_variant.drop(p, at)
+    d_scores = kept * einsum("hqd,hkd->hqk", d_out, v) - p * rows.delta[..., None]
     d_dots, d_bias, d_slope, d_tables = pull_back(d_scores * math.log(2))
 
     def add_pages(pool: jax.Array, weights: jax.Array, x: jax.Array) -> jax.Array:

@@ -21,7 +21,7 @@ class XLAConfig:
     block_kv: int  # Whole pages.
     precision: lax.Precision
     out_dtype: jnp.dtype
-    decode_width: int = 1  # Decode tiles in one trip of the loop.
+    decode_width: int = 1  # KV splits in one iteration of decode's loop.
     for_cpu: bool = False  # Whether to arrange gathers and matmuls as XLA's CPU compiler likes.
 
     def einsum(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -41,14 +41,15 @@ def unstack(x: jax.Array, rows: int) -> jax.Array:
 
 
 def in_whole_blocks(variant: Variant, config: XLAConfig) -> Variant:
-    return variant.cut(per_score=lambda x: pad_to_multiple(x, config.block_kv, axis=2))
+    """Pads the mask and the bias to a multiple of `block_kv` keys."""
+    return variant.map_arrays(per_score=lambda x: pad_to_multiple(x, config.block_kv, axis=2))
 
 
-class Blocks(NamedTuple):
-    """A tile's blocks, as some of its KV heads meet them."""
+class TileBlocks(NamedTuple):
+    """A tile's KV blocks, for some or all of the KV heads."""
 
     tile: Tile
-    row: Int[Array, "heads rows"]  # Of each matmul row: its row in the window, and its query head.
+    row: Int[Array, "heads rows"]  # Each matmul row's row in the tile, and its query head.
     head: Int[Array, "heads rows"]
     kv_heads: Int[Array, " heads"]
     pages: Pages
@@ -62,7 +63,7 @@ class Blocks(NamedTuple):
         return block * self.config.block_kv + jnp.arange(self.config.block_kv, dtype=jnp.int32)
 
     def page_ids(self, block: jax.Array) -> jax.Array:
-        """Outside the tile's range, its nearest page stands in."""
+        """The block's pages. For one outside the tile's key range, the nearest inside stands in."""
         size = self.pages.format.page_size
         first_keys = jnp.clip(
             self.positions(block)[::size], self.tile.key_start, self.tile.key_stop - 1
@@ -95,27 +96,29 @@ class Blocks(NamedTuple):
         return self.config.einsum("hqd,hkd->hqk", q, k)
 
     def latent_dots(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        """With the keys' two parts left where they lie."""
+        """`dots` for a latent cache, as two matmuls, which spares joining the latent to `k`."""
         q_latent, q_rope = jnp.split(q, [v.shape[-1]], axis=-1)
         return self.dots(q_latent, v) + self.dots(q_rope, k)
 
     def score_index(self, whole: jax.Array, block: jax.Array) -> tuple[Any, ...]:
-        """The block's place in a per-score array that is split into blocks along its last axis."""
-        row = jnp.minimum(self.tile.window + self.row, len(whole) - 1)
+        """The block's index in a per-score array whose last axis is reshaped into blocks."""
+        row = jnp.minimum(self.tile.base_row + self.row, len(whole) - 1)
         return row, self.head if whole.shape[1] > 1 else 0, block
 
-    def options(self, variant: Variant, block: jax.Array) -> Variant:
+    def variant_for(self, variant: Variant, block: jax.Array) -> Variant:
+        """The variant with its arrays narrowed to these rows and this block."""
+
         def per_score(x: jax.Array) -> jax.Array:
             return x.reshape(*x.shape[:2], -1, self.config.block_kv)[self.score_index(x, block)]
 
-        return variant.cut(
+        return variant.map_arrays(
             per_head=lambda x: x[self.head],
-            per_row=lambda x: x[self.tile.window + self.row],
+            per_row=lambda x: x[self.tile.base_row + self.row],
             per_score=per_score,
         )
 
     def at(self, block: jax.Array, variant: Variant, dots: jax.Array) -> At:
-        q_pos = self.tile.position + self.row[..., None]
+        q_pos = self.tile.base_position + self.row[..., None]
         return variant.locate(
             At(self.tile.seq, self.head[..., None], q_pos, self.positions(block)), dots
         )

@@ -1,6 +1,6 @@
-"""The lightning indexer: each query's best keys, by a running top-k over spans of keys.
+"""The lightning indexer: each query's best keys, by a running top-k over spans of several blocks.
 
-Scores for all heads exist for one block at a time, and their sums for one span.
+The scores of all heads are held for only one block at a time, and their sums for one span.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.pages import Pages
 from pallas_kernels.tiles import Sequences, Tile, plan_tiles
 from pallas_kernels.variant import At, Variant
-from pallas_kernels.xla.block import Blocks, XLAConfig
+from pallas_kernels.xla.block import TileBlocks, XLAConfig
 
 _SPAN_PER_CHOICE = 4  # Each span is sorted together with the best so far, which this amortises.
 
@@ -42,23 +42,23 @@ def choose_keys(
     variant: Variant,
     config: XLAConfig,
 ) -> Int[Array, "T top_k"]:
-    """`old`, with the rows of `seqs` filled in. A trip takes `decode_width` tiles."""
+    """Writes the best keys of each row of `seqs` into `old`, `decode_width` tiles at a time."""
     (tokens, top_k), block_q = old.shape, config.block_q
     tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=block_q).longest_first()
     width, every = min(config.decode_width, tiles.capacity), tiles.all()
 
     def choose(tile: Tile) -> tuple[jax.Array, jax.Array]:
-        rows = tile.window + jnp.arange(block_q)
+        rows = tile.base_row + jnp.arange(block_q)
         best = _choose_in_tile(q[rows], weights[rows], tile, pages, variant, config, top_k)
         return jnp.where(tile.owns(rows), rows, tokens), best
 
-    def trip(i: jax.Array, chosen: jax.Array) -> jax.Array:
+    def iteration(i: jax.Array, chosen: jax.Array) -> jax.Array:
         # Past the end the last tile repeats, or is padding that owns no row.
         some = jax.tree.map(lambda field: field[i * width + jnp.arange(width)], every)
         rows, best = jax.vmap(choose)(some)
         return chosen.at[rows].set(best, mode="drop")
 
-    return lax.fori_loop(0, -(-tiles.count // width), trip, old)
+    return lax.fori_loop(0, -(-tiles.count // width), iteration, old)
 
 
 def _choose_in_tile(
@@ -73,7 +73,7 @@ def _choose_in_tile(
     (rows, heads, dim), size = q.shape, config.block_kv
     q = q.reshape(1, rows * heads, dim).astype(pages.format.matmul_dtype(q.dtype))
     row = jnp.arange(rows, dtype=jnp.int32)[:, None]
-    blocks = Blocks(tile, row, row, jnp.zeros(1, jnp.int32), pages, config)
+    blocks = TileBlocks(tile, row, row, jnp.zeros(1, jnp.int32), pages, config)
     first, stop = blocks.range
     span = -(-min(_SPAN_PER_CHOICE * top_k, pages.max_kv_len) // size)  # In blocks.
 
@@ -82,7 +82,7 @@ def _choose_in_tile(
         sums = (weights.astype(jnp.float32)[..., None] * jnp.maximum(dots, 0)).sum(axis=1)
         # -0 must tie with 0, and no visible key may look like an empty place.
         sums = jnp.where(sums == 0, 0, jnp.fmax(sums, jnp.finfo(jnp.float32).min))
-        at = At(tile.seq, jnp.int32(0), tile.position + row, blocks.positions(block))
+        at = At(tile.seq, jnp.int32(0), tile.base_position + row, blocks.positions(block))
         return tile.mask(sums, at, variant)
 
     def add_span(nth: jax.Array, best: _Best) -> _Best:

@@ -1,4 +1,4 @@
-"""Latent attention over chosen keys: each row gathers its own, so the context costs nothing."""
+"""Latent attention over chosen keys. Each row gathers its own, however long the context."""
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +20,18 @@ def attend_chosen(
     variant: Variant,
     config: XLAConfig,
 ) -> Attended:
-    """Takes `block_q` rows in a trip, whichever sequences they are from. Padding rows are empty."""
+    """Loops over `block_q` rows at a time, from any sequences. Padding rows get 0 and -inf."""
     (tokens, heads, _), width = q.shape, min(config.block_q, len(q))
     tiles = plan_tiles(seqs, variant, tokens=tokens, block_q=1)  # One for each real row.
     every = tiles.all()
 
     def attend(tile: Tile) -> Attended:
-        return _attend_row(q[tile.window], indices[tile.window], tile, pages, variant, config)
+        return _attend_row(q[tile.base_row], indices[tile.base_row], tile, pages, variant, config)
 
-    def trip(i: jax.Array, result: Attended) -> Attended:
+    def iteration(i: jax.Array, result: Attended) -> Attended:
         nth = i * width + jnp.arange(width)
         some = jax.tree.map(lambda field: field[nth], every)
-        rows = jnp.where(nth < tiles.count, some.window, tokens)
+        rows = jnp.where(nth < tiles.count, some.base_row, tokens)
         return jax.tree.map(
             lambda x, new: x.at[rows].set(new.astype(x.dtype), mode="drop"),
             result,
@@ -40,7 +40,7 @@ def attend_chosen(
 
     out = jnp.zeros((tokens, heads, pages.format.v_head_dim), config.out_dtype)
     empty = Attended(out, jnp.full((tokens, heads), -jnp.inf, jnp.float32))
-    return lax.fori_loop(0, -(-tiles.count // width), trip, empty)
+    return lax.fori_loop(0, -(-tiles.count // width), iteration, empty)
 
 
 def _attend_row(
@@ -69,12 +69,12 @@ def _attend_row(
     if form.head_dim:
         dots += config.einsum("hd,kd->hk", q_rope, gather(pages.k, form.head_dim))
 
-    options = variant.cut(per_score=lambda x: x[tile.window][:, positions])
+    block_variant = variant.map_arrays(per_score=lambda x: x[tile.base_row][:, positions])
     head = jnp.arange(len(q), dtype=jnp.int32)[:, None]
-    at = options.locate(At(tile.seq, head, tile.position, positions), dots)
-    logits = jnp.where(live, tile.mask(options.logits(dots, at), at, options), -jnp.inf)
+    at = block_variant.locate(At(tile.seq, head, tile.base_position, positions), dots)
+    logits = jnp.where(live, tile.mask(block_variant.logits(dots, at), at, block_variant), -jnp.inf)
     zeros = jnp.zeros(len(q), jnp.float32)
     state = Softmax(zeros + LOWEST, zeros, zeros[:, None]).update(
         logits, lambda _, p: config.einsum("hk,kd->hd", p.astype(dtype), latents)
     )
-    return options.finish(state.output(), state.lse())
+    return block_variant.finish(state.output(), state.lse())

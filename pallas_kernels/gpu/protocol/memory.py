@@ -11,7 +11,9 @@ from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
 from pallas_kernels.pages import Pages
 
 
-class Memory(NamedTuple):
+class SharedMemory(NamedTuple):
+    """Refs to a thread block's buffers and barriers. One that it has no use for is None."""
+
     k: Any  # [stages, block_kv, head_dim]
     v: Any
     wide_k: Any  # [1, block_kv, head_dim], for an 8-bit cache only.
@@ -19,18 +21,18 @@ class Memory(NamedTuple):
     q: Any  # [block_q / ROWS, ROWS, q_dim], for wgmma only.
     out: Any  # [consumers, ROWS, out_dim]
     p: Any  # [ROWS, block_kv], for mma only.
-    # Barriers, where a configuration has a use for them.
-    kv_landed: Any  # Per slot: completed by TMA, awaited by the consumers.
+    # The rest are barriers.
+    kv_landed: Any  # Per stage: completed by TMA, awaited by the consumers.
     q_landed: Any  # Per buffer of Q: likewise.
-    released: Any  # Per slot: completed by the consumers, awaited by the producer.
-    turn: Any  # Completed and awaited by the consumers.
+    released: Any  # Per stage: completed by the consumers, awaited by the producer.
+    turn: Any  # For the ping-pong: completed and awaited by the consumers.
 
 
-def only_one(ref: Any, step: jax.Array) -> Any:
+def first_without_hoisting(ref: Any, step: jax.Array) -> Any:
     """`ref.at[0]`, at an address that seems to depend on a loop's `step`, which is not negative.
 
-    A latent takes 36 wgmma descriptors. The compiler would compute them all before the loop, and
-    spill them. And a literal index does not lower through `run_state`.
+    A latent takes 36 wgmma descriptors. Given a constant address, the compiler would compute them
+    all before the loop, and spill them. Also, a literal index does not lower through `run_state`.
     """
     return ref.at[jnp.minimum(step, 0)]
 
@@ -45,9 +47,9 @@ def scratch_types(pages: Pages, out_dtype: Any, config: GPUConfig) -> dict[str, 
     form = pages.format
     chunk = form.chunk(config.block_kv)
     # cp.async spreads a copy's tiles over four warps, so 16 rows need an even number across.
-    paired = not arch.tma and chunk % 32 != 0
+    even_tiles = not arch.tma and chunk % 32 != 0
     k, v = (
-        _swizzled((stages, config.block_kv, dim), pages.k.dtype, paired)
+        _swizzled((stages, config.block_kv, dim), pages.k.dtype, even_tiles)
         for dim in (form.head_dim, form.v_head_dim)
     )
     q = _swizzled((config.block_q // ROWS, ROWS, form.q_dim), config.dtype)
@@ -59,7 +61,7 @@ def scratch_types(pages: Pages, out_dtype: Any, config: GPUConfig) -> dict[str, 
         types = {"k": k, "v": v, "q": q}
         if form.head_dim != form.v_head_dim:  # Else the output leaves through Q's buffer.
             types["out"] = out
-    else:  # The ring is finished with before there is an output.
+    else:  # The output can reuse the KV ring's memory, since it comes after the last block.
         ring = {"k": k, "v": v}
         if form.dtype.itemsize == 1:
             ring["wide_k"] = _swizzled((1, config.block_kv, form.head_dim), config.dtype)
@@ -78,17 +80,17 @@ def scratch_types(pages: Pages, out_dtype: Any, config: GPUConfig) -> dict[str, 
     return types
 
 
-def unpack(scratch: dict[str, Any]) -> Memory:
+def unpack(scratch: dict[str, Any]) -> SharedMemory:
     refs = dict(scratch)
     for members in refs.pop("shared", ()):
         refs |= members
     refs.setdefault("out", refs.get("q"))
-    return Memory(*(refs.get(name) for name in Memory._fields))
+    return SharedMemory(*(refs.get(name) for name in SharedMemory._fields))
 
 
-def _swizzled(shape: tuple[int, ...], dtype: Any, paired: bool = False) -> Any:
+def _swizzled(shape: tuple[int, ...], dtype: Any, even_tiles: bool = False) -> Any:
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = math.gcd(128, shape[-1] * itemsize // (2 if paired else 1))
+    swizzle = math.gcd(128, shape[-1] * itemsize // (2 if even_tiles else 1))
     tiling = plgpu.TilingTransform((ROW_TILE, swizzle // itemsize))  # type: ignore[abstract]
     if swizzle == 16:  # Rows of 16 bytes already fall in different banks.
         return plgpu.SMEM(shape, dtype, transforms=(tiling,))

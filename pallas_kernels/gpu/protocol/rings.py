@@ -1,6 +1,7 @@
-"""One tile's KV blocks for one KV head, on their way through a ring of slots in shared memory.
+"""The pipeline that brings one tile's KV blocks, for one KV head, through shared memory.
 
-A consumer calls `open`, then `acquire` and `release` for each of `blocks`, then `close`.
+It is a ring buffer of `config.stages` stages, each with room for one block. A consumer calls
+`open`, then `acquire` and `release` for each of `blocks`, then `close`.
 """
 
 import abc
@@ -16,7 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.config import ROWS, GPUConfig
-from pallas_kernels.gpu.protocol.memory import Memory, copies_per_block, only_one
+from pallas_kernels.gpu.protocol.memory import (
+    SharedMemory,
+    copies_per_block,
+    first_without_hoisting,
+)
 from pallas_kernels.pages import PageFormat, Pages
 from pallas_kernels.tiles import Tile
 
@@ -34,7 +39,7 @@ class Ring(abc.ABC):
     tile: Tile
     kv_head: jax.Array
     warpgroup: jax.Array
-    memory: Memory
+    memory: SharedMemory
     config: GPUConfig
 
     @property
@@ -45,28 +50,28 @@ class Ring(abc.ABC):
     def open(self) -> None: ...
 
     def acquire(self, block: jax.Array) -> tuple[Any, Any]:
-        """Refs to the block's K and V, with the stale slots of V zeroed."""
+        """Waits for a block. Returns refs to its K and V, with the stale slots of V zeroed."""
         self._await(block)
-        slot, start = self._slot(block), block * self.config.block_kv
+        stage, start = self._stage(block), block * self.config.block_kv
         if self.memory.wide_k is not None:
-            return self._widen(slot, start)
+            return self._widen(stage, start)
 
         @pl.when(self.tile.has_stale_keys(start, self.config.block_kv) & (self.warpgroup == 0))
-        def _clean() -> None:
+        def _zero_stale_v() -> None:
             @pl.loop(0, self.config.block_kv // ROWS)
             def _(i: jax.Array) -> None:
                 @self._for_each_strip
                 def _(columns: Any) -> None:
-                    v = self.memory.v.at[slot, pl.ds(i * ROWS, ROWS), columns]
+                    v = self.memory.v.at[stage, pl.ds(i * ROWS, ROWS), columns]
                     v[...] = self.tile.zero_stale(v[...], start + i * ROWS + iota(v.shape, 0))
 
             if self.config.arch.wgmma:
                 plgpu.commit_smem()  # Rule 3.
 
-        return self.memory.k.at[slot], self.memory.v.at[slot]
+        return self.memory.k.at[stage], self.memory.v.at[stage]
 
     def take_turn(self) -> None:  # noqa: B027
-        """Called before and after each softmax."""
+        """Called before and after each softmax, where two consumers swap roles."""
 
     @abc.abstractmethod
     def release(self, block: jax.Array) -> None: ...
@@ -77,25 +82,27 @@ class Ring(abc.ABC):
     @abc.abstractmethod
     def _await(self, block: jax.Array) -> None: ...
 
-    def _widen(self, slot: jax.Array, start: jax.Array) -> tuple[Any, Any]:
-        """The matmuls take 16-bit operands.
+    def _widen(self, stage: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        """Converts an 8-bit block into a second buffer, since the matmuls take 16-bit operands.
 
-        Rule 2 holds since there is one consumer, whose warps Mosaic joins before each store.
+        Rule 2 holds since there is one consumer, whose warps Mosaic synchronises before each store.
         """
-        self._widen_k(slot)
-        self._for_each_strip(functools.partial(self._widen_v, slot, start))
+        self._widen_k(stage)
+        self._for_each_strip(functools.partial(self._widen_v, stage, start))
         if self.config.arch.wgmma:
-            plgpu.commit_smem()  # Rule 3, for the wgmma and for the slot's next copy.
-        return only_one(self.memory.wide_k, slot), only_one(self.memory.wide_v, slot)
+            plgpu.commit_smem()  # Rule 3, for the wgmma and for the stage's next copy.
+        return first_without_hoisting(self.memory.wide_k, stage), first_without_hoisting(
+            self.memory.wide_v, stage
+        )
 
-    def _widen_k(self, slot: jax.Array) -> None:
+    def _widen_k(self, stage: jax.Array) -> None:
         for offset in range(0, self.config.block_kv, ROWS):
             rows = pl.ds(offset, ROWS)
-            self.memory.wide_k[0, rows] = self._widened(self.memory.k.at[slot, rows])
+            self.memory.wide_k[0, rows] = self._widened(self.memory.k.at[stage, rows])
 
-    def _widen_v(self, slot: jax.Array, start: jax.Array, columns: Any) -> None:
+    def _widen_v(self, stage: jax.Array, start: jax.Array, columns: Any) -> None:
         for offset in range(0, self.config.block_kv, ROWS):
-            v = self._widened(self.memory.v.at[slot, pl.ds(offset, ROWS), columns])
+            v = self._widened(self.memory.v.at[stage, pl.ds(offset, ROWS), columns])
             v = self.tile.zero_stale(v, start + offset + iota(v.shape, 0))
             self.memory.wide_v[0, pl.ds(offset, ROWS), columns] = v
 
@@ -106,7 +113,7 @@ class Ring(abc.ABC):
         )
 
     def _for_each_strip(self, body: Callable[[Any], None], first: Any = 0, step: int = 1) -> None:
-        """V's columns, in parts that fit in registers beside the accumulator."""
+        """Loops over V's columns, in strips that fit in registers beside the accumulator."""
         form = self.pages.format
         if not form.latent:
             return body(slice(None))
@@ -114,13 +121,13 @@ class Ring(abc.ABC):
             lambda i: body(pl.ds(i * _LATENT_STRIP, _LATENT_STRIP))
         )
 
-    def _slot(self, block: jax.Array) -> jax.Array:
+    def _stage(self, block: jax.Array) -> jax.Array:
         return lax.rem(block, jnp.int32(self.config.stages))
 
     def _copies(self, block: jax.Array) -> list[tuple[Any, Any]]:
-        """The source and target of each copy that fills a block's slot. This reads the table."""
+        """The source and target of each copy that fills a block's stage. This reads the table."""
         form, block_kv = self.pages.format, self.config.block_kv
-        slot, chunk = self._slot(block), form.chunk(block_kv)
+        stage, chunk = self._stage(block), form.chunk(block_kv)
         # Waits count copies statically, so outside the range its nearest chunk is fetched again.
         first, last = (
             lax.div(x, jnp.int32(chunk)) for x in (self.tile.key_start, self.tile.key_stop - 1)
@@ -133,7 +140,7 @@ class Ring(abc.ABC):
             for pool, ring in (self.pages.k, self.memory.k), (self.pages.v, self.memory.v):
                 dim = ring.shape[-1]
                 source = pool.at[page, rows, pl.ds(self.kv_head * dim, dim)]
-                copies.append((source, ring.at[slot, pl.ds(offset, chunk)]))
+                copies.append((source, ring.at[stage, pl.ds(offset, chunk)]))
         return copies
 
     def _fill_first(self, count: int, fill: Callable[[jax.Array], None]) -> None:
@@ -142,7 +149,7 @@ class Ring(abc.ABC):
 
 
 class TmaRing(Ring):
-    """A lone consumer refills each slot as it leaves it."""
+    """A lone consumer refills each stage as it leaves it."""
 
     def open(self) -> None:
         self._fill_first(self.config.stages, self._fill)
@@ -151,27 +158,27 @@ class TmaRing(Ring):
         if not self.config.arch.wgmma:
             plgpu.commit_smem()  # Rule 3: mma's operands were ordinary loads.
         following = block + self.config.stages
-        # Mosaic holds a copy back until all four warps have reached it, and so left the slot.
+        # Mosaic holds a copy back until all four warps have reached it, and so left the stage.
         pl.when(following < self.blocks[1])(lambda: self._fill(following))
 
     def _await(self, block: jax.Array) -> None:
-        plgpu.barrier_wait(self.memory.kv_landed.at[self._slot(block)])
+        plgpu.barrier_wait(self.memory.kv_landed.at[self._stage(block)])
 
     def _fill(self, block: jax.Array) -> None:
         self._start(block, self._copies(block))
 
     def _start(self, block: jax.Array, copies: list[tuple[Any, Any]]) -> None:
         for source, target in copies:
-            plgpu.copy_gmem_to_smem(source, target, self.memory.kv_landed.at[self._slot(block)])
+            plgpu.copy_gmem_to_smem(source, target, self.memory.kv_landed.at[self._stage(block)])
 
 
 class SharedRing(TmaRing):
-    """A producer fills the slots for two consumers, which take turns on the tensor cores.
+    """A producer fills the stages for two consumers, in FlashAttention-3's ping-pong schedule.
 
-    The consumers meet twice a block, and the second runs one meeting behind the first. So while one
-    is in its softmax, the other is in its matmuls. That lag also puts the first one's cleaning of V
-    before the second one's PV. It needs two stages: the first waits for a block while the second
-    still holds the one before.
+    The consumers meet at a barrier twice a block, and the second runs one meeting behind the first.
+    So while one is in its softmax, the other is in its matmuls. That lag also puts the first one's
+    zeroing of stale V before the second one's PV. It needs two stages: the first waits for a block
+    while the second still holds the one before.
     """
 
     def produce(self) -> None:
@@ -181,7 +188,7 @@ class SharedRing(TmaRing):
 
             @pl.when(block - self.config.stages >= self.blocks[0])
             def _() -> None:
-                plgpu.barrier_wait(self.memory.released.at[self._slot(block)])  # Rule 2.
+                plgpu.barrier_wait(self.memory.released.at[self._stage(block)])  # Rule 2.
 
             self._start(block, copies)
 
@@ -189,36 +196,38 @@ class SharedRing(TmaRing):
         pl.when(self.warpgroup == 1)(self.take_turn)
 
     def take_turn(self) -> None:
-        self._meet()
+        self._sync_consumers()
 
     def release(self, block: jax.Array) -> None:
         @pl.when(block + self.config.stages < self.blocks[1])  # Rule 1: only if it will be awaited.
         def _() -> None:
-            plgpu.barrier_arrive(self.memory.released.at[self._slot(block)])
+            plgpu.barrier_arrive(self.memory.released.at[self._stage(block)])
 
     def close(self) -> None:
         pl.when(self.warpgroup == 0)(self.take_turn)
         if self.config.shares_rows:
-            self._meet()  # Rule 2: the output will overwrite the slots.
+            self._sync_consumers()  # Rule 2: the output will overwrite the stages.
 
-    def _meet(self) -> None:
+    def _sync_consumers(self) -> None:
         plgpu.barrier_arrive(self.memory.turn)
         plgpu.barrier_wait(self.memory.turn)
 
 
 class WideningRing(SharedRing):
-    """Two consumers of an 8-bit latent. There is room for one wide block, so they keep in step."""
+    """Two consumers of an 8-bit latent. Only one widened block fits, so they run in lockstep."""
 
     def take_turn(self) -> None:
         pass
 
-    def _widen(self, slot: jax.Array, start: jax.Array) -> tuple[Any, Any]:
-        self._meet()  # Rule 2: both are done with the block before.
-        pl.when(self.warpgroup == 0)(lambda: self._widen_k(slot))
-        self._for_each_strip(functools.partial(self._widen_v, slot, start), self.warpgroup, 2)
-        plgpu.commit_smem()  # Rule 3, for the wgmma and for the slot's next copy.
-        self._meet()
-        return only_one(self.memory.wide_k, slot), only_one(self.memory.wide_v, slot)
+    def _widen(self, stage: jax.Array, start: jax.Array) -> tuple[Any, Any]:
+        self._sync_consumers()  # Rule 2: both are done with the block before.
+        pl.when(self.warpgroup == 0)(lambda: self._widen_k(stage))
+        self._for_each_strip(functools.partial(self._widen_v, stage, start), self.warpgroup, 2)
+        plgpu.commit_smem()  # Rule 3, for the wgmma and for the stage's next copy.
+        self._sync_consumers()
+        return first_without_hoisting(self.memory.wide_k, stage), first_without_hoisting(
+            self.memory.wide_v, stage
+        )
 
 
 class CpAsyncRing(Ring):
@@ -228,7 +237,7 @@ class CpAsyncRing(Ring):
         self._fill_first(self.config.stages - 1, self._fill)
 
     def release(self, block: jax.Array) -> None:
-        """Nothing: the slot is refilled after the next wait, which also joins the warps."""
+        """Nothing: the stage is refilled after the next wait, which also synchronises the warps."""
 
     def _await(self, block: jax.Array) -> None:
         later = self.config.stages - 2  # Blocks in flight behind this one, except near the end.
@@ -241,18 +250,18 @@ class CpAsyncRing(Ring):
         for source, target in self._copies(block):
             plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
-    def _wait(self, unfinished: int) -> None:
-        plgpu.wait_gmem_to_smem(unfinished)
+    def _wait(self, pending: int) -> None:
+        plgpu.wait_gmem_to_smem(pending)
 
 
 class _SynchronousRing(CpAsyncRing):
-    """A stand-in, since the interpreter lacks cp.async. It checks values and slots, not waits."""
+    """A stand-in, since the interpreter lacks cp.async. It checks values and stages, not waits."""
 
     def _fill(self, block: jax.Array) -> None:
         for source, target in self._copies(block):
             target[...] = source[...]
 
-    def _wait(self, unfinished: int) -> None:
+    def _wait(self, pending: int) -> None:
         pass
 
 

@@ -13,33 +13,36 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import compat
 from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
-from pallas_kernels.gpu.protocol.memory import Memory, only_one
+from pallas_kernels.gpu.protocol.memory import SharedMemory, first_without_hoisting
 
 _MMA_KEYS = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class MatmulOps(abc.ABC):
-    memory: Memory
-    consumer: jax.Array
+    """A consumer's use of the tensor cores, with a subclass for each matmul instruction."""
+
+    memory: SharedMemory
+    consumer: jax.Array  # This warpgroup's index.
 
     @abc.abstractmethod
     def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
-        """Loads `ROWS` rows, or with wgmma fewer. `meanwhile` is called before they are needed.
+        """Loads `ROWS` rows of Q, or with wgmma fewer. `meanwhile` runs before the wait for them.
 
-        Returns a function from a block's index to the `q` of `qk`.
+        Returns a function from a KV block's index to the `q` argument of `qk`.
         """
 
     @abc.abstractmethod
     def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
-        """`q @ k.T`, where `k` is `keys` side by side. `meanwhile` is called once it has begun."""
+        """`q @ k.T`, where `k` is `keys` side by side. `meanwhile` runs once it is issued."""
 
     @abc.abstractmethod
-    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array: ...
+    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:
+        """`acc + p @ v`."""
 
     @abc.abstractmethod
     def stage_out(self, out: jax.Array) -> None:
-        """Puts the output in shared memory, for `store_out`. The ring must be finished with."""
+        """Puts the output in shared memory, for `store_out`. It may overwrite the KV ring."""
 
     @abc.abstractmethod
     def store_out(self, row_tile: jax.Array | int, target: Any) -> None:
@@ -70,7 +73,9 @@ class Wgmma(MatmulOps):
         )
         meanwhile()
         plgpu.barrier_wait(landed)
-        return lambda block: only_one(self.memory.q, block) if shared else self.memory.q.at[own]
+        return lambda block: (
+            first_without_hoisting(self.memory.q, block) if shared else self.memory.q.at[own]
+        )
 
     def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
         def multiply(acc: Any) -> jax.Array:
@@ -167,7 +172,7 @@ class _PlainMma(Mma):
         return _plain_matmul(acc, a, b)
 
 
-def cores_type(config: GPUConfig) -> type[MatmulOps]:
+def matmul_ops_type(config: GPUConfig) -> type[MatmulOps]:
     if not config.arch.wgmma:
         return _PlainMma if config.interpret else Mma
     return _WatchedWgmma if config.interpret else Wgmma
