@@ -1,4 +1,4 @@
-"""Split-KV decode, as in Flash-Decoding: so that a few long sequences can fill a wide chip.
+"""Split-KV decode, as in Flash-Decoding, so that a few long sequences can fill a wide chip.
 
 Each sequence's keys are cut into splits, which are attended to in parallel and merged by their LSE.
 """

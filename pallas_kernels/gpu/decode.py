@@ -66,10 +66,8 @@ def _attend_splits(
 
     def body(consumer: Consumer, q_ref: Any, variant: Variant, out: Any, lse: Any) -> None:
         split, head_slice = consumer.ring.tile, consumer.head_slice
-        head = (
-            consumer.ring.kv_head * group
-            + lax.rem(head_slice, jnp.int32(slices_per_kv_head)) * ROWS
-        )
+        head = consumer.ring.kv_head * group
+        head += lax.rem(head_slice, jnp.int32(slices_per_kv_head)) * ROWS
         own_rows = q_ref.at[rows_from((split.base_row * head_slices + head_slice) * rows, loaded)]
         variant = variant.map_arrays(per_head=lambda ref: load_per_row(ref, head_slice * ROWS))
         state = consumer.attend(

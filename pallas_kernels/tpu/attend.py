@@ -83,6 +83,8 @@ class _Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TileAttention:
+    """One tile's attention, from queries in VMEM to a finished softmax in `softmax`."""
+
     tile: Tile
     queries: Queries
     stream: PageStream
@@ -119,10 +121,8 @@ class TileAttention:
 
     def result(self, buffer: Index, unit: Index) -> Attended:
         """A unit's rows, in float32, with the LSE in every lane."""
-        state, variant = (
-            self.softmax.load(buffer, unit),
-            self.queries.variant_for(self.variant, unit),
-        )
+        state = self.softmax.load(buffer, unit)
+        variant = self.queries.variant_for(self.variant, unit)
         return variant.finish(state.output(PER_LANE), state.lse(PER_LANE), PER_LANE)
 
     def _update_masked(self, block: _KeySpan, buffer: Index) -> None:
@@ -172,10 +172,8 @@ class TileAttention:
                 return scored.drop(p).astype(self.config.dtype)
 
             def add(unit: Unit, p: jax.Array) -> None:
-                acc = self.softmax.acc
-                acc[1 - buffer, unit.index] = acc[buffer, unit.index] + self._weighted_values(
-                    p, keys, unit
-                )
+                acc = self.softmax.acc[buffer, unit.index] + self._weighted_values(p, keys, unit)
+                self.softmax.acc[1 - buffer, unit.index] = acc
 
             software_pipeline(units, 1, weights, add)
             return safe & (largest.max() < SAFE_SUM).astype(jnp.int32)
@@ -231,13 +229,9 @@ class TileAttention:
         return self._matmul(p, v, 0)
 
     def _load(self, ref: Any, dim: int, keys: _KeySpan, unit: Unit, dtype: Any) -> jax.Array:
-        rows = pl.ds(keys.offset, keys.size)
+        rows, width = pl.ds(keys.offset, keys.size), self.queries.kv_heads_per_unit * dim
         # All units share a latent.
-        stored = (
-            ref[rows]
-            if self._form.latent
-            else unit.load(ref, self.queries.kv_heads_per_unit * dim, rows)
-        )
+        stored = ref[rows] if self._form.latent else unit.load(ref, width, rows)
         return self._form.widened(stored, dtype, widens_8_bit=self.config.chip.widens_8_bit)
 
     def _matmul(self, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:

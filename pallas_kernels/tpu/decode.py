@@ -42,9 +42,8 @@ class _FusedHeads(NamedTuple):
 
     def block_diagonal(self, q: Float[Array, "heads D"]) -> Float[Array, "rows size*D"]:
         q = pad_to_multiple(q, SUBLANES)
-        return jnp.concatenate(
-            [jnp.where(self._belongs_to(q, i), q, 0) for i in range(self.size)], 1
-        )
+        columns = [jnp.where(self._belongs_to(q, i), q, 0) for i in range(self.size)]
+        return jnp.concatenate(columns, axis=1)
 
     def own_columns(self, out: Float[Array, "rows size*Dv"]) -> Float[Array, "heads Dv"]:
         own, *others = jnp.split(out, self.size, axis=1)
@@ -53,6 +52,7 @@ class _FusedHeads(NamedTuple):
         return own[: self.heads]
 
     def _belongs_to(self, like: jax.Array, kv_head: int) -> jax.Array:
+        """Which rows of `like` are query heads of the unit's `kv_head`th KV head."""
         head = lax.broadcasted_iota(jnp.int32, like.shape, 0) - kv_head * self.group
         return (head >= 0) & (head < self.group)
 
@@ -133,9 +133,8 @@ def decode(
         def _(tile: Tile) -> None:
             row = lax.rem(tile.base_row, jnp.int32(config.block_q))
             for unit in range(units):
-                diagonal_q[unit] = fused.block_diagonal(io.load(row, fused.of(unit))).astype(
-                    diagonal_q.dtype
-                )
+                diagonal = fused.block_diagonal(io.load(row, fused.of(unit)))
+                diagonal_q[unit] = diagonal.astype(diagonal_q.dtype)
                 softmax.reset(unit)
             queries = Queries(diagonal_q, fused.size, fused.heads, 1)
             attention = TileAttention(tile, queries, step.stream, softmax, step.variant, config)
