@@ -38,6 +38,8 @@ def public_objects(module=jpa, prefix=""):
 def _members(cls):
     ours = [c for c in cls.__mro__ if c.__module__.startswith("jax_paged_attn")]
     names = {name for c in ours for name in (*vars(c), *inspect.get_annotations(c))}
+    if dataclasses.is_dataclass(cls):
+        names |= {field.name for field in dataclasses.fields(cls)}
     if issubclass(cls, flax.linen.Module):
         names -= {*dir(flax.linen.Module), "scope", *_FLAX_FIELDS}
     return sorted(name for name in names if not name.startswith("_") or name == "__call__")
