@@ -14,6 +14,7 @@ from jax_paged_attn.ops.ragged import attention_weights, ragged_attention
 from jax_paged_attn.ops.rope import apply_rope
 from jax_paged_attn.serving.engine import Engine
 from jax_paged_attn.serving.llm import LLM
+from jax_paged_attn.serving.model import Model
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.rollout import Rollout, rollout
 from jax_paged_attn.serving.stats import EngineStats
@@ -28,6 +29,7 @@ __all__ = [
     "EngineStats",
     "KVCache",
     "LatentCache",
+    "Model",
     "Prompt",
     "RequestOutput",
     "Rollout",

@@ -95,7 +95,7 @@ class PagedAttention(linen.Module):
         """A module of its own, where `linen.intercept_methods` and qwix look for one."""
         if self.mesh is not None:
             shapes = nnx.to_pure_dict(nnx.state(like))
-            return _SplitWeights(tuple((key, x.shape) for key, x in shapes.items()))
+            return _ShardedWeights(tuple((key, x.shape) for key, x in shapes.items()))
         return linen.Dense(
             like.out_features,
             use_bias=like.use_bias,
@@ -172,8 +172,8 @@ class PagedAttention(linen.Module):
 PagedAttention.__init__ = suggests_keywords(PagedAttention.__init__)  # type: ignore[method-assign]
 
 
-class _SplitWeights(linen.Module):
-    """The parameters of a projection that is split over a mesh."""
+class _ShardedWeights(linen.Module):
+    """The parameters of a projection that is sharded over a mesh."""
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
 

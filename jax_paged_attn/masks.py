@@ -43,9 +43,11 @@ def draft_tree(
     check_fits(f"a mask of max_kv_len={max_kv_len}", (3 * batch.max_tokens + 4) * max_kv_len)
     parent = rows.given("parents", parents, -1)
     row = np.arange(batch.max_tokens)
-    nth = row - jnp.asarray(batch.cu_q_lens)[rows.seq_ids]
+    nth = row - jnp.asarray(batch.cu_q_lens)[rows.seq_ids]  # Within its sequence's queries.
     if checks.is_concrete(parent, nth):
-        for i in np.flatnonzero((parent < -1) | (parent >= np.asarray(nth)))[:1]:
+        wrong = np.flatnonzero((parent < -1) | (parent >= np.asarray(nth)))
+        if wrong.size:
+            i = wrong[0]
             raise ValueError(f"parents[{i}] is {parent[i]}, but must be from -1 to {nth[i] - 1}")
 
     key, position = jnp.arange(max_kv_len, dtype=jnp.int32), jnp.asarray(rows.positions)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import jax
@@ -53,8 +53,9 @@ class Backend(abc.ABC):
 
     What a class says of a method holds only for that method. So a subclass that overrides
     `extend`, `decode` or `mixed` inherits neither `capabilities` nor `launch_key`; one that
-    overrides `extend` does not inherit `backward`; and one that overrides `write` does not inherit
-    `why_scatter`. It gets the defaults, which hold for any backend, unless it declares its own.
+    overrides `write` does not inherit `why_scatter`; and one that overrides `extend` is
+    differentiated by JAX, and falls back on its parent's `backward` only if JAX cannot. It may
+    declare any of these again.
 
     Attributes:
         name: For messages, and its key in `explain`.
@@ -75,7 +76,7 @@ class Backend(abc.ABC):
         for claim, about, default in (
             ("capabilities", attention, Backend.capabilities),
             ("launch_key", attention, Backend.launch_key),
-            ("backward", ("extend",), Backend.backward),
+            ("backward", ("extend",), _backward_after_override(cls.backward)),
             ("why_scatter", ("write",), _writes_in_its_own_way),
         ):
             if _is_outdated(cls, claim, about):
@@ -159,6 +160,20 @@ def _is_outdated(cls: type, claim: str, about: tuple[str, ...]) -> bool:
         if any(method in vars(ancestor) for method in about):
             return True
     return False
+
+
+def _backward_after_override(inherited: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """An override of `extend` may change the result, and then only its own derivative is right."""
+    if inherited is Backend.backward:
+        return inherited
+
+    def backward(self: Backend, call: Call, result: Pair, cotangents: Pair) -> Gradients:
+        try:
+            return Backend.backward(self, call, result, cotangents)
+        except (ValueError, NotImplementedError):  # It has a kernel, a callback or a `while_loop`.
+            return inherited(self, call, result, cotangents)
+
+    return backward
 
 
 def _writes_in_its_own_way(self: Backend, call: WriteCall) -> str | None:

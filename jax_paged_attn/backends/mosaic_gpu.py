@@ -87,7 +87,7 @@ class MosaicGPU(PallasBackend):
         return ARCHS[self.interpret_as if self.interpret else str(call.target.compute_capability)]
 
     def _cannot_pair(self, call: Call) -> str | None:
-        """Why two consumers and their producer cannot run, if they cannot."""
+        """Why the form with two consumer warpgroups and a producer cannot run, or None."""
         what = "latent attention" if call.latent else "block_q=128"
         if not self._arch(call).wgmma:
             return f"{what} needs a Hopper GPU"

@@ -35,7 +35,10 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
 
 
 def check_heads_whole(name: str, x: Any, cache: KVCache) -> None:
-    """Over an Explicit axis JAX moves nothing by itself, and would fail deep inside a kernel."""
+    """Refuses heads that are sharded over an Explicit axis when the cache's are not.
+
+    JAX moves nothing over such an axis by itself, and would fail deep inside a kernel.
+    """
     sharding = jax.typeof(x).sharding
     axis = (*sharding.spec, None, None)[1]
     is_whole = cache.storage.mesh_axis is None and not any(
@@ -49,7 +52,7 @@ def check_heads_whole(name: str, x: Any, cache: KVCache) -> None:
 
 
 def check_same_axis(mesh_axis: MeshAxis | None, storage: PageStorage) -> None:
-    """`mesh_axis` is a layer's."""
+    """A layer that is sharded over `mesh_axis` needs a cache that is sharded over it too."""
     if mesh_axis is not None and storage.mesh_axis != mesh_axis:
         raise ValueError(
             f"the layer is split over {mesh_axis.size} devices, but its cache is not split "
@@ -84,7 +87,8 @@ def check_reads(
     if not checks.is_concrete(batch):
         return
     (table, used), kv_lens = _used_entries(batch, seq, window), np.asarray(batch.kv_lens)
-    for row, column in np.argwhere(used & ((table < 0) | (table >= cache.num_pages)))[:1]:
+    if (outside := np.argwhere(used & ((table < 0) | (table >= cache.num_pages)))).size:
+        row, column = outside[0]
         raise ValueError(
             f"page_table row {row} needs entry {column} for kv_len {kv_lens[row]}, but it is "
             f"{table[row, column]} and the cache has pages 0 to {cache.num_pages - 1}"
@@ -100,12 +104,14 @@ def check_prefix(batch: Batch, prefix_len: Any, window: Window | None) -> Any:
         return length
     active = np.flatnonzero(np.diff(np.asarray(batch.cu_q_lens)) > 0)
     kv_lens = np.asarray(batch.kv_lens)
-    for seq in active[kv_lens[active] < length][:1]:
+    if (too_short := active[kv_lens[active] < length]).size:
+        seq = too_short[0]
         raise ValueError(f"prefix_len is {length}, but sequence {seq} has only {kv_lens[seq]} keys")
     assert batch.page_size is not None
     table, used = _used_entries(batch, window=window)
     pages = np.where(used, table, -1)[active, : -(-length // batch.page_size)]
-    for row, column in np.argwhere((pages >= 0) & (pages != pages.max(axis=0, initial=-1)))[:1]:
+    if (unshared := np.argwhere((pages >= 0) & (pages != pages.max(axis=0, initial=-1)))).size:
+        row, column = unshared[0]
         raise ValueError(
             f"prefix_len is {length}, but entry {column} of page_table is {pages[row, column]} for "
             f"sequence {active[row]} and {pages[:, column].max()} for another"
@@ -118,8 +124,8 @@ def check_writes(cache: KVCache, batch: Batch) -> None:
     if not checks.is_concrete(batch):
         return
     slots, seq_ids = np.asarray(batch.slots), np.asarray(batch.seq_ids)
-    for row in np.flatnonzero(slots >= cache.num_pages * cache.page_size)[:1]:
-        page = "an id beyond int32 slots"
+    if (outside := np.flatnonzero(slots >= cache.num_pages * cache.page_size)).size:
+        row, page = outside[0], "an id beyond int32 slots"
         if slots[row] < checks.INT32_MAX:
             page = f"page {slots[row] // cache.page_size}"
         raise ValueError(
@@ -134,5 +140,6 @@ def check_writes(cache: KVCache, batch: Batch) -> None:
         )
     table, used = _used_entries(batch)
     pages = np.sort(np.where(used, table, -1), axis=1)
-    for row, column in np.argwhere((pages[:, 1:] == pages[:, :-1]) & (pages[:, 1:] >= 0))[:1]:
+    if (repeats := np.argwhere((pages[:, 1:] == pages[:, :-1]) & (pages[:, 1:] >= 0))).size:
+        row, column = repeats[0]
         raise ValueError(f"page_table row {row} lists page {pages[row, column]} twice")

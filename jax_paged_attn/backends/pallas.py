@@ -65,7 +65,7 @@ class PallasBackend(TiledBackend):
         return flat_pages_of(call, only_seq)
 
     def synchronize(self, result: Any) -> Any:
-        """An interpreter runs jax operations, and hangs if the caller's fill the queue first."""
+        """The interpreter runs jax operations, and hangs if the caller fills jax's queue first."""
         return jax.block_until_ready(result) if self.interpret else result
 
     def _can_decode(self, call: Call) -> bool:

@@ -11,11 +11,13 @@ from jax_paged_attn.cache import KVCache
 
 @dataclasses.dataclass(frozen=True)
 class Target:
+    """What a backend needs to know of the device, to choose its kernels and their blocks."""
+
     platform: str  # "cpu", "gpu" or "tpu".
     device_kind: str
     compute_capability: str | None = None  # Of a GPU, where it is known.
     multiprocessors: int | None = None  # Likewise.
-    partitioned: bool = False  # Whether XLA would have to split the call over several devices.
+    partitioned: bool = False  # Whether XLA would have to partition the call over several devices.
     cores: int = 1  # Of a TPU: those that the one device has.
     devices: int = 1  # Of the mesh, which all run the call.
 
@@ -42,7 +44,7 @@ def find_target(*operands: Any) -> Target:
 
 
 def target_of(cache: KVCache, *operands: Any) -> Target:
-    """For an operation on a cache. One that has a mesh runs on each device alone."""
+    """For an operation on a cache. If the cache has a mesh, each device runs its own shard."""
     target = find_target(*operands, cache)
     if cache.storage.mesh_axis is None:
         return target

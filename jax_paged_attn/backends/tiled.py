@@ -220,7 +220,10 @@ def _apply_with_floats(floats: list[jax.Array], mod: Any, *args: Any) -> jax.Arr
 
 
 def _under_one_scale(call: Call) -> Call:
-    """A latent key takes the larger of its parts' scales, and the queries make up for it."""
+    """A kernel has one scale for a key, but a latent and its rotated part each have their own.
+
+    So the key takes the larger, and each part of the queries is scaled down by its own ratio.
+    """
     cache = call.cache
     if cache.k_scale is None and cache.v_scale is None:
         return call

@@ -40,7 +40,10 @@ def watching_calls() -> Iterator[Seen]:
 
 
 def report_call(backend: Backend, call: Call) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context to run the call in, so that its kernels' trace is not the watcher's own."""
+    """Records the call, and returns a context to run it in.
+
+    That context has no watcher, so `jit` can reuse the kernels' trace outside the watch.
+    """
     if (seen := _seen.value) is None:
         return contextlib.nullcontext()
     shapes = jax.tree.map(_shape_of, shard_shapes(call))

@@ -21,14 +21,14 @@ from jax_paged_attn.nn.attention import PagedAttention
 from jax_paged_attn.nn.head import vocabulary_logits
 from jax_paged_attn.nn.interception import keeps_adapters
 from jax_paged_attn.nn.linear import (
+    column_parallel,
     matmul_precision,
     project,
     project_out,
     projection,
-    split_columns,
-    split_rows,
+    row_parallel,
 )
-from jax_paged_attn.nn.parallel import SplitEmbed, replicate_the_rest
+from jax_paged_attn.nn.parallel import VocabParallelEmbed, replicate_the_rest
 from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis, cache_mesh
 
@@ -116,8 +116,8 @@ class _Block(nnx.Module):
         self.mlp_norm = _norm(config, dtype, rngs)
         gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, dtype, rngs)
         self._mesh_axis, self._parts = mesh_axis, (Part(inner, 1),) * 2
-        self.gate_up = split_columns(gate_up, mesh_axis, self._parts)
-        self.down = split_rows(
+        self.gate_up = column_parallel(gate_up, mesh_axis, self._parts)
+        self.down = row_parallel(
             projection(inner, hidden, config.mlp_bias, dtype, dtype, rngs), mesh_axis
         )
         self.activation = jax.nn.gelu if config.activation == "gelu" else jax.nn.silu
@@ -138,8 +138,8 @@ class _Block(nnx.Module):
 class Decoder(nnx.Module):
     """A pre-norm transformer with RoPE and a gated MLP. `from_pretrained` loads weights.
 
-    With `mesh`, the heads, the MLP and the vocabulary are split over its `head_axis`. A vocabulary
-    that the axis does not divide is whole on each device.
+    With `mesh`, the heads, the MLP and the vocabulary are sharded over its `head_axis`. A
+    vocabulary that the axis does not divide is whole on each device.
     """
 
     @standard_modes()
@@ -162,10 +162,10 @@ class Decoder(nnx.Module):
         if mesh_axis is not None:
             mesh_axis.check(**config._split_sizes)
 
-        def table() -> nnx.Embed | SplitEmbed:
+        def table() -> nnx.Embed | VocabParallelEmbed:
             embed = nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs)
             divides = mesh_axis is not None and not config.vocab_size % mesh_axis.size
-            return SplitEmbed(embed, mesh_axis) if mesh_axis and divides else embed
+            return VocabParallelEmbed(embed, mesh_axis) if mesh_axis and divides else embed
 
         self.embed = table()
         windows = config.sliding_windows or (None,) * config.num_layers
@@ -259,7 +259,7 @@ class Decoder(nnx.Module):
     @keeps_adapters
     @standard_modes()
     def logits(self, hidden: Float[Array, "*B hidden"]) -> Float[Array, "*B vocab"]:
-        """In float32. On a mesh they are split as the vocabulary is."""
+        """In float32. On a mesh they are sharded as the vocabulary is."""
         leading = {f"axis{i}": None for i in range(getattr(hidden, "ndim", 1) - 1)}
         checks.float_array("hidden", hidden, **leading, hidden_size=self.config.hidden_size)
         tied = self.unembed is None

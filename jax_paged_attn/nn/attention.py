@@ -28,7 +28,7 @@ from jax_paged_attn.nn.arguments import (
     switch,
 )
 from jax_paged_attn.nn.interception import keeps_adapters, shielded
-from jax_paged_attn.nn.linear import project, project_out, projection, split_columns, split_rows
+from jax_paged_attn.nn.linear import column_parallel, project, project_out, projection, row_parallel
 from jax_paged_attn.nn.parallel import replicate_the_rest
 from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.ops.attention import paged_attention
@@ -79,7 +79,7 @@ class PagedAttention(nnx.Module):
         param_dtype: Of the parameters.
         implementation: As in `paged_attention`.
         rngs: For the initial parameters.
-        mesh: Splits the heads, the projections and the cache over its `head_axis`. A call then
+        mesh: Shards the heads, the projections and the cache over its `head_axis`. A call then
             makes one all-reduce, and its input and output are whole on each device.
         head_axis: An axis of `mesh`.
         **options: Those of `paged_attention` that do not depend on the batch, such as `is_causal`,
@@ -166,8 +166,8 @@ class PagedAttention(nnx.Module):
                 rngs=rngs,
             )
 
-        self.qkv = split_columns(linear(features, width, use_bias), mesh_axis, self._parts)
-        self.out = split_rows(linear(merged, features, out_bias), mesh_axis)
+        self.qkv = column_parallel(linear(features, width, use_bias), mesh_axis, self._parts)
+        self.out = row_parallel(linear(merged, features, out_bias), mesh_axis)
         self.q_norm = norm() if qk_norm else None
         self.k_norm = norm() if qk_norm and not shares_kv else None
         self.sinks = nnx.Param(jnp.zeros(num_heads, param_dtype)) if use_sinks else None
@@ -193,7 +193,7 @@ class PagedAttention(nnx.Module):
     ) -> KVCache:
         """An empty cache for this layer or, with `num_layers`, for a stack of layers like it.
 
-        It is on the layer's mesh. A layer without one takes `mesh`, and then splits attention but
+        It is on the layer's mesh. A layer without one takes `mesh`, and then shards attention but
         not its weights.
         """
         return KVCache.create(
@@ -373,7 +373,7 @@ class PagedAttention(nnx.Module):
 
 
 def _in_heads(x: jax.Array, dim: int) -> jax.Array:
-    """On a mesh, their number depends on the copies, and on whether this is in a `shard_map`."""
+    """The number of heads is inferred: on a mesh it counts copies, or only this device's."""
     return x.reshape(len(x), x.shape[1] // dim, dim)
 
 

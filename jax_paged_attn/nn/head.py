@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_paged_attn.nn.interception import shielded
-from jax_paged_attn.nn.parallel import SplitEmbed
+from jax_paged_attn.nn.parallel import VocabParallelEmbed
 
 
 def vocabulary_logits(
@@ -20,7 +20,7 @@ def vocabulary_logits(
         return logits + _low_rank_logits(name, head, hidden, precision, logits.shape[-1])
     attend = getattr(head, "attend", None)
     function = getattr(attend, "__func__", None)
-    is_stock = function in (nnx.Embed.attend, SplitEmbed.attend)
+    is_stock = function in (nnx.Embed.attend, VocabParallelEmbed.attend)
     if attend is not None and not is_stock:
         return attend(hidden).astype(jnp.float32)
     if not is_stock and not hasattr(head, "embedding"):
@@ -28,10 +28,10 @@ def vocabulary_logits(
             raise _needs_attend(name, head)
         return head(hidden).astype(jnp.float32)
     # An untied table is never called, so whatever its `__call__` adds would be lost.
-    if not tied and type(head).__call__ not in (nnx.Embed.__call__, SplitEmbed.__call__):
+    if not tied and type(head).__call__ not in (nnx.Embed.__call__, VocabParallelEmbed.__call__):
         raise _needs_attend(name, head)
     table = getattr(attend, "__self__", head)
-    if isinstance(table, SplitEmbed):
+    if isinstance(table, VocabParallelEmbed):
         return table.attend(hidden, precision)
     # `nnx.Embed.attend` would round the logits to the table's dtype.
     return shielded(jnp.einsum)(
@@ -44,7 +44,7 @@ def vocabulary_logits(
 
 
 def _holds_table(head: Any) -> bool:
-    return any(isinstance(node, nnx.Embed | SplitEmbed) for _, node in nnx.iter_graph(head))
+    return any(isinstance(node, nnx.Embed | VocabParallelEmbed) for _, node in nnx.iter_graph(head))
 
 
 def _low_rank_logits(

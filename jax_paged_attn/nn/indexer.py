@@ -56,9 +56,12 @@ class Indexer(nnx.Module):
         *,
         layer: Any,
         implementation: Implementation,
-        **reach: Any,
+        **options: Any,
     ) -> tuple[Int[Array, "T top_k"], LatentCache | None]:
-        """Each row's keys, and the cache with this step's. `reach` is causality and the window."""
+        """The positions that each row chose, and the cache with this step's keys written.
+
+        `options` are `is_causal` and the window.
+        """
         q = apply("indexer.q", self.q, q_input, self.heads * self.dim)
         q = self._rotated(q.reshape(len(x), self.heads, self.dim), batch)
         k = self._rotated(self.k_norm(self.k(x))[:, None], batch)[:, 0]
@@ -70,7 +73,7 @@ class Indexer(nnx.Module):
         top_k = min(self.top_k, batch.page_table.shape[1] * keys.page_size)
         weights = self.weights(x)
         choose = shielded(lightning_index)
-        return choose(q, weights, keys, batch, top_k=top_k, layer=layer, **reach), cache
+        return choose(q, weights, keys, batch, top_k=top_k, layer=layer, **options), cache
 
     def _rotated(self, x: jax.Array, batch: Batch) -> jax.Array:
         turning, rest = jnp.split(x, [2 * len(self.rope.frequencies)], axis=-1)

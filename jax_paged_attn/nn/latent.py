@@ -30,14 +30,14 @@ from jax_paged_attn.nn.indexer import Indexer
 from jax_paged_attn.nn.interception import has_rule, keeps_adapters, shielded
 from jax_paged_attn.nn.linear import (
     apply,
+    column_parallel,
     matmul_precision,
     project,
     project_out,
     projection,
-    split_columns,
-    split_rows,
+    row_parallel,
 )
-from jax_paged_attn.nn.parallel import SplitHeads, replicate_the_rest
+from jax_paged_attn.nn.parallel import HeadParallelModule, replicate_the_rest
 from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.nn.yarn import Rope
 from jax_paged_attn.ops.latent import mla_attention, write_latent
@@ -50,7 +50,7 @@ Caches = LatentCache | tuple[LatentCache, LatentCache]  # With an indexer, its k
 _FOR_THE_INDEXER = "is_causal", "sliding_window", "local_window_size", "implementation"
 
 
-class LatentAttention(SplitHeads):
+class LatentAttention(HeadParallelModule):
     """DeepSeek's multi-head latent attention (MLA), dense or with a lightning indexer.
 
     With a cache it folds `k_up` into the queries, attends to the latents and applies `v_up` after.
@@ -80,7 +80,7 @@ class LatentAttention(SplitHeads):
         param_dtype: Of the parameters.
         implementation: As in `mla_attention`.
         rngs: For the initial parameters.
-        mesh: Splits the heads over its `head_axis`, as in `PagedAttention`. The down-projections,
+        mesh: Shards the heads over its `head_axis`, as in `PagedAttention`. The down-projections,
             the indexer and the cache are whole on each device.
         head_axis: An axis of `mesh`.
     """
@@ -164,12 +164,12 @@ class LatentAttention(SplitHeads):
         self.q_norm = nnx.RMSNorm(q_in, epsilon=norm_epsilon, **common) if compresses else None
         self._q_parts = (Part(num_heads, nope_dim + rope_dim),)
         q = projection(q_in, num_heads * (nope_dim + rope_dim), False, **common)
-        self.q = split_columns(q, mesh_axis, self._q_parts)
+        self.q = column_parallel(q, mesh_axis, self._q_parts)
         self.kv_down = projection(features, latent_dim + rope_dim, use_bias, **common)
         self.kv_norm = nnx.RMSNorm(latent_dim, epsilon=norm_epsilon, **common)
         self.k_up = self._by_head(mesh_axis, "k_up", up(nope_dim))
         self.v_up = self._by_head(mesh_axis, "v_up", up(v_head_dim))
-        self.out = split_rows(
+        self.out = row_parallel(
             projection(num_heads * v_head_dim, features, use_bias, **common), mesh_axis
         )
         self.indexer = (
@@ -272,7 +272,7 @@ class LatentAttention(SplitHeads):
         return y, latents if keys is None else (latents, keys)
 
     def _heads_here(self) -> int:
-        """Inside a `shard_map`, this device's."""
+        """The number of heads; inside a `shard_map`, only this device's."""
         for name in "k_up", "v_up":
             if isinstance(up := getattr(self, name), nnx.Module):
                 raise TypeError(
@@ -303,8 +303,9 @@ class LatentAttention(SplitHeads):
         indices: jax.Array | None,
         options: dict[str, Any],
     ) -> jax.Array:
+        """The uncached form: ordinary attention, on keys and values made from the latents."""
         k_nope, v = self._up(latent, "k_up"), self._up(latent, "v_up")
-        # A sum, not a concatenation, so that the one rotated key follows heads that are split.
+        # A sum, not a concatenation, so that the one rotated key follows heads that are sharded.
         k = jnp.pad(k_nope, ((0, 0), (0, 0), (0, self.rope_dim)))
         k += jnp.pad(k_rope, ((0, 0), (0, 0), (self.nope_dim, 0)))
         if indices is not None:
@@ -329,6 +330,7 @@ class LatentAttention(SplitHeads):
         return heads.astype(latent.dtype)
 
     def _absorbed(self, spec: str, x: jax.Array, name: str) -> jax.Array:
+        """Applies an up-projection to the queries or the output, and not to the cached latents."""
         if has_rule("einsum"):
             # `_up` is linear, so what it makes of the identity is the kernel, adapter included.
             kernel = self._up(jnp.eye(self.latent_dim, dtype=self.dtype), name).swapaxes(0, 1)

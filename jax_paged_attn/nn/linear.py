@@ -1,4 +1,4 @@
-"""Linear layers in which float32 means float32, on accelerators too."""
+"""The layers' projections: making them, and calling whatever a user has put in their place."""
 
 import inspect
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_paged_attn.nn.parallel import SplitColumns, SplitRows, to_shards, to_whole
+from jax_paged_attn.nn.parallel import ColumnParallelLinear, RowParallelLinear, to_shards, to_whole
 from jax_paged_attn.nn.placement import Part
 from jax_paged_attn.sharding.axis import MeshAxis
 
@@ -34,19 +34,20 @@ def projection(
 
 
 def matmul_precision(dtype: DTypeLike) -> str | None:
+    """An accelerator's default would round float32 operands to fewer bits."""
     return "highest" if jnp.dtype(dtype) == jnp.float32 else None
 
 
-def split_columns(
+def column_parallel(
     linear: nnx.Linear, mesh_axis: MeshAxis | None, parts: Sequence[Part]
-) -> nnx.Linear | SplitColumns:
+) -> nnx.Linear | ColumnParallelLinear:
     """Call the result through `project`."""
-    return linear if mesh_axis is None else SplitColumns(linear, mesh_axis, parts)
+    return linear if mesh_axis is None else ColumnParallelLinear(linear, mesh_axis, parts)
 
 
-def split_rows(linear: nnx.Linear, mesh_axis: MeshAxis | None) -> nnx.Linear | SplitRows:
+def row_parallel(linear: nnx.Linear, mesh_axis: MeshAxis | None) -> nnx.Linear | RowParallelLinear:
     """Call the result through `project_out`."""
-    return linear if mesh_axis is None else SplitRows(linear, mesh_axis)
+    return linear if mesh_axis is None else RowParallelLinear(linear, mesh_axis)
 
 
 def is_plain(linear: Any) -> bool:
@@ -77,7 +78,7 @@ def project(
 
     `linear` may be anything that a user has put in the projection's place.
     """
-    if type(linear) is SplitColumns and linear.has_shards():
+    if type(linear) is ColumnParallelLinear and linear.has_shards():
         return linear.shards(x, chosen)
     edges = np.cumsum([0, *(units * width for units, width in parts)]).tolist()
     if chosen and not mesh_axis and is_plain(linear) and linear.kernel.shape[-1] == edges[-1]:
@@ -94,8 +95,8 @@ def project(
 
 
 def project_out(linear: Any, x: jax.Array, mesh_axis: MeshAxis | None) -> jax.Array:
-    """`linear(x)`, where the columns of `x` are split."""
-    if type(linear) is SplitRows and linear.has_shards():
+    """`linear(x)`, where the columns of `x` are sharded."""
+    if type(linear) is RowParallelLinear and linear.has_shards():
         return linear.shards(x)
     return linear(x if mesh_axis is None else to_whole(mesh_axis, x))
 

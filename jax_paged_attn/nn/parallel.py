@@ -1,4 +1,4 @@
-"""Projections and embeddings split over a mesh axis.
+"""Tensor-parallel projections and embeddings, as in Megatron-LM and vLLM.
 
 Each is made from the plain Flax layer, whose values and names it takes. Each device's arithmetic is
 spelled out in a `shard_map`, so the collectives are the same whatever the axis's type.
@@ -26,6 +26,8 @@ _LINEAR_HOOKS = "dot_general", "promote_dtype", "preferred_element_type"
 
 
 class _Placed(nnx.Module):
+    """A module that records where each of its parameters lies on the mesh."""
+
     placements: tuple[tuple[str, Placement], ...] = ()
 
     def _place(self, mesh_axis: MeshAxis, name: str, plain: Any, **where: Any) -> Any:
@@ -36,7 +38,7 @@ class _Placed(nnx.Module):
         return nnx.Param(placement.place(plain[...]))
 
     def _weight(self, name: str) -> jax.Array:
-        """A split parameter. Inside a `shard_map`, a whole one would count once for each device."""
+        """Refuses an unsharded one inside a `shard_map`, where each device would add all of it."""
         placement, value = dict(self.placements)[name], getattr(self, name)[...]
         mesh_axis = placement.mesh_axis
         if mesh_axis.in_view < mesh_axis.size and value.shape == placement.shape:
@@ -47,7 +49,7 @@ class _Placed(nnx.Module):
         return value
 
 
-class _SplitLinear(_Placed):
+class _ParallelLinear(_Placed):
     """Called, it is an `nnx.Linear` whose input and output are whole, so an adapter can wrap it.
 
     Its `shards` method is the same without the gathers, for a layer that holds it directly.
@@ -57,8 +59,9 @@ class _SplitLinear(_Placed):
     bias: Any
     dtype: Any
     precision: Any
-    dot_general = promote_dtype = preferred_element_type = None  # So that `set_attributes` tries.
-    _is_unsplit = False
+    # `set_attributes` skips a name that a module lacks. With these, `has_shards` can refuse it.
+    dot_general = promote_dtype = preferred_element_type = None
+    _has_plain_layout = False
 
     @property
     def _placement(self) -> Placement:
@@ -80,16 +83,16 @@ class _SplitLinear(_Placed):
                     f"{name} is set on a projection that is split over a mesh, whose devices each "
                     "multiply their own shard; wrap it in a module, or replace it by an nnx.Linear"
                 )
-        return not self._is_unsplit and not interception.has_rule("dot_general")
+        return not self._has_plain_layout and not interception.has_rule("dot_general")
 
     def _as_one_matmul(self, x: jax.Array) -> jax.Array:
-        """For qwix, which knows a weight only as the very operand of a matmul."""
+        """For qwix, which finds a weight only if the weight itself is a matmul's operand."""
         if self._placement.mesh_axis.is_local:
             raise ValueError(
                 "qwix cannot adapt a split projection inside a shard_map; call the layer outside "
                 "it, or wrap the projection in an nnx.LoRA"
             )
-        if not self._is_unsplit:
+        if not self._has_plain_layout:
             self._take_plain_layout()
         if self.kernel.shape != self._placement.plain_shape:
             raise ValueError(
@@ -102,9 +105,10 @@ class _SplitLinear(_Placed):
         return y if self.bias is None else y + self.bias[...].astype(self.dtype)
 
     def _take_plain_layout(self) -> None:
-        """Once, in the call in which qwix adds its parameters, which so suit any mesh or none.
+        """Gives the weights the shapes that they have without a mesh; the kernel stays sharded.
 
-        The kernel stays split, but by its plain columns.
+        This happens once, in the call in which qwix adds its parameters. Those then suit any mesh
+        or none.
         """
         placed = []
         for name, old in self.placements:
@@ -115,11 +119,11 @@ class _SplitLinear(_Placed):
                 plain = value if value.shape == old.plain_shape else old.joined(value)
                 weight.set_value(new.place(plain))
             placed.append((name, new))
-        self.placements, self._is_unsplit = tuple(placed), True
+        self.placements, self._has_plain_layout = tuple(placed), True
 
 
-class SplitColumns(_SplitLinear):
-    """An `nnx.Linear` whose outputs are `parts`, each split over the devices."""
+class ColumnParallelLinear(_ParallelLinear):
+    """An `nnx.Linear` whose outputs are `parts`, each sharded over the devices."""
 
     def __init__(self, linear: nnx.Linear, mesh_axis: MeshAxis, parts: Sequence[Part]) -> None:
         self.dtype, self.precision = linear.dtype, linear.precision
@@ -135,7 +139,7 @@ class SplitColumns(_SplitLinear):
     def shards(self, x: jax.Array, parts: range | None = None) -> list[jax.Array]:
         """Each part's `[tokens, columns]`, with no collective.
 
-        A unit that several devices hold comes once for each.
+        A KV head that several devices hold comes once for each.
         """
         placement, weights = self._placement, [self._weight("kernel")]
         if self.bias is not None:
@@ -148,8 +152,8 @@ class SplitColumns(_SplitLinear):
         return _columns(placement, parts, self.dtype, self.precision, x, weights)
 
 
-class SplitRows(_SplitLinear):
-    """An `nnx.Linear` whose inputs are split over the devices. It ends in one all-reduce."""
+class RowParallelLinear(_ParallelLinear):
+    """An `nnx.Linear` whose inputs are sharded over the devices. It ends in one all-reduce."""
 
     def __init__(self, linear: nnx.Linear, mesh_axis: MeshAxis) -> None:
         self.mesh_axis, self.dtype, self.precision = mesh_axis, linear.dtype, linear.precision
@@ -168,7 +172,7 @@ class SplitRows(_SplitLinear):
         return y if self.bias is None else y + self.bias[...].astype(self.dtype)
 
 
-class SplitHeads(_Placed):
+class HeadParallelModule(_Placed):
     """For a layer with parameters of its own whose first axis is the heads."""
 
     def _by_head(self, mesh_axis: MeshAxis | None, name: str, plain: nnx.Param) -> nnx.Param:
@@ -176,8 +180,8 @@ class SplitHeads(_Placed):
         return plain if mesh_axis is None else self._place(mesh_axis, name, plain, dim=0)
 
 
-class SplitEmbed(_Placed):
-    """An `nnx.Embed` whose vocabulary is split over the devices."""
+class VocabParallelEmbed(_Placed):
+    """An `nnx.Embed` whose vocabulary is sharded over the devices."""
 
     def __init__(self, embed: nnx.Embed, mesh_axis: MeshAxis) -> None:
         self.mesh_axis = mesh_axis
@@ -187,13 +191,13 @@ class SplitEmbed(_Placed):
         return _look_up(self.mesh_axis, ids, self._weight("embedding"))
 
     def attend(self, hidden: jax.Array, precision: str | None = "highest") -> jax.Array:
-        """Logits in float32. They stay split, but inside a `shard_map` each device gets all."""
+        """Logits in float32. They stay sharded, but inside a `shard_map` each device gets all."""
         table = self._weight("embedding")
         return interception.shielded(_logits)(self.mesh_axis, precision, hidden, table)
 
 
 def replicate_the_rest(module: nnx.Module, mesh_axis: MeshAxis) -> None:
-    """Puts those of its parameters that are not split on every device."""
+    """Puts those of its parameters that are not sharded on every device."""
     placed = placements(module)
     for path, node in nnx.iter_graph(module):
         if isinstance(node, nnx.Param) and path not in placed:
@@ -201,7 +205,7 @@ def replicate_the_rest(module: nnx.Module, mesh_axis: MeshAxis) -> None:
 
 
 def placements(model: nnx.Module) -> dict[Path, Placement]:
-    """By the paths of `nnx.state(model)`, for the parameters of the layers above."""
+    """By the paths of `nnx.state(model)`, for the parameters of this file's modules."""
     return {
         (*path, name): placement
         for path, node in nnx.iter_graph(model)
@@ -212,7 +216,7 @@ def placements(model: nnx.Module) -> dict[Path, Placement]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def to_shards(mesh_axis: MeshAxis, parts: tuple[Part, ...], whole: jax.Array) -> list[jax.Array]:
-    """The output of any fused projection, in the form that `SplitColumns.shards` gives."""
+    """The output of any fused projection, in the form that `ColumnParallelLinear.shards` gives."""
     return mesh_axis.map(functools.partial(own_runs, mesh_axis, parts), P(), mesh_axis.spec(1))(
         whole
     )

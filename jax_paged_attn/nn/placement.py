@@ -16,15 +16,15 @@ from jax_paged_attn.sharding.axis import MeshAxis
 
 
 class Part(NamedTuple):
-    """A run of a fused projection's columns, which is only ever cut between units."""
+    """One of the outputs of a fused projection, such as Q, K or V. Shards hold whole units."""
 
-    units: int
+    units: int  # Heads, or an MLP's features.
     width: int  # Of a unit: a head's size, or 1.
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A plain array, which is the parameter without a mesh, split along `dim` or replicated.
+    """A plain array, which is the parameter without a mesh, sharded along `dim` or replicated.
 
     With `parts`, its last axis is fused. Each device then holds its own share of every part, side
     by side, and a new leading axis lists the devices. So the two layouts never have one shape.
@@ -89,10 +89,11 @@ class Placement:
         return plain
 
     def joined(self, arranged: jax.Array) -> jax.Array:
-        """`plain` on the devices, and whole on each: of the parameter, or of a product with it."""
+        """As `plain`, but computed on the devices. It also suits a product with the parameter."""
         return _joined(self, arranged)
 
     def _columns(self, shard: int) -> list[slice]:
+        """The plain columns that one device holds, as a run for each part."""
         starts = itertools.accumulate((units * width for units, width in self.parts), initial=0)
         firsts = (
             start + shard * units // self.mesh_axis.size * width

@@ -47,7 +47,7 @@ def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
                 f"{list(now.shape)}"
             )
         sharding = now.sharding
-        # An adapter that was added to a split model is on no device in particular.
+        # An adapter that was added to a sharded model is on no device in particular.
         if placed and not (isinstance(now, jax.Array) and now.committed):
             mesh, spec = next(iter(placed.values())).mesh_axis.mesh, []
             if placement:

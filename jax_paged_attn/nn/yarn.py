@@ -32,7 +32,7 @@ class Rope(NamedTuple):
             return cls(tuple(speeds.tolist()))
 
         def pair_that_turns(times: float) -> float:
-            """In the original context."""
+            """Which pair makes this many turns over the original context."""
             wavelength = yarn["original_max_position_embeddings"] / times
             return dim / 2 * math.log(wavelength / (2 * math.pi), base)
 

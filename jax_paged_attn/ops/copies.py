@@ -63,7 +63,7 @@ def _in_host_memory(storage: PageStorage) -> bool:
 
 
 def _take_from_host(source: PageStorage, src: Any) -> Pair:
-    """XLA cannot gather from there."""
+    """By NumPy, since XLA cannot gather from pinned host memory."""
     ids = np.asarray(source.pool_pages(src, _every_layer(source))).ravel()
     return np.asarray(source.k)[ids], np.asarray(source.v)[ids]
 
@@ -77,7 +77,7 @@ def _is_traced(*trees: Any) -> bool:
 
 
 def _resharded(pages: PageStorage, like: PageStorage) -> Pair:
-    """The pools of `pages`, which has another mesh or none, with the heads split as in `like`."""
+    """The pools of `pages`, which has another mesh or none, with the heads sharded as in `like`."""
     k, v = map(gathered, pools.to_pages(pages))
     if not _is_traced(k, v):
         k, v = jax.device_get((k, v))
@@ -104,7 +104,8 @@ def _pairs(unit: str, src: Any, sources: int, dst: Any, targets: int) -> tuple[A
         return src, dst
     real = (src >= 0) & (dst >= 0)
     for name, ids, count in ("src", src, sources), ("dst", dst, targets):
-        for i in np.flatnonzero(real & (ids >= count))[:1]:
+        if (beyond := np.flatnonzero(real & (ids >= count))).size:
+            i = beyond[0]
             raise ValueError(f"{name}[{i}] is {ids[i]}, but its cache has {unit}s 0 to {count - 1}")
     if pair := checks.first_repeat(np.where(real, dst, -1)):
         raise ValueError(f"dst writes {unit} {dst[pair[0]]} twice: at {pair[0]} and {pair[1]}")

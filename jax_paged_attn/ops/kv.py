@@ -88,6 +88,8 @@ def write_heads(
 def _report(
     watcher: Callable[[Any], None], storage: PageStorage, k: Any, v: Any, layer: Any
 ) -> None:
+    """Calls the watcher with K and V as they will be read back: rounded to the cache's dtype."""
+
     def as_read(shard: PageStorage, kv: Pair, layer: Any) -> Pair:
         return shard.dequantize(*shard.quantize(*kv, layer), layer)
 

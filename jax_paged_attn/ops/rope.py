@@ -75,7 +75,7 @@ def apply_rope(
     )
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
     turned = turned.reshape(turning.shape).astype(x.dtype)
-    # On jax 0.10.2 an empty slice of a split array fails outside `jit`.
+    # On jax 0.10.2 an empty slice of a sharded array fails outside `jit`.
     return turned if dim == x.shape[-1] else jnp.concatenate([turned, x[..., dim:]], axis=-1)
 
 

@@ -123,6 +123,15 @@ def test_an_override_of_extend_is_differentiated_and_not_given_its_parents_backw
     assert_close(gradients(Doubled()), expected, factor=2)
 
 
+def test_an_override_that_jax_cannot_differentiate_keeps_its_parents_backward(expected):
+    class Looping(XLA):
+        def extend(self, call):
+            q = jax.lax.while_loop(lambda q: jnp.isinf(q).any(), jnp.zeros_like, call.q)
+            return Reference().extend(dataclasses.replace(call, q=q))
+
+    assert_close(gradients(Looping()), expected)
+
+
 def test_a_backends_own_backward_is_used(expected):
     assert_close(gradients(Opaque()), expected)
 

@@ -1,6 +1,5 @@
 """What editors, mypy and `help` see of the options, and the hints for other libraries' names."""
 
-import importlib.util
 import inspect
 import os
 import re
@@ -139,8 +138,9 @@ def use(x: jax.Array, kv: jpa.KVCache, latents: jpa.LatentCache, batch: jpa.Batc
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("mypy"), reason="needs mypy")
+@pytest.mark.every_jax
 def test_mypy_follows_return_lse_and_rejects_a_misspelt_option(tmp_path):
+    pytest.importorskip("mypy")
     (program := tmp_path / "program.py").write_text(TYPED)
     # From the root it shares the cache of `make lint`, and so takes seconds and not a minute.
     run = subprocess.run(

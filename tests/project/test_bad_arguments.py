@@ -39,6 +39,7 @@ RIGHT = {
     "Engine.update_weights.state": {"dict"},
 }
 HOOKS = {"linen.PagedAttention.setup"}  # For Flax to call.
+HOOKS |= {name for name in public_names() if name.split(".")[0] == "Model"}  # A protocol.
 # For dispatch to call, with a result of any type.
 HOOKS |= {name for name in public_names() if name.endswith(".synchronize")}
 # Keywords of other libraries, which someone may well bring.
