@@ -22,6 +22,7 @@ from pallas_kernels.pages import PageFormat, Pair
 # The names that `supported_options` may hold. "latent" is a property of the cache.
 OPTIONS = frozenset({name for name, x in FIELDS.items() if x.needs_support} | {"latent"})
 
+# A base class with a field for each declared option. A type checker sees each of them as `Any`.
 if TYPE_CHECKING:
 
     class _OptionFields:

@@ -1,7 +1,7 @@
 """The attention layer."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +87,10 @@ class PagedAttention(nnx.Module):
     """
 
     _mesh_axis: MeshAxis | None = None  # A layer may have been pickled without one.
+
+    if TYPE_CHECKING:  # The options become attributes in a loop, which a type checker cannot read.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     @suggests_keywords
     @shows_options

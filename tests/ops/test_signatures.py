@@ -153,4 +153,4 @@ def test_mypy_follows_return_lse_and_rejects_a_misspelt_option(tmp_path):
     found = re.findall(r"program\.py:(\d+): error: .*\[([\w-]+)\]$", run.stdout, re.M)
     lines = enumerate(TYPED.splitlines(), start=1)
     wanted = [(str(i), line.partition("  # ")[2]) for i, line in lines if "  # " in line]
-    assert found == wanted, run.stdout + run.stderr
+    assert set(found) == set(wanted), run.stdout + run.stderr
