@@ -203,7 +203,7 @@ def test_skewed_decode(backend):
 
 
 @pytest.mark.core
-@pytest.mark.cases(exhaustive="sm_8|8.9")
+@pytest.mark.cases(exhaustive="sm_8|gpu-8")
 def test_a_long_sequence_ends_the_rows(backend):
     """Its last window overruns Q, and the row count is no multiple of any tile."""
     conforms(backend, like(LONG, q_heads=1, max_tokens=141, max_seqs=2), [(3, 3), (138, 150)])
@@ -221,7 +221,7 @@ def test_one_row(backend):
     conforms(backend, like(SMALL, max_tokens=1, max_seqs=2), [(0, 4), (1, 19)])
 
 
-@pytest.mark.cases(slow="xla|mosaic")
+@pytest.mark.cases(slow="mosaic", exhaustive="xla")
 def test_scale_and_no_causal_mask(backend):
     conforms(backend, SMALL, [(4, 70), (1, 9), (6, 2)], scale=0.3, is_causal=False)
 
@@ -265,7 +265,7 @@ def test_an_odd_group_in_prefill(backend):
     ("head_dim", "v_head_dim", "page_size"),
     [(80, 80, 16), (128, 128, 128), (96, 64, 48), (192, 128, 256), (256, 256, 64)],
 )
-@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|mosaic_.pu)-(192|256)-")
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="(xla|mosaic_.pu)-(192|256)-|xla-(96|128)")
 def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(
         2, 2, head_dim, v_head_dim, page_size, max_seqs=2, max_kv_len=300, pool_tokens=1024
@@ -278,7 +278,7 @@ def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 1000])
-@pytest.mark.cases(exhaustive="^5$")
+@pytest.mark.cases(slow="1000", exhaustive="^5$")
 def test_xla_takes_any_sizes(page_size):
     shapes = Shapes(6, 2, 10, 7, page_size, jnp.float32, max_kv_len=600, pool_tokens=4000)
     conforms(jpa.backends.XLA(), shapes, [(13, 33), (1, 590), (9, 300)])

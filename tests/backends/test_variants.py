@@ -73,8 +73,8 @@ LENGTHS = [(3, 165), (1, 480), (70, 420), (1, 161)]
 @pytest.mark.core
 @pytest.mark.parametrize("name", SETS)
 @pytest.mark.cases(
-    slow="(xla|mosaic_.pu)-(mods|arrays)",
-    exhaustive="sm_80|(89|8.9|accelerator)-(mods|arrays)",
+    slow="mosaic|xla-(mods|arrays)",
+    exhaustive=r"sm_80|8\.9|(sm_89|accelerator)-(mods|arrays)",
     every_jax="sm_90a",
 )
 def test_options_together(backend, name):

@@ -225,6 +225,7 @@ def test_a_gpu_step_plans_its_tiles_once_not_once_a_layer():
 
 
 @pytest.mark.parametrize("chip", ["cpu", "v5e"])
+@pytest.mark.cases(slow="cpu")
 def test_tiles_are_planned_once_a_step_not_once_a_layer(chip):
     one, three = (
         compile_step(chip, config(128, 128, 2, 1, 128, layers), padded_batch(64, 16, 256))

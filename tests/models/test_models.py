@@ -19,7 +19,7 @@ STORED = json.loads((DATA / "tiny_logits.json").read_text())
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-@pytest.mark.cases(slow="llama3|qwen|mistral", every_jax="gemma3")
+@pytest.mark.cases(slow="llama|qwen|mistral", every_jax="gemma3")
 def test_logits_match_transformers(name, tmp_path):
     model = jpa.models.from_pretrained(
         tiny.save(tmp_path, name, shards=1 + len(name) % 3), jnp.float32

@@ -302,6 +302,7 @@ def test_qwix_adapts_quantized_weights():
     close(served(layer), layer(X, None, BATCH)[0])
 
 
+@pytest.mark.slow
 def test_qwix_quantizes_the_projections_and_not_attention():
     """A quantized trace of attention would also be handed to the next plain layer."""
     qwix = pytest.importorskip("qwix")

@@ -72,6 +72,7 @@ def test_partial_interleaved_rope(from_tables):
     np.testing.assert_allclose(out, definition(layer, X, rotate=rotate), atol=ATOL)
 
 
+@pytest.mark.slow
 def test_cross_attention_writes_once_and_reads_on():
     layer, encoded = make(is_causal=False), X[:3] + 1
     want = definition(layer, X, context=encoded, is_causal=False)

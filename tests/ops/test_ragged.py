@@ -172,6 +172,7 @@ def test_gradients_through_dropout(backend):
     assert_gradients_match(function, in_float64, dict(zip("qkv", arrays, strict=True)), 2e-5)
 
 
+@pytest.mark.slow
 def test_a_padded_batch_under_jit_in_bfloat16():
     valid = np.arange(200) >= np.array([[60], [0]])  # Long enough for the larger pages.
     scenario = Scenario.random(like(SHAPES, max_tokens=400), [(140, 140), (200, 200)])

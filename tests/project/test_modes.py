@@ -90,6 +90,7 @@ def test_options_and_gradients_give_the_same_result(program, modes):
 
 @with_each_mode
 @with_programs(programs.ON_XLA_ALONE, in_ci=[programs.caches, programs.batches, programs.helpers])
+@pytest.mark.cases(slow="batches|helpers")
 def test_the_other_operations_give_the_same_result(program, modes):
     assert_unchanged(program, "xla", modes)
 

@@ -17,7 +17,7 @@ import jax_paged_attn as jpa
 from jax_paged_attn.serving.checks import kernel_check
 from tests import ROOT
 from tests.sharding.worker import AUTO, make_mesh
-from tests.support import tiny
+from tests.support import codegen, tiny
 
 LOOPBACK = "127.0.0.1"
 PROMPTS = [tiny.PROMPT, tiny.PROMPT[:3], tiny.PROMPT[:17], tiny.PROMPT[5:]]
@@ -40,6 +40,7 @@ def script(folder, mesh=None):
     return engine, {"tokens": [out.token_ids for out in outputs], "schedule": counts}
 
 
+@codegen.compiling(quickly=True)
 def host(rank, port, folder):
     join(rank, port)
     mesh = make_mesh(AUTO, model=4)
@@ -94,7 +95,6 @@ def test_two_processes_generate_the_same_tokens_as_one(tmp_path):
             code = f"import {__name__} as test; test.host({rank}, {port}, {folder!r})"
             env = {key: x for key, x in os.environ.items() if not key.lower().endswith("_proxy")}
             env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONHASHSEED": str(rank)}
-            env |= {"JAX_OPTIMIZATION_LEVEL": "O0"}
             hosts.append(
                 stack.enter_context(
                     subprocess.Popen(
