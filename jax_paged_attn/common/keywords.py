@@ -15,8 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OTHER_SPELLINGS = {
     "scale": ("softmax_scale", "sm_scale", "scaling"),
     "is_causal": ("causal",),
-    "sliding_window": ("sliding_window_size", "per_layer_sliding_window"),
-    "local_window_size": ("window_size", "window", "window_left"),
+    "sliding_window": ("window", "sliding_window_size", "per_layer_sliding_window"),
+    "local_window_size": ("window_size", "window_left"),
     "logits_soft_cap": ("softcap", "soft_cap", "logit_cap", "attn_logits_soft_cap"),
     "sinks": ("s_aux", "learnable_sink", "attention_sink"),
     "mask": ("attn_mask", "attention_mask", "custom_mask"),
