@@ -20,8 +20,9 @@ from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.execution.hosts import Hosts
 from jax_paged_attn.serving.execution.runner import ModelRunner
 from jax_paged_attn.serving.execution.weights import Weights
-from jax_paged_attn.serving.frontend.input_processor import InputProcessor
+from jax_paged_attn.serving.frontend.input_processor import InputProcessor, check_total
 from jax_paged_attn.serving.loop import EngineLoop, Receipt
+from jax_paged_attn.serving.model import check_model
 from jax_paged_attn.serving.request import RequestOutput, SamplingParams
 from jax_paged_attn.serving.scheduling.continuation import Continuation, Inbox
 
@@ -36,6 +37,7 @@ class Submission:
         self.requests = requests
         self.continuations = [continuation for request in requests for continuation in request]
         self.inbox: Inbox = {}
+        self.thread = threading.current_thread()  # A stream may be read on another.
         self.unfinished = set(self.continuations)  # As far as the call has seen.
 
     def take_updated(self) -> list[Continuation]:
@@ -51,7 +53,7 @@ class EngineCore:
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
         self._options = options
-        self._model, weights = model, Weights(model, mesh_of(options.one_page(model)))
+        self.model, weights = model, Weights(model, mesh_of(options.one_page(model)))
         self._hosts = hosts = Hosts(weights.replicated)
         self.limits = limits = sizing.choose_limits(
             model,
@@ -97,6 +99,7 @@ class EngineCore:
         self, prompts: list[Any], params: Sequence[SamplingParams | None]
     ) -> Submission:
         make = self._processor.request
+        check_total(prompts, params)
         return Submission(
             self._on_every_host(
                 lambda: [make(f"prompts[{i}]", p, params[i], i) for i, p in enumerate(prompts)]
@@ -128,20 +131,20 @@ class EngineCore:
         with self.loop.transaction():
             self.loop.take_back(receipts)
 
-    def count_added_here(self) -> int:
-        """The unfinished requests that the calling thread gave to `add_request`."""
-        thread = threading.current_thread()
-        return sum(request[0].added_by is thread for request in self.loop.requests.values())
+    def count_added(self, submission: Submission) -> int:
+        """The unfinished requests from `add_request` by its own thread, or by the calling one."""
+        threads = submission.thread, threading.current_thread()
+        return sum(request[0].added_by in threads for request in self.loop.requests.values())
 
-    def next_added_here(self, receipts: list[Receipt]) -> list[RequestOutput]:
+    def next_added(self, submission: Submission, receipts: list[Receipt]) -> list[RequestOutput]:
         """An output of one of those. They go singly, so that closing the stream loses none."""
-        thread = threading.current_thread()
+        threads = submission.thread, threading.current_thread()
         with self.loop.transaction():
-            first = next((c for c in self.loop.inbox if c.added_by is thread), None)
+            first = next((c for c in self.loop.inbox if c.added_by in threads), None)
             return self.loop.report([first] if first else [], receipts)
 
     def start(self, submission: Submission) -> None:
-        if count := self.count_added_here():
+        if count := self.count_added(submission):
             raise RuntimeError(
                 f"this thread has {count} unfinished requests from add_request, whose output this "
                 "call would not return; step or abort them first"
@@ -178,13 +181,18 @@ class EngineCore:
             self.loop.runner.ensure_pool()
 
     def update_weights(self, state: Any) -> None:
+        self.loop.runner.weights.replace_deleted(state)
         self._follow_structure()
         weights = self.loop.runner.weights
         arrays = weights.checked(state)
         with self.loop.transaction():
-            weights.set(arrays)
+            weights.set(arrays, state)
             self.loop.restart()
             self.loop.runner.release_pool()  # Its scales may come from the weights.
+
+    def replace_model(self, model: Any) -> None:
+        check_model(model)
+        self.model = model
 
     def _on_every_host(
         self, make: Callable[[], list[list[Continuation]]]
@@ -204,24 +212,18 @@ class EngineCore:
         return requests
 
     def _follow_model(self) -> None:
-        """Takes up what was changed in the model itself, as by an optimiser.
-
-        Running requests keep their pages, or with an update at every step they would never end.
-        """
+        """Takes up what was changed in the model itself, as by an optimiser."""
         self._follow_structure()
         weights = self.loop.runner.weights
-        if not weights.model_changed():
-            return
-        if self.loop.is_idle:
-            return self.update_weights({})
-        arrays = weights.checked({})
-        with self.loop.transaction():
-            weights.set(arrays)
-            self.loop.scheduler.forget_prefixes()
+        if weights.model_changed():
+            arrays = weights.checked({})
+            with self.loop.transaction():
+                weights.set(arrays, {})
+                self._forget_old_model()
 
     def _follow_structure(self) -> None:
         """A model in which a module or an attribute was replaced needs steps of its own."""
-        model, old = self._model, self.loop.runner.weights
+        model, old = self.model, self.loop.runner.weights
         if not old.structure_changed(model):
             return
         weights = Weights(model, mesh_of(self._options.one_page(model)), before=old)
@@ -233,10 +235,23 @@ class EngineCore:
                 "engine was made; make a new Engine"
             )
         with self.loop.transaction():
-            self.loop.runner.release_pool()
+            runner = self.loop.runner
             self._checked_embed_dims.clear()
-            self.loop.runner = self._new_runner(weights)
+            if runner.fits_pool(weights):
+                runner.replace_weights(weights)
+            else:
+                runner.release_pool()
+                self.loop.runner = self._new_runner(weights)
+                self.loop.restart()
+            self._forget_old_model()
+
+    def _forget_old_model(self) -> None:
+        """Running requests keep their pages, or a change at every step would stall them."""
+        if self.loop.is_idle:
             self.loop.restart()
+            self.loop.runner.release_pool()  # Its scales may come from the weights.
+        else:
+            self.loop.scheduler.forget_prefixes()
 
     def _new_runner(self, weights: Weights) -> ModelRunner:
         sizes = {"num_pages": self.limits.num_pages, "page_size": self.limits.page_size}

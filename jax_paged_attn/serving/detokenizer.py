@@ -38,12 +38,14 @@ class Detokenizer:
     def start(self, tokens: list[int], prompt_len: int) -> DecodeState:
         """The end of the prompt, from a character's first byte if one is near."""
         backwards = (tokens[i] for i in reversed(range(prompt_len)))
-        context: tuple[int, ...] = ()
-        for token in itertools.islice(filter(self._shows, backwards), _CHARACTER_BYTES):
-            context = token, *context
-            if not self._decode(context).startswith(_BROKEN):
-                break
-        return DecodeState(context)
+        last = tuple(itertools.islice(filter(self._shows, backwards), _CHARACTER_BYTES))[::-1]
+        texts = {}
+        for count in range(1, len(last) + 1):
+            texts[last[-count:]] = text = self._decode(last[-count:])
+            if not text.startswith(_BROKEN):
+                return DecodeState(last[-count:])
+        # The prompt may really end in U+FFFD, whose bytes decode to the fewest when all are there.
+        return DecodeState(min(reversed(texts), key=lambda end: len(texts[end]), default=()))
 
     def read(
         self, state: DecodeState, tokens: list[int], *, final: bool
@@ -53,8 +55,7 @@ class Detokenizer:
         pending = state.pending + shown
         if not (pending if final else shown):
             return state, ""
-        before, after = self._decode(state.context), self._decode(state.context + pending)
-        text = after[len(before) :] if after.startswith(before) else self._decode(pending)
+        text = self._text_after(state.context, pending)
         new = text[state.taken :]
         if final or not new.endswith(_BROKEN):
             return DecodeState(pending), new
@@ -62,10 +63,29 @@ class Detokenizer:
         if len(pending) <= 2 * _CHARACTER_BYTES:
             return DecodeState(state.context, pending, len(text) - kept), new[:-kept]
         # In a long run of broken characters, only the last few bytes can still become one.
+        if cut := self._character_boundary(pending):
+            head = self._text_after(state.context, pending[:cut])
+            rest = DecodeState(pending[:cut], pending[cut:], max(state.taken - len(head), 0))
+            return rest, head[state.taken :]
+        # Every token straddles two characters, so the next decoding starts inside a settled one.
         tail = pending[-_CHARACTER_BYTES:]
         length = len(self._decode(tail))
         kept = min(kept, length, _CHARACTER_BYTES - 1)
         return DecodeState((), tail, length - kept), new[: len(new) - kept]
+
+    def _text_after(self, context: tuple[int, ...], tokens: tuple[int, ...]) -> str:
+        before, after = self._decode(context), self._decode(context + tokens)
+        return after[len(before) :] if after.startswith(before) else self._decode(tokens)
+
+    def _character_boundary(self, tokens: tuple[int, ...]) -> int | None:
+        """An index near the end that is inside no character. A cut inside one adds U+FFFDs."""
+        last = len(tokens) - _CHARACTER_BYTES + 1
+        lengths = {
+            cut: len(self._decode(tokens[:cut])) + len(self._decode(tokens[cut:]))
+            for cut in range(last, last - _CHARACTER_BYTES, -1)
+        }
+        cut = min(lengths, key=lengths.__getitem__)
+        return cut if lengths[cut] <= len(self._decode(tokens)) else None
 
     def _shows(self, token: int) -> bool:
         return self.hidden_spelling(token) is None

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import numbers
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jax_paged_attn.common import checks
 from jax_paged_attn.serving.config.options import EngineOptions, switch
 from jax_paged_attn.serving.core import EngineCore, Submission
 from jax_paged_attn.serving.frontend.prompts import listed
@@ -102,9 +102,13 @@ class Engine:
             compilation_cache.reset_cache()
 
         self._core, self._lock = EngineCore(model, options), EngineLock()
-        self._model, self._loop, limits = model, self._core.loop, self._core.limits
+        self._loop, limits = self._core.loop, self._core.limits
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
         self.max_model_len = limits.max_len
+
+    @property
+    def _model(self) -> Any:
+        return self._core.model
 
     @property
     def num_unfinished(self) -> int:
@@ -149,9 +153,10 @@ class Engine:
 
         With `n` above 1 it ends them all, and returns the first that was unfinished.
         """
-        if not isinstance(request_id, numbers.Integral):
-            raise TypeError(f"request_id must be one id from add_request, got {request_id!r:.80}")
-        return self._lock.run(self._core.abort, request_id)
+        if request_id is None:  # As from a lookup that found no request.
+            return None
+        number = int(checks.int_array("request_id", request_id, 0))
+        return self._lock.run(self._core.abort, number)
 
     def step(self, *, overlap: bool = False) -> list[RequestOutput]:
         """Runs one batch, and returns the output so far of each added request that has grown.
@@ -179,15 +184,18 @@ class Engine:
     ) -> Generator[RequestOutput, None, None]:
         """As `generate`, but yields an output whenever one grows. Closing it aborts the rest.
 
-        It also runs and yields any request that its thread adds while it is open.
+        It also runs and yields any request that is added while it is open, by the thread that
+        made it or the one that reads it.
         """
         submission = self._new_submission(prompts, params)
 
         def outputs() -> Generator[RequestOutput, None, None]:
             with self._serving(submission):
-                while len(submission.unfinished) or self._lock.run(self._core.count_added_here):
+                while len(submission.unfinished) or self._lock.run(
+                    self._core.count_added, submission
+                ):
                     yield from self._lock.run(self._core.stream_step, submission)
-                    yield from self._outputs_added_here()
+                    yield from self._added_outputs(submission)
 
         return outputs()
 
@@ -210,8 +218,12 @@ class Engine:
         """Allocates a released pool now. The next step would otherwise do so."""
         self._lock.run(self._core.rebuild_pool)
 
-    def _outputs_added_here(self) -> Iterator[RequestOutput]:
-        while self._loop.inbox and (outputs := self._reporting(self._core.next_added_here)):
+    def _replace_model(self, model: Model) -> None:
+        self._lock.run(self._core.replace_model, model)
+
+    def _added_outputs(self, submission: Submission) -> Iterator[RequestOutput]:
+        report = functools.partial(self._core.next_added, submission)
+        while self._loop.inbox and (outputs := self._reporting(report)):
             yield from outputs
 
     def _new_submission(self, prompts: Sequence[Tokens], params: Params) -> Submission:

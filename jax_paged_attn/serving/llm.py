@@ -37,7 +37,7 @@ class LLM:
     vLLM's spellings work too: `sampling_params` for `params`, and `use_tqdm` for `progress`.
 
     Attributes:
-        model: The `Decoder`.
+        model: The `Decoder`. If another is assigned, the next call serves that.
         tokenizer: The model's transformers tokenizer.
         engine: The `Engine`.
     """
@@ -64,7 +64,7 @@ class LLM:
             options["eos_token_ids"] = eos
         self.model = from_pretrained(*source, head_axis=head_axis, revision=revision)
         self.engine = Engine(self.model, **options)
-        self._loaded = weakref.ref(self.model)
+        self._served = weakref.ref(self.model)
         self._encoding = threading.Lock()  # To encode, transformers first sets its truncation.
 
     def generate(
@@ -113,12 +113,10 @@ class LLM:
         return self.stream(prompts, params, **ours)
 
     def _encode(self, prompts: Prompts) -> list[Tokens]:
-        served = self.engine._model
-        if served is self._loaded() and self.model is not None and self.model is not served:
-            raise RuntimeError(
-                "llm.model was replaced, but llm.engine still serves the old one; set llm.engine "
-                "to an Engine of the new model, with llm.tokenizer and its eos_token_ids"
-            )
+        model = getattr(self, "model", None)
+        if model is not None and model is not self._served():  # The caller has assigned another.
+            self.engine._replace_model(model)
+            self._served = weakref.ref(model)
         with self._encoding:
             return encode(self.tokenizer, prompts)
 

@@ -242,6 +242,11 @@ def test_the_engine_and_rollout_work_in_jaxs_strictest_modes(engine, model):
     assert rolled.tokens[0].tolist() == engine.generate([PROMPTS[2]], greedy())[0].token_ids
 
 
+def test_a_call_past_the_limit_is_refused_before_any_of_it_is_made(engine):
+    with pytest.raises(ValueError, match="65536000 continuations"):
+        engine.stream([[3]] * 1000, greedy(n=2**16))
+
+
 def test_counters(engine):
     before = engine.stats
     engine.add_request(PROMPTS[3], greedy(3))

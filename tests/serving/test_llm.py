@@ -1,10 +1,12 @@
 """`LLM`: prompts, chat, and the keywords that users bring from other libraries."""
 
+import dataclasses
+import re
 import warnings
 
 import numpy as np
 import pytest
-from flax import linen
+from flax import linen, nnx
 
 import jax_paged_attn as jpa
 from jax_paged_attn.serving import llm as llm_module
@@ -167,10 +169,36 @@ def test_options_are_checked_before_the_weights_are_loaded(folder, monkeypatch, 
         jpa.LLM(folder, **options)
 
 
-def test_a_replaced_model_is_not_passed_over(llm, model, monkeypatch):
-    monkeypatch.setattr(llm, "model", model)
-    with pytest.raises(RuntimeError, match=r"llm\.model was replaced"):
-        llm.generate("w3")
+def test_an_assigned_model_is_served(llm, monkeypatch):
+    before, other = drawn(llm.generate("w3", params())), nnx.clone(llm.model)
+    other.embed.embedding[...] *= -1
+    with monkeypatch.context() as patch:
+        patch.setattr(llm, "model", other)
+        assert drawn(llm.generate("w3", params())) != before
+        patch.delattr(llm, "model")
+        assert drawn(llm.generate("w3", params())) != before
+    assert drawn(llm.generate("w3", params())) == before
+
+
+def test_a_templates_own_variables_are_no_keywords(llm):
+    template = "{% if messages[1] %}{% set n = 4 %}{% else %}{% set n = 5 %}{% endif %}w{{ n }}"
+    assert len(llm.chat(MESSAGES, params(), chat_template=template, n=2)) == 2
+    with pytest.raises(TypeError, match="'name'"):
+        llm.chat(MESSAGES, chat_template=re.sub(r"\bn\b", "name", template), name=3)
+    default = "{% if n is not defined %}{% set n = 4 %}{% endif %}w{{ n }}"
+    got = llm.chat(MESSAGES, params(), chat_template=default, n=9)
+    assert drawn(got) == drawn(llm.generate([[9]], params()))
+
+
+def test_a_messages_text_reaches_the_prompt_or_is_refused(llm):
+    want = drawn(llm.chat(MESSAGES, params()))
+    parts = {"role": "w3", "content": [{"type": "text", "text": "w5 w6"}]}
+    for message in parts, dataclasses.make_dataclass("Message", ["role", "content"])(**MESSAGES[0]):
+        assert drawn(llm.chat([message], params(), add_generation_prompt=1, tools=())) == want
+    with pytest.raises(ValueError, match='needs a "content"'):
+        llm.chat([{"role": "user", "text": "w5"}])
+    with pytest.raises(ValueError, match="takes only text"):
+        llm.chat([{"role": "user", "content": [{"type": "image_url"}]}])
 
 
 def test_what_is_no_nnx_module_is_named():

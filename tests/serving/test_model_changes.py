@@ -8,6 +8,7 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 from tests.serving.toy import PROMPTS, VOCAB, WIDTH, Toy, assert_greedy, finish, greedy, make_engine
+from tests.serving.words import Counter
 
 PROMPT = PROMPTS[2]
 
@@ -41,8 +42,8 @@ def test_the_engine_serves_the_model_as_it_is_now():
     before = generate(engine)
     for change, compiles in (replace_a_param, False), (swap_layers, False), (wrap_in_lora, True):
         change(model)
-        runner, after = engine._loop.runner, generate(engine)
-        assert (engine._loop.runner is not runner) == compiles
+        step, after = engine._loop.runner._step, generate(engine)
+        assert (engine._loop.runner._step is not step) == compiles
         assert after.token_ids != before.token_ids
         assert_greedy(model, PROMPT, after)
         before = after
@@ -117,3 +118,78 @@ def test_a_float32_vector_takes_16_bit_values(restored):
 def test_an_empty_state_is_reported(engine, model):
     with pytest.warns(UserWarning, match="no weight was updated"):
         engine.update_weights(nnx.state(model, nnx.LoRAParam))
+
+
+class Adder(Counter):
+    """The next token is the last plus `a`, `b` and `extra`, and ten more outside evaluation."""
+
+    def __init__(self):
+        self.a, self.b = nnx.Param(jnp.float32(1)), nnx.Param(np.zeros((), np.float32))
+        self.extra, self.deterministic = 0, True
+
+    def __call__(self, token_ids, caches, batch):
+        step = self.a[...] + self.b[...] + self.extra + 10 * (not self.deterministic)
+        return token_ids + step, caches
+
+
+def increment(engine):
+    return engine.generate([[0]], greedy(1))[0].token_ids[0]
+
+
+def test_training_mode_stays_out_of_the_engine():
+    model = Adder()
+    model.train()
+    engine, seen = small_engine(model), []
+    for switch in model.train, model.eval, model.train:
+        switch()
+        seen.append(increment(engine))
+    assert seen == [11, 1, 1]
+
+
+def test_an_attribute_that_changes_at_every_step_stalls_nothing(compilations):
+    model = Adder()
+    engine = small_engine(model)
+    engine.generate([[1, 1]], greedy(1))
+    engine.add_request([0] * 20, greedy(1))
+    compilations.clear()
+    for model.epoch in range(2):
+        assert engine.step() == []
+    assert compilations == []
+    model.extra = 4
+    assert engine.step()[0].token_ids == [5]
+
+
+def test_a_variable_may_grow():
+    model = Adder()
+    model.history = nnx.Variable(())
+    engine = small_engine(model)
+    engine.update_weights({"a": jnp.float32(2)})
+    model.history.set_value((jnp.ones(1),))
+    assert increment(engine) == 2
+
+
+def test_donated_weights_are_replaced_though_the_model_has_changed():
+    model, weight = Adder(), jnp.float32(2)
+    engine = small_engine(model)
+    engine.update_weights({"a": weight})
+    engine._loop.runner.weights.arrays[0].delete()
+    model.extra = 4
+    engine.update_weights({"a": jnp.float32(3)})
+    assert increment(engine) == 7
+
+
+def test_an_edited_numpy_array_is_taken_up_once_it_is_assigned():
+    model = Adder()
+    engine, array = small_engine(model), model.b.get_value()
+    array += 3
+    model.b.set_value(array.copy())
+    assert increment(engine) == 4
+
+
+def test_a_mix_of_two_sets_of_weights_is_reported():
+    model = Adder()
+    engine = small_engine(model)
+    engine.update_weights({"a": jnp.float32(2), "b": jnp.float32(10)})
+    nnx.update(model, {"a": jnp.float32(3), "b": jnp.float32(0)})
+    with pytest.warns(UserWarning, match="but not its b"):
+        assert increment(engine) == 13

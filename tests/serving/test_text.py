@@ -22,6 +22,23 @@ class Bytes:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
+class ByteFallback(Bytes):
+    """As Llama 2's and Gemma's: one bad byte turns its whole run of bytes into U+FFFD."""
+
+    def decode(self, tokens, **_):
+        try:
+            return bytes(tokens).decode()
+        except UnicodeDecodeError:
+            return "\ufffd" * len(tokens)
+
+
+class Straddling(Bytes):
+    """Token 0 is the last byte of 語 and the first two of the next."""
+
+    def decode(self, tokens, **_):
+        return super().decode([b for t in tokens for b in ([t] if t else b"\x9e\xe8\xaa")])
+
+
 def grow(prompt, new, stops=(), tokenizer=None):
     """The text after each token, up to a stop string."""
     text = OutputText(Detokenizer(tokenizer or Bytes()), len(prompt), stops)
@@ -62,11 +79,23 @@ def test_long_runs_of_broken_characters_end_as_a_whole_decoding_does():
         assert grow(b"x", new)[-1] == Bytes().decode(new)
 
 
+def test_valid_text_survives_a_tokenizer_that_falls_back_to_bytes():
+    rng = random.Random(0)
+    for _ in range(300):
+        prompt, new = ("".join(rng.choices("\ufffd\n🙂é", [9, 1, 1, 1], k=k)) for k in (2, 12))
+        assert grow(prompt.encode(), new.encode(), tokenizer=ByteFallback())[-1] == new
+
+
+def test_tokens_may_all_end_inside_a_character():
+    assert grow(b"x", [0xE8, 0xAA, *[0] * 30, 0x9E], tokenizer=Straddling())[-1] == "語" * 31
+
+
 @pytest.mark.parametrize("token", [ord("a"), 0xFF, 256])
 def test_a_token_takes_no_more_decoding_for_what_came_before(token):
-    tokenizer = Bytes()
-    grow([token] * 10_000, [token] * 1000, ["stop"], tokenizer)
-    assert tokenizer.decoded < 20 * 1000
+    short, long = Bytes(), Bytes()
+    grow([token] * 10, [token] * 200, ["stop"], short)
+    grow([token] * 10_000, [token] * 2000, ["stop"], long)
+    assert long.decoded / 2000 < 1.1 * short.decoded / 200
 
 
 @pytest.fixture(scope="module")

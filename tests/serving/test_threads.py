@@ -143,6 +143,17 @@ def test_a_half_read_stream_holds_nothing_up_and_can_be_read_on(engine, solo):
     assert tokens(list(kept)[-1:]) == solo[0]
 
 
+def test_a_stream_read_on_another_thread_yields_what_its_maker_adds(engine, solo):
+    stream = engine.stream([PROMPTS[0]], greedy(7))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(next, stream).result(PATIENCE)
+        added = engine.add_request(*REQUESTS[4])
+        outputs = pool.submit(list, stream).result(PATIENCE)
+    assert (
+        tokens(out for out in outputs if out.request_id == added and out.finish_reason) == solo[4]
+    )
+
+
 def test_a_call_from_inside_a_call_is_refused(engine, monkeypatch):
     monkeypatch.setattr(engine._loop, "watchers", [lambda *_: engine.abort(0)])
     with pytest.raises(RuntimeError, match="from inside one of its own calls"):

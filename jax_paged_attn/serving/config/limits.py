@@ -5,6 +5,7 @@ import dataclasses
 # The most that is taken. Each is checked before any memory is.
 MAX_N = 2**16
 MAX_REQUEST_TOKENS = 2**28  # `n` times the prompt's length, since each continuation has a copy.
+MAX_CALL_CONTINUATIONS, MAX_CALL_TOKENS = 2**22, 2**30  # Over all the prompts of a call.
 MAX_PAGES = 2**26
 MAX_EMBED_DIM = 2**20
 MAX_DRAFTS = 2**10

@@ -37,3 +37,26 @@ class AttributeWatch:
     def _attributes(self, model: nnx.Module) -> list[Any]:
         by_module = map(dict.values, map(vars, [model, *self._modules]))
         return list(itertools.chain(*by_module, *self._containers))
+
+
+class EvalModes:
+    """The modules that an engine has seen in evaluation mode, in which it keeps them.
+
+    `model.train()` is meant for the trainer, and must not turn dropout on in its rollouts.
+    """
+
+    def __init__(self, model: nnx.Module, before: "EvalModes | None") -> None:
+        earlier = before._flags if before else {}
+        # By the module's id and the flag's name: its path, and the module, to keep the id taken.
+        self._flags: dict[tuple[int, str], tuple[Any, Any]] = {
+            (id(node), flag): (path, None if node is model else node)
+            for path, node in nnx.iter_graph(model)
+            for flag in ("deterministic", "use_running_average")
+            if isinstance(node, nnx.Module)
+            and (vars(node).get(flag) is True or (id(node), flag) in earlier)
+        }
+
+    def apply(self, copy: nnx.Module) -> None:
+        nodes = dict(nnx.iter_graph(copy)) if self._flags else {}
+        for (_, flag), (path, _) in self._flags.items():
+            setattr(nodes[path], flag, True)

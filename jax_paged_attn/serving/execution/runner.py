@@ -1,6 +1,7 @@
 """The device's side of the engine: the pool, and the jitted step that ends in sampled tokens."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.kv import watching_writes
-from jax_paged_attn.ops.watch import Seen, watching_calls
+from jax_paged_attn.backends.watch import Seen, watching_calls
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.execution import records
@@ -66,25 +67,26 @@ class ModelRunner:
         """`init_caches(model)` makes the pool."""
         self._init_caches = init_caches
         self.writes: list[Any] = []  # With `keep_writes`: the K and V of the latest step's writes.
-        on_write = self.writes.append if keep_writes else None
+        self._on_write = self.writes.append if keep_writes else None
         self.weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
         self._shapes = all_shapes(limits)
         self._requests = np.zeros(limits.max_seqs, REQUEST)  # By request slot.
         self._no_draws = weights.on_devices(
             records.as_words(np.zeros(self._shapes[-1].draws, DRAW))
         )
-        self._pool, self._structure = self._new_pool()  # Its last array is the page table.
+        self._pool, self._structure = self._new_pool(weights)  # The page table is last.
         self._draws = self._no_draws
         self.can_copy = can_copy(self.caches)
 
         # Fixed output shardings keep each step's results like its arguments, or it would recompile.
         shardings = [x.sharding for x in self._pool]
-        self._step = jax.jit(
-            functools.partial(_step, weights, self._structure, limits.page_size, on_write),
-            static_argnums=0,
-            donate_argnums=2,
-            out_shardings=(weights.replicated, shardings),
-        )
+        self._jit_options: dict[str, Any] = {
+            "static_argnums": 0,
+            "donate_argnums": 2,
+            "out_shardings": (weights.replicated, shardings),
+        }
+        self._step, self._traced_with = self._jit_step(weights)
+        self._compiled: set[tuple[StepShape, int | None]] = set()  # With their `embed_dim`.
         self._copy = jax.jit(
             functools.partial(_copy, self._structure), donate_argnums=0, out_shardings=shardings
         )
@@ -98,11 +100,44 @@ class ModelRunner:
     def table(self) -> jax.Array:
         return self._pool[-1]
 
-    def _new_pool(self) -> tuple[list[jax.Array], Any]:
-        limits, model = self._limits, self.weights.model(self.weights.arrays)
+    def _jit_step(self, weights: Weights) -> tuple[Any, list[Weights]]:
+        """The step, and a list of the one `Weights` that each new shape is traced with."""
+        traced_with, size = [weights], self._limits.page_size
+        step = functools.partial(_step, traced_with, self._structure, size, self._on_write)
+        return jax.jit(step, **self._jit_options), traced_with
+
+    def fits_pool(self, weights: Weights) -> bool:
+        """Whether a changed model would make the same pool."""
+
+        def program(weights: Weights) -> Any:
+            make = jax.jit(lambda arrays: self._init_caches(weights.model(arrays)))
+            lowered = make.lower(weights.arrays)
+            return lowered.out_tree, lowered.as_text()
+
+        return program(weights) == program(self.weights)
+
+    def replace_weights(self, weights: Weights) -> None:
+        """For a changed model that `fits_pool`. Steps compile again only if they would differ."""
+        self._pool = self._pool or self._new_pool(weights)[0]
+        step, traced_with = self._jit_step(weights)
+
+        def is_same(shape: StepShape, embed_dim: int | None) -> bool:
+            _, arrays, *rest = self._arguments(SchedulerOutput(), shape, [], embed_dim)
+            old, new = (
+                self._step.lower(shape, arrays, *rest),
+                step.lower(shape, weights.arrays, *rest),
+            )
+            return old.as_text() == new.as_text()
+
+        if not all(itertools.starmap(is_same, self._compiled)):
+            self._step, self._traced_with, self._compiled = step, traced_with, set()
+        self.weights = self._traced_with[0] = weights
+
+    def _new_pool(self, weights: Weights) -> tuple[list[jax.Array], Any]:
+        limits, model = self._limits, weights.model(weights.arrays)
         table = np.full((limits.max_seqs, limits.pages_for(limits.max_len)), -1, np.int32)
         arrays, structure = jax.tree.flatten((self._init_caches(model), table))
-        return [self.weights.on_devices(x) for x in arrays], structure
+        return [weights.on_devices(x) for x in arrays], structure
 
     def release_pool(self) -> None:
         pool, self._pool, self._draws = self._pool, [], self._no_draws
@@ -112,7 +147,7 @@ class ModelRunner:
     def ensure_pool(self) -> None:
         self.weights.check_alive()
         if not self._pool:
-            self._pool, _ = self._new_pool()
+            self._pool, _ = self._new_pool(self.weights)
 
     def launch(self, scheduled: SchedulerOutput, edits: list[TableEdit]) -> PendingStep:
         self.ensure_pool()
@@ -170,6 +205,7 @@ class ModelRunner:
         edits: list[TableEdit],
         embed_dim: int | None,
     ) -> None:
+        self._compiled.add((shape, embed_dim))
         self._draws, self._pool = self._step(*self._arguments(scheduled, shape, edits, embed_dim))
 
     def _arguments(
@@ -194,7 +230,7 @@ class ModelRunner:
 
 @standard_modes()
 def _step(
-    weights: Weights,
+    traced_with: list[Weights],
     structure: Any,
     page_size: int,
     on_write: Callable[[Any], None] | None,
@@ -222,6 +258,7 @@ def _step(
         tokens < 0, just_drawn[jnp.maximum(~tokens, 0)], tokens
     )  # See `SchedulerOutput.tokens`.
     rows, requests = inputs["logit_rows"], inputs["requests"]
+    (weights,) = traced_with
     with watching_writes(on_write):
         logits, caches = forward(weights.model(arrays), tokens, caches, batch, rows, **embeds)
     num_generated = batch.positions[rows] + 1 - requests["prompt_len"]

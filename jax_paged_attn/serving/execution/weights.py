@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import warnings
 from typing import Any
 
 import jax
@@ -11,9 +12,11 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_paged_attn.nn.parallel import placements
-from jax_paged_attn.serving.execution.model_watch import AttributeWatch
+from jax_paged_attn.serving.execution.model_watch import AttributeWatch, EvalModes
 from jax_paged_attn.serving.execution.projections import kernels_to_transpose, put_kernels_first
 from jax_paged_attn.sharding.transfers import put, to_host
+
+_Identity = tuple[int, int]
 
 
 class Weights:
@@ -38,12 +41,16 @@ class Weights:
             _replicated(arrays) if mesh is None else NamedSharding(mesh, PartitionSpec())
         )
         self._transposed = kernels_to_transpose(model, arrays, self.replicated.device_set)
-        kept = before._unchanged() if before else {}
-        values = map(kept.get, _identities(self.model_state), arrays)
+        self._identities = _identities(self.model_state)
+        kept = before._unchanged(dict(zip(self._identities, arrays, strict=True))) if before else {}
+        values = map(kept.get, self._identities, arrays)
         placed = map(self._placed, self._indices, map(_unshared, values))
         self.arrays = [
             self._transpose_if_needed(i, self.on_devices(x)) for i, x in enumerate(placed)
         ]
+        # The identities of the leaves that `update_weights` has made differ from the model's.
+        self._overridden: set[_Identity] = before._overridden & kept.keys() if before else set()
+        self._eval_modes: EvalModes = EvalModes(model, before._eval_modes if before else None)
         self._track(model, self.model_state)
         # The model as it was last taken up: what its `Variable`s held, and the leaves of that.
         self._seen_values, self._seen_leaves = self._model_values(), arrays
@@ -52,6 +59,7 @@ class Weights:
         """The model with these weights, for use under `jit`."""
         leaves = itertools.starmap(self._transpose_if_needed, enumerate(arrays))
         model = nnx.merge(self.graph, self._structure.unflatten(leaves))
+        self._eval_modes.apply(model)
         if self._transposed:
             put_kernels_first(model)
         return model
@@ -72,8 +80,9 @@ class Weights:
 
     def structure_changed(self, model: Any) -> bool:
         """Whether a module or a static attribute was replaced, which calls for new steps."""
-        if not self._watch.touched():
-            return False
+        if model is self._watch.model and not self._watch.touched():
+            # A `Variable` may also hold a tuple that grows, as under `sow`.
+            return self._is_reassigned() and jax.tree.structure(self.model_state) != self._structure
         graph, state = nnx.split(model)
         if graph != self.graph or jax.tree.structure(state) != self._structure:
             return True
@@ -85,15 +94,34 @@ class Weights:
 
         `nnx.jit` leaves new arrays in a model that it only read, so those are compared by value.
         """
-        if not any(map(operator.is_not, self._model_values(), self._seen_values)):
+        if not self._is_reassigned():
             return False
-        leaves = jax.tree.leaves(self.model_state)
-        pairs = list(zip(leaves, self._seen_leaves, strict=True))
-        self._seen_leaves = [new if _same(new, seen) else seen for new, seen in pairs]
-        if any(map(operator.is_not, leaves, self._seen_leaves)):
-            return True
-        self._seen_values = self._model_values()
-        return False
+        leaves, overruled = jax.tree.leaves(self.model_state), []
+        for name, i in self._indices.items():
+            if leaves[i] is not self._seen_leaves[i] and self._is_as_seen(i, leaves[i]):
+                self._seen_leaves[i] = leaves[i]
+                overruled += [name] if self._identities[i] in self._overridden else []
+        if not any(map(operator.is_not, leaves, self._seen_leaves)):
+            self._seen_values = self._model_values()
+            return False
+        if overruled:
+            warnings.warn(
+                f"the model has changed, but not its {overruled[0]}, for which the engine keeps "
+                "what update_weights gave; call update_weights(nnx.state(model)) to serve it whole",
+                stacklevel=2,
+            )
+        return True
+
+    def _is_reassigned(self) -> bool:
+        return any(map(operator.is_not, self._model_values(), self._seen_values))
+
+    def _is_as_seen(self, index: int, leaf: Any) -> bool:
+        seen = self._seen_leaves[index]
+        if isinstance(seen, np.ndarray) and self._identities[index] not in self._overridden:
+            return (
+                leaf is seen
+            )  # It may have been edited in place since, so its value says nothing.
+        return _same(leaf, seen)
 
     def checked(self, state: Any) -> list[jax.Array]:
         """New `arrays`: with what has changed in the model, and then with what `state` gives."""
@@ -131,10 +159,22 @@ class Weights:
             )
         return self._transpose_if_needed(index, put(new, old.sharding))
 
-    def set(self, arrays: list[jax.Array]) -> None:
-        """Takes the result of `checked`."""
-        seen = self._model_values(), jax.tree.leaves(self.model_state)
-        self.arrays, self._seen_values, self._seen_leaves = arrays, *seen
+    def set(self, arrays: list[jax.Array], state: Any) -> None:
+        """Takes the result of `checked(state)`."""
+        leaves = jax.tree.leaves(self.model_state)
+        given = dict(zip(_names(state), jax.tree.leaves(state), strict=True))
+        for name, i in self._indices.items():
+            if given.get(name, leaves[i]) is not leaves[i]:
+                self._overridden.add(self._identities[i])
+            elif name in given or leaves[i] is not self._seen_leaves[i]:
+                self._overridden.discard(self._identities[i])
+        self.arrays, self._seen_values, self._seen_leaves = arrays, self._model_values(), leaves
+
+    def replace_deleted(self, state: Any) -> None:
+        """From `state`, so that they can carry over to the weights of a changed model."""
+        for name, new in zip(_names(state), jax.tree.leaves(state), strict=True):
+            if (i := self._indices.get(name)) is not None and self.arrays[i].is_deleted():
+                self.arrays[i] = self._replacement(name, new, from_state=True)
 
     def check_alive(self) -> None:
         """Raises if the caller has donated or deleted one of the shared arrays."""
@@ -142,7 +182,10 @@ class Weights:
             raise _deleted(next(n for n, i in self._indices.items() if self.arrays[i].is_deleted()))
 
     def _track(self, model: Any, state: Any) -> None:
-        self.model_state = state
+        # A `Variable` may have been replaced, but what `update_weights` gave goes by position.
+        renamed = dict(zip(self._identities, _identities(state), strict=True))
+        self._overridden = {renamed[identity] for identity in self._overridden}
+        self.model_state, self._identities = state, [*renamed.values()]
         self._variables = [node for node in _nodes(state) if isinstance(node, nnx.Variable)]
         self._watch = AttributeWatch(model)
 
@@ -150,13 +193,11 @@ class Weights:
         # The state is last, so that an array outside any `Variable` counts too.
         return [*(variable.get_raw_value() for variable in self._variables), self.model_state]
 
-    def _unchanged(self) -> dict[tuple[int, int], jax.Array]:
-        """The engine's arrays for those leaves that the model has kept, in the model's layout."""
-        leaves, kept = jax.tree.leaves(self.model_state), {}
-        for (name, i), identity in zip(
-            self._indices.items(), _identities(self.model_state), strict=True
-        ):
-            if _same(leaves[i], self._seen_leaves[i]):
+    def _unchanged(self, leaves: dict[_Identity, Any]) -> dict[_Identity, jax.Array]:
+        """The engine's arrays for those of `leaves` that it has seen, in the model's layout."""
+        kept = {}
+        for (name, i), identity in zip(self._indices.items(), self._identities, strict=True):
+            if identity in leaves and self._is_as_seen(i, leaves[identity]):
                 if self.arrays[i].is_deleted():
                     raise _deleted(name)
                 kept[identity] = self._transpose_if_needed(i, self.arrays[i])
@@ -167,7 +208,7 @@ def _nodes(state: Any) -> list[Any]:
     return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
-def _identities(state: Any) -> list[tuple[int, int]]:
+def _identities(state: Any) -> list[_Identity]:
     """An id for each leaf. Unlike its path, this stays when its module is wrapped in another."""
     return [(id(node), i) for node in _nodes(state) for i in range(len(jax.tree.leaves(node)))]
 

@@ -1,13 +1,19 @@
 """From a caller's prompt to checked continuations."""
 
 import hashlib
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_paged_attn.common import checks
-from jax_paged_attn.serving.config.limits import MAX_REQUEST_TOKENS, Limits
+from jax_paged_attn.serving.config.limits import (
+    MAX_CALL_CONTINUATIONS,
+    MAX_CALL_TOKENS,
+    MAX_REQUEST_TOKENS,
+    Limits,
+)
 from jax_paged_attn.serving.detokenizer import Detokenizer, OutputText
 from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.frontend.prompts import check_is_tokens
@@ -144,3 +150,15 @@ def sibling_seed(seed: int, index: int) -> int:
 
 def _mixed(seed: int, index: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+
+
+def check_total(prompts: list[Any], params: Sequence[Any]) -> None:
+    """For a whole call, before any of its continuations is made."""
+    counts = [int(p.n) if isinstance(p, SamplingParams) else 1 for p in params]
+    lengths = (operator.length_hint(getattr(p, "token_ids", p)) for p in prompts)
+    tokens = sum(map(operator.mul, counts, lengths))
+    if sum(counts) > MAX_CALL_CONTINUATIONS or tokens > MAX_CALL_TOKENS:
+        raise ValueError(
+            f"with n, these prompts come to {sum(counts)} continuations of {tokens} tokens, but a "
+            f"call takes at most {MAX_CALL_CONTINUATIONS} and {MAX_CALL_TOKENS}; make several calls"
+        )
