@@ -22,7 +22,7 @@ from benchmarks.worker import Worker
 from benchmarks.workloads import Workload
 from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.diagnostics import chips
-from pallas_kernels.tpu.config import ROW_TILE, TPUConfig, units_per_trip, write_rows
+from pallas_kernels.tpu.config import ROW_TILE, TPUConfig, units_to_unroll, write_rows
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 LATENT_HEADS, LATENT_DIM, ROPE_DIM = 128, 512, 64
@@ -135,8 +135,8 @@ def _decode_figures(operations: dict[str, Loop], config: TPUConfig, page_size: i
     first_fetch = 2 * (opening.own + opening.children(1)[0].own * config.block_kv // page_size)
     return {
         "per KV token": block.own / config.block_kv,
-        "per KV token, in a partly filled block": edge.own / config.edge_kv
-        + (start.own + wait.own) / min(page_size, config.edge_kv),
+        "per KV token, in a partly filled block": edge.own / config.block_kv_masked
+        + (start.own + wait.own) / min(page_size, config.block_kv_masked),
         "per sequence": sequence.own + step.own / config.block_q + plan_tile,
         "per call, glue included": kernel.own + first_fetch + plan_call + _glue(operations),
     }
@@ -151,9 +151,9 @@ def ours_prefill(chip: str, page_size: int) -> Figures:
     begin, block, end = tile.children(3)
     start, wait, trial, edge = block.children(4)
     scores = config.block_q * HEADS // KV_HEADS * config.block_kv
-    trips = KV_HEADS // units_per_trip(operands[0].storage.format, KV_HEADS, scores)
+    trips = KV_HEADS // units_to_unroll(operands[0].storage.format, KV_HEADS, scores)
     edge.children(0)  # All heads are unrolled there.
-    pages, parts = config.block_kv // page_size, config.block_kv // config.edge_kv
+    pages, parts = config.block_kv // page_size, config.block_kv // config.block_kv_masked
     to_tile = math.prod(_TILE) / (config.block_q * config.block_kv)
     plan_call, plan_tile = _planning(operations)
     first_fetch = 2 * (opening.own + opening.children(1)[0].own * pages)

@@ -56,10 +56,6 @@ class Tile(NamedTuple):
     unmasked_start: jax.Array
     unmasked_stop: jax.Array
 
-    @property
-    def window(self) -> jax.Array:
-        return self.base_row
-
     @classmethod
     def of(
         cls,
@@ -94,7 +90,7 @@ class Tile(NamedTuple):
         size = jnp.int32(block_kv)
         return lax.div(self.key_start, size), lax.div(self.key_stop + (size - 1), size)
 
-    def parts(self, start: jax.Array, block_kv: int, size: int) -> tuple[jax.Array, jax.Array]:
+    def subblocks(self, start: jax.Array, block_kv: int, size: int) -> tuple[jax.Array, jax.Array]:
         """The range of `size`-key subblocks with a visible key, in the block at `start`."""
         first = lax.max(self.key_start - start, jnp.int32(0))
         stop = lax.min(self.key_stop - start, jnp.int32(block_kv))
@@ -211,7 +207,7 @@ def plan_tiles(
     counts = jnp.where(seqs.q_len > 0, -((first_base_row - stop_row) // block_q), 0)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
 
-    index = jnp.arange(most_tiles(len(counts), tokens, block_q, align), dtype=jnp.int32)
+    index = jnp.arange(max_tiles(len(counts), tokens, block_q, align), dtype=jnp.int32)
     seq = segment_of(ends, index)
     base_row = first_base_row[seq] + (index - (ends - counts)[seq]) * block_q
     sequence = jax.tree.map(lambda field: field[seq], seqs)
@@ -223,7 +219,7 @@ def plan_decode(seqs: Sequences, variant: Variant, *, tokens: int) -> Tiles:
     return plan_tiles(seqs.last_rows(), variant, tokens=min(tokens, len(seqs.q_len)), block_q=1)
 
 
-def most_tiles(seqs: int, tokens: int, block_q: int, align: int) -> int:
+def max_tiles(seqs: int, tokens: int, block_q: int, align: int) -> int:
     """The most tiles that any batch of these sizes needs."""
     if align == block_q:  # Tiles lie on one grid, and each new sequence adds at most one.
         return min(tokens, -(-tokens // block_q) + seqs - 1)

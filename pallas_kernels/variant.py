@@ -43,10 +43,10 @@ class KeyRange(NamedTuple):
 class PerHead(NamedTuple):
     """The options' arrays that have a value for each query head, as `[Hq]`."""
 
-    gain: Any = None  # On the scores: the scales of Q and K.
+    score_factor: Any = None  # On the scores: the scales of Q and K.
     slope: Any = None  # ALiBi's.
     sink: Any = None
-    out_gain: Any = None  # On the output: the scale of V, over that of the output.
+    out_factor: Any = None  # On the output: the scale of V, over that of the output.
     seed: Any = None  # For dropout.
     head: Any = None  # Its number among all heads, where the call has a shard of them.
 
@@ -76,7 +76,7 @@ class Variant:
     scale: float = static()
     is_causal: bool = static(default=True)
     window: Window = static(default=(None, None))
-    soft_cap: float | None = static(default=None)
+    logits_soft_cap: float | None = static(default=None)
     sqrt_alibi: bool = static(default=False)
     dropout_rate: float = static(default=0.0)
     max_keys: int | None = static(default=None)  # The width of `per_score`; later keys are hidden.
@@ -108,13 +108,14 @@ class Variant:
 
     def logits(self, dots: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:
         """Turns `dot(q, k)` into logits in base 2, the base that the chips exponentiate in."""
-        heads, cap = self.per_head, self.soft_cap
+        heads, cap = self.per_head, self.logits_soft_cap
         # The change of base is folded into the constants, unless a mod must see plain scores.
         unit = LOG2_E if self.score_mod is None else 1.0
         factor = self.scale * (unit if cap is None else 1 / cap)
-        scores = dots * (
-            factor if heads.gain is None else stats.broadcast(heads.gain * factor, dots)
-        )
+        if heads.score_factor is None:
+            scores = dots * factor
+        else:
+            scores = dots * stats.broadcast(heads.score_factor * factor, dots)
         if cap is not None:
             scores = jnp.tanh(scores) * (cap * unit)
         if heads.slope is not None:
@@ -172,14 +173,14 @@ class Variant:
 
     def finish(self, out: jax.Array, lse: jax.Array, stats: RowStats = PER_ROW) -> Attended:
         """Applies sinks and the output's scale: once to a row, after all its keys."""
-        gain, sink = self.per_head.out_gain, self.per_head.sink
+        factor, sink = self.per_head.out_factor, self.per_head.sink
         if sink is not None:
             top = jnp.maximum(jnp.maximum(lse, sink), LOWEST)
             own = jnp.exp(lse - top)
             total = own + jnp.exp(sink - top)
             share, lse = own / jnp.maximum(total, 0.5), top + jnp.log(total)
-            gain = share if gain is None else gain * share
-        return Attended(out if gain is None else out * stats.broadcast(gain, out), lse)
+            factor = share if factor is None else factor * share
+        return Attended(out if factor is None else out * stats.broadcast(factor, out), lse)
 
     @property
     def _causal_window(self) -> Window:

@@ -173,7 +173,7 @@ def describe_call(
             f"{cache.num_kv_heads} KV heads"
         )
     if mesh_axis is not None:
-        all_heads = heads * mesh_axis.size // mesh_axis.in_view
+        all_heads = heads * mesh_axis.size // mesh_axis.visible_shards
         mesh_axis.check(num_heads=all_heads, kv_heads=cache.storage.total_kv_heads)
     if mesh_axis is not None and mesh_axis.is_local:
         for name, dim in having_axis("heads").items():
@@ -201,7 +201,7 @@ def _for_this_device(mesh_axis: MeshAxis, x: Any, heads: int, dim: int) -> Any:
     """Inside a `shard_map`, an option may be given for all heads, or for this device's."""
     shape = (len(x),) if isinstance(x, list | tuple) else np.shape(x)
     has_all_heads = mesh_axis.size > 1 and shape[dim : dim + 1] == (heads * mesh_axis.size,)
-    return mesh_axis.own(jnp.asarray(x), dim) if has_all_heads else x
+    return mesh_axis.local_slice(jnp.asarray(x), dim) if has_all_heads else x
 
 
 def _widened(q: Any, cache: KVCache) -> Any:

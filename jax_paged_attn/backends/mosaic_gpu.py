@@ -72,7 +72,7 @@ class MosaicGPU(PallasBackend):
         odd = cache.dtype.itemsize == 1 and 80 in (cache.head_dim, cache.v_head_dim)
         if odd and cache.page_size % 32 and not self._arch(call).tma:
             return "before Hopper, 8-bit heads of 80 need pages in multiples of 32"
-        tiles = 2 * call.batch.max_seqs + len(call.q) // ROWS + gpu.MOST_SPLIT_TARGET
+        tiles = 2 * call.batch.max_seqs + len(call.q) // ROWS + gpu.MAX_SPLIT_TARGET
         if tiles > gpu.MAX_TILES:
             return f"the batch may need more than the {gpu.MAX_TILES} tiles that a launch holds"
         for config in (self._config(x, decode=decode) for x, decode in launches):

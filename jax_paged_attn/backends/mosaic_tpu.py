@@ -18,7 +18,14 @@ from pallas_kernels import compat
 from pallas_kernels.pages import LANES, Pages, Pair, scatter
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences, Tile
-from pallas_kernels.tpu.config import ROW_TILE, Chip, Problem, TPUConfig, piece_kv, write_rows
+from pallas_kernels.tpu.config import (
+    ROW_TILE,
+    Chip,
+    Problem,
+    TPUConfig,
+    block_kv_compute,
+    write_rows,
+)
 from pallas_kernels.variant import Variant
 
 DEVICE_KINDS = {
@@ -114,7 +121,7 @@ class MosaicTPU(PallasBackend):
             precision,
             call.return_lse,
             self.interpret,
-            piece_kv(form, sizes[1], decode=decode),
+            block_kv_compute(form, sizes[1], decode=decode),
         )
 
     # Pallas is imported on first use: it is slow to import.

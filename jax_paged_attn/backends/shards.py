@@ -27,11 +27,12 @@ def on_each_shard(
     if mesh_axis is None:
         return as_on_one_device(function, call, *kv)
     # With fewer KV heads than devices, each device gets them all and picks its own.
-    whole = [bool(x.shape[1] % mesh_axis.in_view) for x in kv]
+    whole = [bool(x.shape[1] % mesh_axis.visible_shards) for x in kv]
 
     def local(call: Call, *kv: jax.Array) -> Any:
         own = (
-            mesh_axis.own(x, 1) if is_whole else x for x, is_whole in zip(kv, whole, strict=True)
+            mesh_axis.local_slice(x, 1) if is_whole else x
+            for x, is_whole in zip(kv, whole, strict=True)
         )
         return as_on_one_device(function, _local(call, mesh_axis), *own)
 
@@ -60,7 +61,7 @@ def shard_shapes(call: Call) -> Call:
         return call
 
     def shard(x: Any, dim: int) -> Any:
-        shape = (*x.shape[:dim], x.shape[dim] // mesh_axis.in_view, *x.shape[dim + 1 :])
+        shape = (*x.shape[:dim], x.shape[dim] // mesh_axis.visible_shards, *x.shape[dim + 1 :])
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
     arrays = {name: shard(getattr(call, name), dim) for name, dim in _head_dims(call).items()}

@@ -323,13 +323,12 @@ def variant_of(call: Call) -> Variant:
     return Variant(
         scale=call.scale,
         window=call.local_window_size or (None, None),
-        soft_cap=call.logits_soft_cap,
         max_keys=min((x.shape[2] for x in jax.tree.leaves(per_score)), default=None),
         per_head=PerHead(
-            gain=_product(call.q_scale, k_scale),
+            score_factor=_product(call.q_scale, k_scale),
             slope=call.alibi_slopes,
             sink=call.sinks,
-            out_gain=_product(v_scale, jax.tree.map(jnp.reciprocal, call.output_scale)),
+            out_factor=_product(v_scale, jax.tree.map(jnp.reciprocal, call.output_scale)),
             seed=call.dropout_seeds,
             head=call.head_ids,
             **_options_named(PerHead._fields, call),

@@ -20,7 +20,7 @@ def paged_shapes(k: Any, v: Any, batch: Batch, mesh_axis: MeshAxis | None) -> tu
     cache, paged = jax.eval_shape(_paged, *shapes)
     if mesh_axis is None:
         return cache, paged
-    heads = k.shape[1] * mesh_axis.size // mesh_axis.in_view
+    heads = k.shape[1] * mesh_axis.size // mesh_axis.visible_shards
     form = dataclasses.replace(cache.storage.format, kv_heads=heads)
     storage = PageStorage.without_pools(form, None, mesh_axis).with_pools(cache.storage.pools)
     return KVCache(storage), paged

@@ -26,7 +26,7 @@ def local_shard(storage: PageStorage) -> PageStorage:
     """This device's shard, as a storage with no mesh. For use inside `MeshAxis.map`."""
     scales = storage.k_scale, storage.v_scale
     if (axis := storage.mesh_axis) and storage.num_shards > 1:
-        scales = jax.tree.map(lambda x: axis.own(x, x.ndim - 1), scales)
+        scales = jax.tree.map(lambda x: axis.local_slice(x, x.ndim - 1), scales)
     return PageStorage(*storage.pools, storage.format, storage.num_layers, *scales)
 
 
@@ -60,11 +60,13 @@ def map_shards(
     if storage.format.latent:  # A latent pool is replicated.
         in_dim = None
     # Fewer heads than devices cannot be sharded, so each device gets all, and slices out its own.
-    slice_dim = in_dim if in_dim is not None and args[0][0].shape[in_dim] < axis.in_view else None
+    slice_dim = (
+        in_dim if in_dim is not None and args[0][0].shape[in_dim] < axis.visible_shards else None
+    )
 
     def local(storage: PageStorage, *args: Any) -> Pair:
         if slice_dim is not None:
-            args = tuple(axis.own(x, slice_dim) for x in args[0]), *args[1:]
+            args = tuple(axis.local_slice(x, slice_dim) for x in args[0]), *args[1:]
         return function(local_shard(storage), *args)
 
     dims = [in_dim if i == 0 and slice_dim is None else None for i in range(len(args))]

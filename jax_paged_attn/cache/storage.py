@@ -47,7 +47,7 @@ class PageStorage:
         if mesh_axis is None or form.latent:
             return cls(none, none, form, num_layers, mesh_axis=mesh_axis)
         mesh_axis.check(kv_heads=form.kv_heads)
-        shard = dataclasses.replace(form, kv_heads=mesh_axis.share(form.kv_heads))
+        shard = dataclasses.replace(form, kv_heads=mesh_axis.per_device(form.kv_heads))
         copies = -(-mesh_axis.size // form.kv_heads)
         return cls(none, none, shard, num_layers, mesh_axis=mesh_axis, head_copies=copies)
 

@@ -87,7 +87,7 @@ class DecoderConfig:
         return tuple(None if w is None else _size(f"{name}[{i}]", w) for i, w in enumerate(windows))
 
     @property
-    def _split_sizes(self) -> dict[str, int]:
+    def _sharded_sizes(self) -> dict[str, int]:
         """The sizes that are sharded over a mesh's `head_axis`."""
         sizes = {"num_heads": self.num_heads, "intermediate_size": self.intermediate_size}
         return sizes | {"kv_heads": self.num_kv_heads}

@@ -160,7 +160,7 @@ class Decoder(nnx.Module):
         _check_size(config, self.dtype)
         mesh_axis = MeshAxis.of(mesh, head_axis)
         if mesh_axis is not None:
-            mesh_axis.check(**config._split_sizes)
+            mesh_axis.check(**config._sharded_sizes)
 
         def table() -> nnx.Embed | VocabParallelEmbed:
             embed = nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs)

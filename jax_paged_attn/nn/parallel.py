@@ -41,7 +41,7 @@ class _Placed(nnx.Module):
         """Refuses an unsharded one inside a `shard_map`, where each device would add all of it."""
         placement, value = dict(self.placements)[name], getattr(self, name)[...]
         mesh_axis = placement.mesh_axis
-        if mesh_axis.in_view < mesh_axis.size and value.shape == placement.shape:
+        if mesh_axis.visible_shards < mesh_axis.size and value.shape == placement.shape:
             raise ValueError(
                 f"this shard_map has all of a layer's {name} on each device of {mesh_axis.name!r}; "
                 "pass its state as an argument, with in_specs from the arrays' shardings"
@@ -165,7 +165,7 @@ class RowParallelLinear(_ParallelLinear):
         if not self.has_shards():
             return self._as_one_matmul(x)
         is_whole = self.mesh_axis.is_local and x.shape[1] == self.in_features
-        return self.shards(self.mesh_axis.own(x, 1) if is_whole else x)
+        return self.shards(self.mesh_axis.local_slice(x, 1) if is_whole else x)
 
     def shards(self, x: jax.Array) -> jax.Array:
         y = _rows(self.mesh_axis, self.precision, x.astype(self.dtype), self._weight("kernel"))
@@ -304,6 +304,6 @@ def _logits(mesh_axis: MeshAxis, precision: Any, hidden: jax.Array, table: jax.A
     )
     last = hidden.ndim - 1
     logits = mesh_axis.map(project, (P(), mesh_axis.spec(0)), mesh_axis.spec(last))(hidden, table)
-    if mesh_axis.in_view == mesh_axis.size:
+    if mesh_axis.visible_shards == mesh_axis.size:
         return logits
     return lax.all_gather(logits, mesh_axis.name, axis=last, tiled=True, to="invarying")

@@ -38,7 +38,7 @@ class Placement:
     @property
     def widths(self) -> list[int]:
         """Of each part, on one device."""
-        return [self.mesh_axis.share(part.units) * part.width for part in self.parts]
+        return [self.mesh_axis.per_device(part.units) * part.width for part in self.parts]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,7 +105,10 @@ class Placement:
 def own_runs(mesh_axis: MeshAxis, parts: tuple[Part, ...], plain: jax.Array) -> list[jax.Array]:
     """Inside `MeshAxis.map`: this device's share of each part of the last axis."""
     runs = jnp.split(plain, np.cumsum([units * width for units, width in parts])[:-1], axis=-1)
-    return [mesh_axis.own(x, x.ndim - 1, part.width) for x, part in zip(runs, parts, strict=True)]
+    return [
+        mesh_axis.local_slice(x, x.ndim - 1, part.width)
+        for x, part in zip(runs, parts, strict=True)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0)

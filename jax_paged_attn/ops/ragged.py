@@ -172,7 +172,7 @@ def _dropout_seeds(key: jax.Array, heads: int, mesh_axis: MeshAxis | None) -> ja
     """One for each head, whichever device it is on."""
     if mesh_axis is None or not mesh_axis.is_local:
         return jax.random.bits(key, (heads,), jnp.uint32).view(jnp.int32)
-    return mesh_axis.own(_dropout_seeds(key, heads * mesh_axis.size, None), 0)
+    return mesh_axis.local_slice(_dropout_seeds(key, heads * mesh_axis.size, None), 0)
 
 
 def _explicit_axis_of(q: Any, kv_heads: int) -> MeshAxis | None:

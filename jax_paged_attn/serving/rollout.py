@@ -140,7 +140,7 @@ def _replicas(model: Any, mesh: Mesh, axis: str, prompts: int, page_size: int) -
                 f"mesh is {mesh}, but the model is split over {mesh_axis.mesh}; give both one "
                 "mesh, with the same devices and axis types"
             )
-    if prompts % replicas.in_view:
+    if prompts % replicas.visible_shards:
         raise indivisible(f"mesh axis {axis!r}", replicas.size, None, {"prompts": prompts})
     return replicas
 
@@ -201,7 +201,9 @@ def _on_replicas(
     run: Callable[..., Rollout] = functools.partial(_rollout, graph, params, stop_ids, page_size)
     count = len(tokens) * params.n
     if replicas is not None and replicas.is_local:
-        seeds = replicas.own(jax.random.bits(key, (count * replicas.size, 2), jnp.uint32), 0)
+        seeds = replicas.local_slice(
+            jax.random.bits(key, (count * replicas.size, 2), jnp.uint32), 0
+        )
     else:
         seeds = jax.random.bits(key, (count, 2), jnp.uint32)
     if replicas is not None and not replicas.is_local:

@@ -51,7 +51,7 @@ class MeshAxis:
         return self.name in jax.sharding.get_abstract_mesh().manual_axes
 
     @property
-    def in_view(self) -> int:
+    def visible_shards(self) -> int:
         """How many shards an array spans here: one inside a `shard_map`, and otherwise all."""
         return 1 if self.is_local else self.size
 
@@ -60,7 +60,7 @@ class MeshAxis:
         if not divides(self.size, kv_heads, counts.values()):
             raise indivisible(f"mesh axis {self.name!r}", self.size, kv_heads, counts)
 
-    def share(self, count: int) -> int:
+    def per_device(self, count: int) -> int:
         """How many of `count` heads each device has. Too few for all are replicated."""
         return max(count // self.size, 1)
 
@@ -68,11 +68,11 @@ class MeshAxis:
         """The spec of an array that is sharded along `dim`, or with None replicated."""
         return P() if dim is None else P(*[None] * dim, self.name)
 
-    def own(self, whole: Any, dim: int, unit: int = 1) -> jax.Array:
+    def local_slice(self, whole: Any, dim: int, unit: int = 1) -> jax.Array:
         """This device's slice along `dim`, in heads of `unit` entries. For use inside `map`."""
         count = whole.shape[dim] // unit
         first = lax.axis_index(self.name) * count // self.size
-        return lax.dynamic_slice_in_dim(whole, first * unit, self.share(count) * unit, dim)
+        return lax.dynamic_slice_in_dim(whole, first * unit, self.per_device(count) * unit, dim)
 
     def map(
         self,
@@ -167,7 +167,7 @@ def indivisible(name: str, size: int, kv_heads: int | None, counts: dict[str, in
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _placed(mesh_axis: MeshAxis, dim: int | None, x: Any) -> jax.Array:
     if mesh_axis.is_local:
-        return x if dim is None else mesh_axis.own(x, dim)
+        return x if dim is None else mesh_axis.local_slice(x, dim)
     return mesh_axis.map(lambda x: x, mesh_axis.spec(dim), mesh_axis.spec(dim))(x)
 
 

@@ -10,7 +10,7 @@ from pallas_kernels.pages import PageFormat
 ROWS = 64  # Query rows per consumer warpgroup: 16 for each warp.
 ROW_TILE = 8  # Copies of Q and the output start and end on multiples of this many rows.
 MAX_TILES = 65535  # CUDA's limit on a grid's slower axes.
-MOST_SPLIT_TARGET = 128  # Caps `split_target`.
+MAX_SPLIT_TARGET = 128  # Caps `split_target`.
 _RESERVED_BYTES = 2 * 1024  # Of each thread block's shared memory, for CUDA and the barriers.
 _MAX_STAGES = 4
 
@@ -63,7 +63,7 @@ class GPUConfig:
 
     def split_target(self, head_slices: int) -> int:
         """How many KV splits fill two waves, at two thread blocks on each multiprocessor."""
-        return min(max(4 * self.multiprocessors // head_slices, 1), MOST_SPLIT_TARGET)
+        return min(max(4 * self.multiprocessors // head_slices, 1), MAX_SPLIT_TARGET)
 
 
 def default_block_kv(form: PageFormat, consumers: int) -> int:

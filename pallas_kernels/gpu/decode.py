@@ -19,7 +19,7 @@ from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.protocol.matmuls import rows_from
 from pallas_kernels.pages import Pages, pad_to_multiple, round_up
 from pallas_kernels.softmax import Attended
-from pallas_kernels.splits import split_kv_decode
+from pallas_kernels.split_kv import split_kv_decode
 from pallas_kernels.tiles import Sequences, Tiles
 from pallas_kernels.variant import Variant
 
@@ -59,7 +59,7 @@ def _attend_splits(
     # mma always loads `ROWS` rows, running on into the next slice's. Those results are dropped.
     loaded = rows if config.arch.wgmma else ROWS
     stacked = jnp.pad(stacked.reshape(-1, dim), ((0, loaded - rows), (0, 0)))
-    before_finish = variant.per_head._replace(sink=None, out_gain=None)
+    before_finish = variant.per_head._replace(sink=None, out_factor=None)
     variant = dataclasses.replace(variant, per_head=before_finish).map_arrays(
         per_head=lambda x: pad_to_multiple(x.reshape(form.kv_heads, group), ROWS, axis=1).ravel()
     )

@@ -1,7 +1,7 @@
 """The loop that decode and prefill share: one tile's queries against its KV blocks.
 
 A block that every query sees in full is computed at once, with no mask. Any other is computed under
-a mask, in subblocks of `edge_kv` keys, and those with no visible key are skipped.
+a mask, in subblocks of `block_kv_masked` keys, and those with no visible key are skipped.
 
 Prefill is limited by the vector unit, so on unmasked blocks it uses an optimistic softmax: it
 reuses the running maximum, which saves finding a new one and rescaling the accumulator. Floats make
@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.pages import LANES, PageFormat
 from pallas_kernels.softmax import SAFE_SUM, Attended
 from pallas_kernels.tiles import Tile
-from pallas_kernels.tpu.config import SUBLANES, TPUConfig, units_per_trip
+from pallas_kernels.tpu.config import SUBLANES, TPUConfig, units_to_unroll
 from pallas_kernels.tpu.fetch import BlockRefs, PageStream
 from pallas_kernels.tpu.state import PER_LANE, Index, SoftmaxScratch
 from pallas_kernels.tpu.units import Unit, loop_over_units, software_pipeline
@@ -126,9 +126,9 @@ class TileAttention:
         return variant.finish(state.output(PER_LANE), state.lse(PER_LANE), PER_LANE)
 
     def _update_masked(self, block: _KeySpan, buffer: Index) -> None:
-        size = self.config.edge_kv
+        size = self.config.block_kv_masked
 
-        @pl.loop(*self.tile.parts(block.position, block.size, size))
+        @pl.loop(*self.tile.subblocks(block.position, block.size, size))
         def _(index: jax.Array) -> None:
             offset = pl.multiple_of(index * size, size)
             keys = block._replace(offset=offset, position=block.position + offset, size=size)
@@ -136,7 +136,7 @@ class TileAttention:
 
     def _update(self, keys: _KeySpan, buffer: Index) -> None:
         """The ordinary online softmax, with later QK matmuls issued ahead of each unit's PV."""
-        size = min(keys.size, self.config.piece_kv or keys.size)
+        size = min(keys.size, self.config.block_kv_compute or keys.size)
 
         def finish(work: tuple[_KeySpan, Unit], scored: _Scored) -> None:
             keys, unit = work
@@ -182,7 +182,7 @@ class TileAttention:
 
     def _loop_over_units(self, keys: _KeySpan, iteration: Callable[..., Any], carry: Any) -> Any:
         units, scores = self.queries.ref.shape[0], self._rows * keys.size
-        unroll = units_per_trip(self._form, units, scores)
+        unroll = units_to_unroll(self._form, units, scores)
         return loop_over_units(units, unroll, iteration, carry)
 
     def _score(self, keys: _KeySpan, unit: Unit) -> _Scored:

@@ -47,15 +47,15 @@ class TPUConfig:
     precision: lax.Precision
     with_lse: bool
     interpret: bool
-    piece_kv: int | None = None  # The keys in a matmul, if not a whole block.
+    block_kv_compute: int | None = None  # The keys in a matmul, if not a whole block.
 
     @property
-    def edge_kv(self) -> int:
+    def block_kv_masked(self) -> int:
         """The keys in each subblock of a block that needs a mask."""
-        return self.piece_kv or math.gcd(self.block_kv, 2 * LANES)
+        return self.block_kv_compute or math.gcd(self.block_kv, 2 * LANES)
 
 
-def piece_kv(form: PageFormat, block_kv: int, *, decode: bool) -> int | None:
+def block_kv_compute(form: PageFormat, block_kv: int, *, decode: bool) -> int | None:
     """The keys in each matmul, or None for a whole block.
 
     Latent decode has one matmul for all heads, and so none to overlap with its softmax, unless the
@@ -74,7 +74,7 @@ def aligned_head_counts(form: PageFormat) -> list[int]:
     ]
 
 
-def units_per_trip(form: PageFormat, units: int, scores: int) -> int:
+def units_to_unroll(form: PageFormat, units: int, scores: int) -> int:
     """How many of a block's `units` matmuls to unroll, when each has `scores` results."""
     if form.latent:
         return _largest_divisor(units, _UNROLLED_SCORES // 2 // scores)  # Its matmuls are wide.
@@ -124,7 +124,7 @@ class Problem(NamedTuple):
         if not decode:
             rows = self.q_heads * block_q // prefill_units(form, self.q_heads, block_q)
         # Scores and weights for the heads in flight, and the parts of a float32 matmul's operands.
-        keys = piece_kv(form, block_kv, decode=decode) or block_kv
+        keys = block_kv_compute(form, block_kv, decode=decode) or block_kv
         values = (4 * rows * keys + self.itemsize * (rows + keys) * (d + dv)) * 4
         return kv + q_and_out + softmax + values
 

@@ -166,4 +166,4 @@ class PageStream:
         if whole:
             pl.loop(0, self.block_kv // chunk, unroll=self.unroll)(one)
         else:
-            pl.loop(*tile.parts(start, self.block_kv, chunk))(one)
+            pl.loop(*tile.subblocks(start, self.block_kv, chunk))(one)

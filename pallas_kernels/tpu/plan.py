@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from pallas_kernels.tiles import Sequences, Tile, Tiles, most_tiles
+from pallas_kernels.tiles import Sequences, Tile, Tiles, max_tiles
 from pallas_kernels.tpu.config import TPUConfig
 from pallas_kernels.variant import Variant
 
@@ -58,7 +58,7 @@ def plan(
     if tile_rows == 1:  # Decode has one row from each sequence.
         capacity = min(tokens, len(seqs.q_len))
     else:
-        capacity = most_tiles(len(seqs.q_len), tokens, tile_rows, align=tile_rows)
+        capacity = max_tiles(len(seqs.q_len), tokens, tile_rows, align=tile_rows)
 
     def kernel(seqs: Sequences, tiles: Tiles, steps: GridPlan, work: Any) -> None:
         count = _list_tiles(seqs, variant, tile_rows, tiles)

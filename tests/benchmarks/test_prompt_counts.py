@@ -50,13 +50,13 @@ def test_our_tiles_are_those_that_the_kernel_plans(case):
         prompt = Sequences(*jnp.array([0, tokens, tokens]))
         tile = Tile.of(0, prompt, window, config.block_q, Variant(scale=1.0))
         first, stop = tile.blocks(keys)
-        first_part, stop_part = tile.parts((stop - 1) * keys, keys, config.edge_kv)
+        first_part, stop_part = tile.subblocks((stop - 1) * keys, keys, config.block_kv_masked)
         return stop - 1 - first, stop_part - first_part, tile.needs_mask(0, (stop - 1) * keys)
 
     windows = range(0, tokens, config.block_q)
     unmasked, parts, needs_mask = jax.device_get(planned(jnp.array(windows)))
     assert not needs_mask.any()
-    want = list(zip(unmasked, parts * config.edge_kv / keys, strict=True))
+    want = list(zip(unmasked, parts * config.block_kv_masked / keys, strict=True))
     assert [our_tiles(min(row + 128, tokens) - 1, tokens) for row in windows] == want
 
 

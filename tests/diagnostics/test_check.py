@@ -16,7 +16,7 @@ from jax_paged_attn.backends.target import Target
 from jax_paged_attn.comparison.compare import worst_error
 from jax_paged_attn.diagnostics import check
 from jax_paged_attn.diagnostics.cases import CASES, COMBINED_CASES
-from pallas_kernels import compat, splits
+from pallas_kernels import compat, split_kv
 from pallas_kernels.formats import EIGHT_BIT
 from tests.conftest import make_backend
 
@@ -74,7 +74,7 @@ def test_every_hopper_kernel_is_reached(monkeypatch):
         *((k, 2, True, dtype) for k in ("decode", "prefill") for dtype in ("bfloat16", eight[0])),
     }
     keys = [max_kv_len(call) for call, kernel, _ in reached if kernel == "decode"]
-    assert min(keys) <= splits._FEWEST_KEYS < max(keys)  # Without and with split keys.
+    assert min(keys) <= split_kv._FEWEST_KEYS < max(keys)  # Without and with split keys.
     for kernel, consumers in ("decode", 1), ("prefill", 2):
         options = [x.options for x, k, c in reached if (k, c.consumers) == (kernel, consumers)]
         assert frozenset().union(*options) >= {*case_named("window").options}

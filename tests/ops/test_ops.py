@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from pallas_kernels.splits import split_keys
+from pallas_kernels.split_kv import split_keys
 from pallas_kernels.tiles import Sequences, plan_decode, plan_tiles
 from pallas_kernels.variant import Variant
 from tests.support import oracle
@@ -79,24 +79,25 @@ def test_tiles_cover_each_row_once_and_follow_the_real_lengths(block_q, align):
         assert [r for t in real for r in range(t.row_start, t.row_stop)] == list(range(edges[-1]))
         for t in real:
             assert (
-                t.window % align == 0 and t.window <= t.row_start < t.row_stop <= t.window + block_q
+                t.base_row % align == 0
+                and t.base_row <= t.row_start < t.row_stop <= t.base_row + block_q
             )
             assert t.key_stop == extra[t.seq] + t.row_stop - edges[t.seq]
 
 
-def test_splits_cover_each_key_once_in_even_pieces():
+def test_splits_cover_each_key_once_and_evenly():
     rng = np.random.default_rng(0)
 
     @jax.jit
     def plan(seqs):
         tiles = plan_decode(seqs, Variant(1.0), tokens=8)
-        return split_keys(tiles, block_kv=64, max_kv_len=2**17, target=20).pieces
+        return split_keys(tiles, block_kv=64, max_kv_len=2**17, target=20).splits
 
     for _ in range(100):
         q_len = rng.integers(0, 2, 8, np.int32)
         kv_len = (2 ** rng.uniform(0, 17, 8)).astype(np.int32) - 1
-        pieces = jax.device_get(plan(Sequences(np.cumsum(q_len) - q_len, q_len, kv_len)))
-        real = [pieces[i] for i in range(pieces.count)]
+        splits = jax.device_get(plan(Sequences(np.cumsum(q_len) - q_len, q_len, kv_len)))
+        real = [splits[i] for i in range(splits.count)]
         for seq in np.flatnonzero(q_len):
             starts, stops = np.array([(t.key_start, t.key_stop) for t in real if t.seq == seq]).T
             assert [*starts, kv_len[seq]] == [0, *stops] and not (starts % 64).any()
@@ -106,7 +107,7 @@ def test_splits_cover_each_key_once_in_even_pieces():
 def test_the_longest_tiles_go_first():
     seqs = Sequences(*map(jnp.array, ([0, 8, 12], [8, 4, 1], [8, 100, 0])))
     tiles = plan_tiles(seqs, Variant(1.0), tokens=24, block_q=4).longest_first()
-    assert tiles.all().window[: tiles.count].tolist() == [8, 4, 0, 12]
+    assert tiles.all().base_row[: tiles.count].tolist() == [8, 4, 0, 12]
 
 
 def test_new_lengths_and_copies_do_not_compile(compilations):

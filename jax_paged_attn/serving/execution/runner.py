@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_paged_attn.backends.watch import Seen, watching_calls
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.kv import watching_writes
-from jax_paged_attn.backends.watch import Seen, watching_calls
 from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.execution import records

@@ -29,10 +29,6 @@ class SplitPlan(NamedTuple):
     max_splits: int  # Static bounds: on one tile's splits, and on the tiles that have several.
     max_split_tiles: int
 
-    @property
-    def pieces(self) -> Tiles:
-        return self.splits
-
     def merge(self, partial: Attended) -> tuple[jax.Array, jax.Array]:
         """From a float32 result for each split to one for each tile, summed in a fixed order."""
         assert partial.lse is not None
