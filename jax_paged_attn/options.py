@@ -3,7 +3,7 @@
 A declaration is a key of one of the `TypedDict`s below: its type, which editors and mypy read, and
 an `Option`, which says how it is checked and what shape it has. The operations' and layers'
 keywords, the fields of `Call`, the names in `supported_options` and the sharding of an array over
-a mesh all follow from it. docs/extending.md has the recipe for adding one.
+a mesh all follow from it. docs/architecture.md has the recipe for adding one.
 """
 
 import dataclasses

@@ -17,6 +17,8 @@ from tests.support import oracle
 from tests.support.absent_chips import targeting
 from tests.support.scenario import Scenario, Shapes
 
+pytestmark = pytest.mark.every_jax
+
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes a CPU-only machine")
 
 
@@ -178,6 +180,7 @@ def test_few_cpu_threads_do_not_deadlock_the_gpu_interpreter(backend, monkeypatc
 @pytest.mark.parametrize("backend", ["mosaic_tpu"], indirect=True)
 @pytest.mark.parametrize("call", ["write_kv", "paged_attention", "ragged_attention"])
 @on_cpu
+@pytest.mark.slow
 def test_an_eager_call_waits_for_the_interpreter(backend, call):
     """Or else the operations that follow fill jax's queue, and the interpreter's cannot start."""
     shapes = Shapes(1, 1, 128, 128, max_tokens=16, max_seqs=1, mode="decode")

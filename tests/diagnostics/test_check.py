@@ -161,6 +161,7 @@ def test_a_users_backend_is_checked_on_what_it_takes(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_xla_passes():
     skips = []
     findings = list(jpa.diagnostics.check_backend("xla", on_skip=skips.append))
@@ -235,6 +236,7 @@ def test_every_option_has_a_planted_fault():
 @pytest.mark.parametrize(
     "fault", [x if x in OPTIONS else pytest.param(x, marks=pytest.mark.slow) for x in FAULTS]
 )
+@pytest.mark.cases(slow="alibi|sinks|mask|bias|scale|indices|dropout")
 def test_a_fault_in_an_option_is_found(fault):
     name, change = FAULTS[fault]
     assert not check.run(case_named(name), Misreading(change)).passed

@@ -14,6 +14,8 @@ from flax import nnx
 import jax_paged_attn as jpa
 from tests import ROOT
 
+pytestmark = pytest.mark.every_jax
+
 X, ROWS = np.ones((2, 2, 8), np.float32), np.ones((2, 8), np.float32)
 POOL = {"num_pages": 1, "page_size": 4}
 LATENT = {"num_heads": 2, "latent_dim": 8, "rope_dim": 8, "nope_dim": 8}

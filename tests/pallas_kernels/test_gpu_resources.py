@@ -86,6 +86,7 @@ def each(chips, shapes, in_ci):
 
 @slow
 @each(CHIPS, TUNED, dict.fromkeys(CHIPS, (0,)) | {"sm_89": [0, 1], "sm_90a": [0, 1, 2]})
+@pytest.mark.cases(exhaustive="sm_86|sm_89|sm_103a|-28-4-", every_jax="sm_(80|90a|100a)-32-8")
 def test_heads_of_64_and_128_fit_without_spills(chip, shape):
     """Before jax 0.12 the relatives need only compile: sm_120a's prefill spills 24 bytes there."""
     complaints = ptxas_complaints(ptxas_log(chip, shape))
@@ -94,12 +95,14 @@ def test_heads_of_64_and_128_fit_without_spills(chip, shape):
 
 @slow
 @each(["sm_90a"], LATENTS, {"sm_90a": [0, 2]})
+@pytest.mark.cases(exhaustive="float8")
 def test_latents_fit_without_spills(chip, shape):
     assert ptxas_complaints(ptxas_log(chip, shape)) == []
 
 
 @slow
 @each(["sm_80", "sm_90a", "sm_100a"], OTHERS, {"sm_80": [0], "sm_90a": [3]})
+@pytest.mark.cases(exhaustive="sm_90a")
 def test_other_shapes_compile(chip, shape):
     complaints = ptxas_complaints(ptxas_log(chip, shape))
     assert complaints == [] or shape[2] > 128  # Wider heads may spill.
@@ -115,6 +118,7 @@ def test_other_shapes_compile(chip, shape):
         (1, 1, 131072, "decode", 66),
     ],
 )
+@pytest.mark.cases(exhaustive="^(2112|64)-")
 def test_working_memory(tokens, seqs, context, mode, pieces):
     call = attention((32, 8, 128, 128, 64, "bfloat16"), tokens, seqs, context, mode)
     q_bytes = tokens * 32 * 128 * 2

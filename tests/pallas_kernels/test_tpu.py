@@ -20,6 +20,7 @@ on_two_cores = pytest.mark.parametrize("backend", ["mosaic_tpu-v5p"], indirect=T
 
 @on_tpu
 @pytest.mark.parametrize("boost", [3, 8, 40])
+@pytest.mark.slow
 def test_a_distant_key_may_outweigh_the_near_ones(backend, boost):
     """By e**(about 6 * boost): within a trial's range, past its limit, and past float32's."""
     scenario = Scenario.random(LONG, [(9, 600)])
@@ -30,6 +31,7 @@ def test_a_distant_key_may_outweigh_the_near_ones(backend, boost):
 
 
 @on_tpu
+@pytest.mark.slow
 def test_a_neighbour_cannot_fail_a_trial(backend):
     calm = Scenario.random(LONG, [(9, 600), (5, 5)])
     results = [
@@ -45,6 +47,7 @@ def test_a_neighbour_cannot_fail_a_trial(backend):
     [[(3, 5), (1, 700), (130, 390), (1, 66)], [(0, 9), (1, 40)], [(33, 33), (1, 9)], [(0, 0)]],
     ids=["both busy", "one decode", "one block each", "idle"],
 )
+@pytest.mark.slow
 def test_two_cores(backend, lengths):
     conforms(small_blocks(backend), LONG, lengths)
 

@@ -129,6 +129,7 @@ def test_no_record_accepts_an_unknown_field(row):
 @each_group
 @pytest.mark.filterwarnings("ignore:Python iterable type")
 @pytest.mark.parametrize("draws", [2, pytest.param(None, id="all", marks=pytest.mark.exhaustive)])
+@pytest.mark.cases(slow="operations")
 def test_no_wrong_container_is_accepted(group, draws):
     faults = {}
     for row, call in group().items():

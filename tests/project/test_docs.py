@@ -16,8 +16,10 @@ from tests.support.scenario import Shapes
 
 def marks(page, code):
     if "jpa.LLM(" in code:
-        return [pytest.mark.slow, pytest.mark.optimized]
-    return [pytest.mark.slow] if page.stem in ("serving", "sharding", "mla", "migrating") else []
+        # Each of these compiles a real model, so CI runs only the README's.
+        tier = pytest.mark.slow if page.stem == "README" else pytest.mark.exhaustive
+        return [tier, pytest.mark.optimized]
+    return [] if page.stem in ("README", "concepts", "layers") else [pytest.mark.slow]
 
 
 EXAMPLES = [
@@ -28,6 +30,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.cases(slow="layers-[1-9]")
 def test_example_runs(code):
     exec(code, {"__name__": __name__})
 
@@ -38,6 +41,20 @@ def test_every_export_is_on_the_api_page():
     for module in "backends", "diagnostics", "linen", "masks", "models", "nn":
         names += [f"{module}.{name}" for name in getattr(jpa, module).__all__]
     assert [name for name in names if f"`{name}" not in page] == []
+
+
+def test_the_map_lists_each_module_under_its_folder():
+    page, listed = (ROOT / "docs/architecture.md").read_text(), set()
+    tables = re.findall(r"^\| In `(\w+/)`.*\n.*\n((?:\|.*\n)+)", page, re.M)
+    for package, rows in tables:
+        for first, files in re.findall(r"^\|(.*?)\|.*?\|(.*)\|$", rows, re.M):
+            folder, *others = names = re.findall("`(.*?)`", first)
+            inside = [folder + name for name in re.findall("`(.*?)`", files)]
+            listed |= {package + name for name in (inside + others if inside else names)}
+    paths = (path for package, _ in tables for path in (ROOT / package).rglob("*.py"))
+    modules = {str(path.relative_to(ROOT).with_suffix("")) for path in paths}
+    assert len(tables) == 2
+    assert listed == {module for module in modules if not module.endswith("__init__")}
 
 
 def test_every_link_leads_somewhere():
@@ -135,6 +152,7 @@ SUPPORT = {
 
 
 @pytest.mark.parametrize("backend", ["mosaic_tpu", "mosaic_gpu", "xla", "reference"], indirect=True)
+@pytest.mark.cases(slow="xla|mosaic")
 def test_the_support_table_says_what_the_backends_accept(backend):
     table = re.search(r"^\| Feature .*?\n\n", (ROOT / "docs/backends.md").read_text(), re.M | re.S)
     head, _, *rows = (line.strip("| ").split(" | ") for line in table[0].strip().splitlines())

@@ -44,7 +44,7 @@ for got in run({}, head_gain=gain, implementation="reference"), run({"head_gain"
 def test_the_recipe_for_an_option_works(tmp_path):
     for package in "jax_paged_attn", "pallas_kernels":
         shutil.copytree(ROOT / package, tmp_path / package)
-    snippets = re.findall(r"```py\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
+    snippets = re.findall(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
     for snippet, (name, following) in zip(snippets, PLACES, strict=True):
         source = (tmp_path / name).read_text()
         assert source.count(following) == 1, (name, following)

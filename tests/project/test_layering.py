@@ -9,6 +9,8 @@ import pytest
 
 from tests import ROOT
 
+pytestmark = pytest.mark.every_jax
+
 # From the top down. A module may import from its own entry and from the lines below its own.
 LAYERS = [
     "jax_paged_attn.__main__",

@@ -14,6 +14,8 @@ import jax_paged_attn as jpa
 from tests import DATA
 from tests.support import released
 
+pytestmark = pytest.mark.every_jax
+
 RELEASE = json.loads((DATA / "released.json").read_text())
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
 

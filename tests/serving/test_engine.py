@@ -22,6 +22,7 @@ from tests.serving.toy import (
 )
 
 
+@pytest.mark.every_jax
 def test_continuous_batching_equals_recomputation(engine, model):
     outputs = engine.generate(PROMPTS, greedy())
     for i, (prompt, out) in enumerate(zip(PROMPTS, outputs, strict=True)):
@@ -216,6 +217,7 @@ def test_ctrl_c_in_generate_leaves_an_idle_engine(engine, model):
     assert_greedy(model, PROMPTS[1], engine.generate([PROMPTS[1]], greedy())[0])
 
 
+@pytest.mark.slow
 def test_a_step_takes_only_the_columns_of_a_wide_table_that_it_needs(monkeypatch):
     widths = []
 
@@ -232,6 +234,7 @@ def test_a_step_takes_only_the_columns_of_a_wide_table_that_it_needs(monkeypatch
     assert_greedy(Toy(), PROMPTS[2], out)
 
 
+@pytest.mark.slow
 def test_the_engine_and_rollout_work_in_jaxs_strictest_modes(engine, model):
     params = jpa.SamplingParams(seed=1, top_k=5, top_p=0.9, max_tokens=4, n=2)
     want = [out.token_ids for out in engine.generate([PROMPTS[2]], params)]

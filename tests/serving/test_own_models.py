@@ -38,6 +38,7 @@ def test_reading_a_model_changes_nothing_and_training_it_stalls_nothing():
     assert outputs[0].finish_reason == "length" and engine.stats.cached_pages == 0
 
 
+@pytest.mark.slow
 def test_a_models_attributes_are_its_own():
     model = Toy()
     model.config = dataclasses.make_dataclass("Unhashable", ["name"])("x")
@@ -48,6 +49,7 @@ def test_a_models_attributes_are_its_own():
     assert jpa.RequestOutput(**vars(output)) == output
 
 
+@pytest.mark.slow
 def test_an_8_bit_pool_takes_its_scales_from_the_current_weights():
     class Quantized(Toy):
         def init_caches(self, **options):
@@ -64,6 +66,7 @@ def test_an_8_bit_pool_takes_its_scales_from_the_current_weights():
     assert blind != seeing == tokens(engine_for(model, cache_options={"dtype": "int8"}))
 
 
+@pytest.mark.slow
 def test_a_long_cached_prefix_reaches_the_devices_table():
     engine = engine_for(Toy(), page_size=1, num_pages=64, max_num_seqs=2, check_kv=True)
     prompt = [*PROMPT, *PROMPT[::-1]]  # More pages than a step of 8 rows can list.
@@ -72,6 +75,7 @@ def test_a_long_cached_prefix_reaches_the_devices_table():
     assert first.token_ids == second.token_ids and engine.stats.prefix_hit_tokens == 39
 
 
+@pytest.mark.every_jax
 def test_check_kv_finds_a_lost_write():
     class Forgetful(Toy):
         def __call__(self, token_ids, caches, batch):

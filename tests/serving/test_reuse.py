@@ -140,6 +140,7 @@ def test_more_samples_than_request_slots_are_each_right(engine, model):
         assert_greedy(model, PROMPTS[2], out)
 
 
+@pytest.mark.slow
 def test_a_model_with_pages_of_its_own_shares_only_whole_ones(model):
     class Own(Toy):
         def init_caches(self, **sizes):

@@ -27,6 +27,7 @@ def test_greedy_rows_equal_the_engines_and_stop_on_their_own(engine, model):
         np.testing.assert_allclose(logprobs, out.logprobs + padding, atol=5e-5 + oracle.SLACK.lse)
 
 
+@pytest.mark.slow
 def test_under_jit_it_stays_on_the_device_and_matches_the_training_pass(compilations):
     model = Toy(implementation="xla")
     params = jpa.SamplingParams(temperature=1.5, top_k=7, max_tokens=10, n=2)

@@ -15,6 +15,7 @@ import jax_paged_attn as jpa
 from jax_paged_attn.serving.execution.weights import Weights
 from tests import ROOT
 from tests.serving.toy import PROMPTS, VOCAB, WIDTH, Toy, assert_greedy, greedy, make_engine
+from tests.support import codegen
 
 
 def serve_random_batches(engine, embeds):
@@ -37,6 +38,7 @@ def test_nothing_compiles_after_warm_up(engine, compilations):
     assert compilations == []
 
 
+@codegen.compiling(quickly=True)
 def on_four_devices(cache_dir):
     """Prints how many programs warm-up compiled, and how many it found in the cache."""
     events = []
