@@ -1,7 +1,8 @@
 """The TPU compiler's instruction schedule, read from its dumps as a tree of loops.
 
-The dump is the one after register allocation. A later one drops the empty bundles that stand for
-stalls. The format is undocumented, so anything unexpected raises.
+A VLIW bundle is the instructions that a core issues together. The dump is the one after register
+allocation, since a later one drops the empty bundles that stand for stalls. The format is
+undocumented, so anything unexpected raises.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ _PASS = "packed-bundles-post-ra"
 
 @dataclasses.dataclass
 class Loop:
-    """One trip, with every branch taken and every copy already landed."""
+    """The bundles of one iteration, with every branch taken and no wait for a DMA."""
 
     start: int
     stop: int
@@ -51,7 +52,7 @@ def dump_settings(folder: str) -> dict[str, str]:
 
 
 def parse(dump: str, delay_slots: int) -> Loop:
-    """A backward branch closes a loop, once the bundles in its delay slots have run too."""
+    """Finds a dump's loops. Each ends at a backward branch, after that branch's delay slots."""
     bundles = re.split(r"^ *(?:0x[0-9a-f]+|0) +(?:[A-Z]{2})? *: *>* *\{", dump, flags=re.M)[1:]
     if not bundles:
         raise ValueError("the dump has no bundles")

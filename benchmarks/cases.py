@@ -1,4 +1,7 @@
-"""The measurements. Each runs in the worker process and returns plain data."""
+"""The measurements. Each runs in the worker process and returns plain data.
+
+A peer is another library's attention. A contender is a peer or one of our backends.
+"""
 
 import dataclasses
 import functools
@@ -21,7 +24,7 @@ from benchmarks.workloads import Workload
 from jax_paged_attn.backends.selection import BY_NAME
 
 _ATTENTION_TOLERANCE = 0.015  # Rounding to bfloat16 alone gives about 0.003.
-_STEP_TOLERANCE = 0.1  # It accumulates over the layers.
+_STEP_TOLERANCE = 0.1  # Rounding error accumulates over the layers.
 _ROW_MULTIPLE = 16  # As an engine would pad.
 
 
@@ -31,8 +34,8 @@ class Peer(NamedTuple):
     platforms: tuple[str, ...]
     paged: bool  # Else the page size makes no difference to it.
     latent: bool = False  # Whether it takes a latent, as one wide KV head.
-    needs_ampere_for: str | None = None  # What it is built on that older GPUs lack.
-    blocks: Callable[[Workload], list[tuning.Blocks]] | None = None  # It gets the best of these.
+    needs_ampere_for: str | None = None  # What it needs that older GPUs lack, for the message.
+    blocks: Callable[[Workload], list[tuning.Blocks]] | None = None  # Block sizes to sweep.
 
 
 PEERS = {
@@ -75,7 +78,7 @@ def describe_device() -> dict[str, Any]:
 
 
 def ceilings(toy: bool) -> dict[str, Any]:
-    """A large copy, counting bytes read and written, and a large matmul."""
+    """The device's peak rates: of a large copy, counting reads and writes, and a large matmul."""
     side, values = (128, 2**16) if toy else (8192, 2**29)
     x = jax.random.normal(jax.random.key(0), (values // 1024, 1024), matmul_dtype())
     a = jax.random.normal(jax.random.key(1), (side, side), matmul_dtype())
@@ -90,7 +93,7 @@ def ceilings(toy: bool) -> dict[str, Any]:
 
 
 def attention(workload: Workload, contender: str, knobs: dict[str, int]) -> dict[str, Any]:
-    """`contender` is a peer or one of our backends, and `knobs` are its block sizes."""
+    """Times and checks one workload on one contender, with `knobs` as its block sizes."""
     try:
         if peer := PEERS.get(contender):
             return _time_peer(peer, workload, knobs)
@@ -143,7 +146,10 @@ def _ours(data: Data, backend: jpa.backends.Backend) -> tuple[Runnable, dict[str
 
 
 def decode_step(backend: str, toy: bool) -> dict[str, Any]:
-    """Llama-3-8B with random weights, 64 sequences of 1024; a quarter of its layers under 40 GB."""
+    """Times and checks a decode step of Llama-3-8B with random weights, at 64 sequences of 1024.
+
+    On a device with under 40 GB, the model has a quarter of its layers.
+    """
     memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
     shrink, seqs, context = (32, 2, 64) if toy else (1, 64, 1024)
     config = jpa.models.DecoderConfig(
@@ -167,7 +173,7 @@ def decode_step(backend: str, toy: bool) -> dict[str, Any]:
     token_ids = jnp.arange(seqs)
 
     def stepper(implementation: str) -> tuple[Runnable, list[jpa.KVCache]]:
-        """Each has caches of its own, so that it cannot read what another wrote."""
+        """A step with caches of its own, so that it cannot read what another backend wrote."""
         step = jpa.make_step(nnx.eval_shape(lambda: model(implementation)))
         caches = [data.cache() for _ in range(config.num_layers)]
 
@@ -178,7 +184,7 @@ def decode_step(backend: str, toy: bool) -> dict[str, Any]:
         return Runnable(run, np.asarray), caches
 
     def expected() -> tuple[np.ndarray, list[np.ndarray]]:
-        """On the host, so that the device never holds two sets of caches."""
+        """The reference's logits and writes, on the host so the device holds one set of caches."""
         runnable, caches = stepper("reference")
         return np.asarray(runnable.run()), [writes.written_rows(cache, data) for cache in caches]
 

@@ -81,7 +81,7 @@ class Data:
 
 
 def attend(q: jax.Array, cache: Any, batch: jpa.Batch, **options: Any) -> jax.Array:
-    """At the scale that the peers take by default."""
+    """Paged or latent attention, at the softmax scale that the peers take by default."""
     if isinstance(cache, jpa.KVCache):
         return jpa.paged_attention(q, cache, batch, **options)
     q_latent, q_rope = jnp.split(q, [cache.latent_dim], axis=-1)
@@ -90,7 +90,7 @@ def attend(q: jax.Array, cache: Any, batch: jpa.Batch, **options: Any) -> jax.Ar
 
 @functools.cache
 def reference(w: Workload) -> np.ndarray:
-    """Every row in float32, a few at a time so that the dense scores fit."""
+    """The reference's output in float32, a few rows at a time so that the dense scores fit."""
     data = Data.random(w)
     cache, q, parts, row = data.cache(), data.q.astype(jnp.float32), [], 0
     for (q_len, kv_len), pages in zip(w.lengths, data.table, strict=True):

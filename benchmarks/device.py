@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 
 def is_before_ampere() -> bool:
-    """Such a GPU, as Colab's T4 is, has no bfloat16 matmul, cuDNN attention or Triton."""
+    """A GPU before Ampere, such as a T4, has no bfloat16 matmul, cuDNN attention or Triton."""
     device = jax.devices()[0]
     is_nvidia = device.platform == "gpu" and "." in device.compute_capability  # AMD's is "gfx90a".
     return is_nvidia and float(device.compute_capability) < 8

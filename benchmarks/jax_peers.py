@@ -39,7 +39,10 @@ def _is_causal(group: Group) -> bool:
 
 @by_group
 def dense(group: Group) -> Prepared:
-    """By cuDNN on a GPU that has it. V must be as wide as K, so a latent is its own V, by XLA."""
+    """`jax.nn.dot_product_attention` on contiguous K and V, by cuDNN on a GPU that has it.
+
+    It needs V as wide as K. So a latent's K is passed as its V too, and runs on XLA.
+    """
     causal = _is_causal(group)
     has_cudnn = jax.default_backend() == "gpu" and not is_before_ampere()
 
@@ -63,7 +66,7 @@ def cudnn_paged(group: Group) -> Prepared:
 
     mask = MaskType.PADDING_CAUSAL if _is_causal(group) else MaskType.PADDING
     seqs, q_len, _, dim = group.q.shape
-    # It wants exactly one page for each entry of the table.
+    # cuDNN wants exactly one page for each entry of the table.
     order = np.random.default_rng(0).permutation(group.table.size)
     k, v = (pages[group.table.ravel()[order]] for pages in (group.k_pages, group.v_pages))
     table = np.argsort(order).astype(np.int32).reshape(seqs, 1, -1, 1)

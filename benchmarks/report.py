@@ -10,7 +10,7 @@ Row = dict[str, Any]
 
 
 def table(results: Results) -> str:
-    """In Markdown."""
+    """The results as a Markdown table."""
     device, ceilings = results["device"], results["ceilings"]
     lines = [
         f"{device['kind']}, jax {device['jax']}, backend `{device['backend']}`, {device['dtype']}"
@@ -67,7 +67,10 @@ def plot(results: Results, path: Path) -> None:
 
 
 def _by_label(results: Results) -> dict[str, list[Row]]:
-    """A peer without pages was timed once, and stands beside each page size."""
+    """The rows of each workload. A peer without pages is listed at every page size.
+
+    It was timed only once.
+    """
     rows = results["cases"]
     return {
         label: [
@@ -78,7 +81,7 @@ def _by_label(results: Results) -> dict[str, list[Row]]:
 
 
 def _contender(row: Row) -> str:
-    """With the block sizes that won its sweep, and how many of the sweep's gave a time."""
+    """The contender's name, with the best block sizes of its sweep and how many were timed."""
     if "trials" not in row or row["status"] != "ok":
         return row["contender"]
     blocks = ", ".join(f"{name}={size}" for name, size in row["blocks"].items()) or "its own blocks"
@@ -87,7 +90,10 @@ def _contender(row: Row) -> str:
 
 
 def _speed_up(seconds: float, peers: list[Row]) -> str:
-    """Over the best peer that finished. One that did not might have been better, so it is named."""
+    """Our speed-up over the best peer that finished.
+
+    A peer that did not finish might have been better, so it is named.
+    """
     if not (finished := [peer for peer in peers if peer["status"] == "ok"]):
         return ""
     best = min(finished, key=lambda peer: peer["seconds"])

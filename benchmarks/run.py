@@ -40,7 +40,7 @@ def find_device(worker: Worker, limit: float) -> dict[str, Any]:
 
 
 def conformance_tests(backend: str) -> list[str]:
-    """As pytest's arguments."""
+    """The pytest arguments that select the backend's core conformance tests."""
     return [
         str(_ROOT / "tests/backends/test_conformance.py"),
         "-m",
@@ -66,7 +66,7 @@ def _conformance(backend: str, limit: float) -> dict[str, str]:
 def _attention_cases(
     device: dict[str, Any], args: argparse.Namespace
 ) -> list[tuple[str, Workload]]:
-    """Most wanted first, in case the time runs out."""
+    """The `(contender, workload)` pairs, most important first in case the time runs out."""
     chosen = [w for w in workloads(args.toy) if args.only in w.label]
     first_of_name = [w for w in chosen if w is next(x for x in chosen if x.name == w.name)]
     pairs = [
@@ -126,7 +126,7 @@ def _rows(worker: Worker, device: dict[str, Any], args: argparse.Namespace) -> I
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 1 unless the backend conforms and all its own cases have a right result."""
+    """Exits with 1 unless the backend conforms and all its own cases have a correct result."""
     parser = common_options(__doc__)
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="a folder")
     args = parser.parse_args(argv)

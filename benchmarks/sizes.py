@@ -1,6 +1,7 @@
-"""Prints the table of docs/sharding.md: what a model leaves for its cache on common slices.
+"""Prints the table of docs/sharding.md: the memory that a model leaves for its KV cache.
 
-The sizes are those of the arrays that the library would make. Nothing is allocated or run.
+It covers common TPU slices and GPU hosts. The sizes are those of the arrays that the library would
+make. Nothing is allocated or run.
 """
 
 import dataclasses
@@ -39,7 +40,7 @@ _PAGE_SIZE = 128
 
 
 def _per_chip(config: jpa.models.DecoderConfig, chips: int) -> tuple[int, int, int]:
-    """The bytes of the weights, and of a token in a bfloat16 and in a float8 cache."""
+    """One chip's bytes of the weights, and of a token in a bfloat16 and in a float8 cache."""
     mesh = jax.sharding.AbstractMesh((chips,), ("model",))
     one_layer = dataclasses.replace(config, num_layers=1)
     model = nnx.eval_shape(lambda: jpa.models.Decoder(one_layer, rngs=nnx.Rngs(0), mesh=mesh))

@@ -17,7 +17,7 @@ _SIZES = {
 
 
 def _candidates(backend: str, workload: Workload) -> list[dict[str, int]]:
-    """The defaults first."""
+    """The block sizes to try, starting with the backend's defaults."""
     block_qs, block_kvs = _SIZES[backend]
     if workload.tokens == len(workload.lengths):  # Decode has no use for block_q.
         return [{}, *({"block_kv": kv} for kv in block_kvs)]
@@ -28,7 +28,7 @@ def _candidates(backend: str, workload: Workload) -> list[dict[str, int]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 1 if some workload has no right result."""
+    """Exits with 1 if some workload has no correct result."""
     parser = common_options(__doc__)
     args = parser.parse_args(argv)
     if not (chosen := [w for w in workloads(args.toy) if args.only in w.label]):

@@ -46,14 +46,14 @@ def measure(runnable: Runnable) -> tuple[dict[str, float], Any]:
 
 
 def worst_error(got: np.ndarray, want: np.ndarray) -> float:
-    """The worst row's, relative to that row's norm. NaN if either holds one."""
+    """The largest error of a row, relative to that row's norm. NaN if either array holds NaN."""
     got = got.reshape(len(want), -1)
     want = want.reshape(got.shape)
     return float((np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)).max())
 
 
 def timed_and_checked(runnable: Runnable, want: np.ndarray, tolerance: float) -> dict[str, Any]:
-    """A wrong result gets no time."""
+    """Times a call and compares its result with `want`. A wrong result gets no time."""
     timing, result = measure(runnable)
     error = worst_error(runnable.to_rows(result), want)
     if not error <= tolerance:

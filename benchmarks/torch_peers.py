@@ -48,7 +48,7 @@ def sdpa(
             {"is_causal": True} if q_len == keys else {"attn_mask": causal_lower_right(q_len, keys)}
         )
         return functools.partial(scaled_dot_product_attention, q, k, v, enable_gqa=True, **how)
-    # With a group's heads folded into rows, every one of its kernels reads K and V once.
+    # With a KV head's query heads folded into rows, each of SDPA's kernels reads K and V once.
     folded = q.reshape(seqs, kv_heads, -1, dim)
     visible = torch.arange(keys, device=q.device) < kv_lens[:, None, None, None]
     mask = None if visible.all() else visible

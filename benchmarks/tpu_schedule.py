@@ -29,7 +29,7 @@ LATENT_HEADS, LATENT_DIM, ROPE_DIM = 128, 512, 64
 TOKENS, SEQS, CONTEXT = 512, 64, 8192
 _KERNELS = "paged_", "plan_tiles"
 _TILE = 128, 512  # The queries and keys that prefill figures are scaled to.
-_EDGE_KEYS = 256  # Our kernel takes a masked tile in parts of this many keys.
+_EDGE_KEYS = 256  # Our kernel takes a masked tile in subblocks of this many keys.
 # Whole prompts: their tokens, and how many of those go in a call.
 PROMPTS = {
     "a prompt of 512": (512, 512),
@@ -39,7 +39,7 @@ PROMPTS = {
 
 
 class Peaks(NamedTuple):
-    """Published rates, over the clock that they imply."""
+    """A chip's peak rates per cycle: its published rates, divided by the clock that they imply."""
 
     hbm_bytes: float
     mxu_flops: int  # At heads of 128, which fill half of a 256 x 256 MXU.
@@ -67,7 +67,7 @@ def _paged(page_size: int, mode: Any, tokens: int = TOKENS) -> tuple[jpa.KVCache
 
 @jax.jit
 def _attend(cache: jpa.KVCache, batch: jpa.Batch, q: jax.Array) -> jax.Array:
-    """Rows may come and go flat, as they do between a model's projections."""
+    """`q` and the output may be `[tokens, heads * dim]`, as between a model's projections."""
     return jpa.paged_attention(q.reshape(len(q), HEADS, DIM), cache, batch).reshape(q.shape)
 
 
@@ -97,7 +97,10 @@ def _glue(operations: dict[str, Loop]) -> int:
 
 
 def _planning(operations: dict[str, Loop]) -> tuple[int, int]:
-    """Once for all of a model's layers: per call, with every sequence's test, and per tile."""
+    """The bundles of tile planning, which a model runs once for all its layers.
+
+    Returns those per call, including the check of every sequence, and those per tile.
+    """
     plan = _take(operations, "plan_tiles")
     sequence, step, empty = plan.children(3)
     return plan.own + SEQS * sequence.own + empty.own, sequence.children(1)[0].own + step.own
@@ -174,7 +177,7 @@ def ours_write(chip: str, page_size: int) -> Figures:
     (step,) = kernel.children(1)
     stage, group = step.children(2)
     block = write_rows(cache.storage.format, _config(chip, cache, batch).chip, TOKENS) or math.nan
-    run = sum(loop.own for loop in group.children(4))  # As if each also had to read its tile.
+    run = sum(loop.own for loop in group.children(4))  # As if each run read its row tile.
     return {
         "per token of K and V, in prefill": (stage.own + run) / ROW_TILE
         + (step.own + group.own) / block,
@@ -186,7 +189,7 @@ def ours_write(chip: str, page_size: int) -> Figures:
 
 
 def ours_relayout(chip: str, page_size: int) -> Figures:
-    """What XLA adds when the operands are stored as `[tokens, heads, dim]`, in other tiles."""
+    """The relayout copies that XLA adds when operands are stored as `[tokens, heads, dim]`."""
     cache, batch = _paged(page_size, "extend")
     figures = {}
     for label, program, heads in (
@@ -254,7 +257,7 @@ def peer_prefill(chip: str, page_size: int) -> Figures:
 def our_tiles(last_query: int, kv_len: int) -> tuple[int, float]:
     """The unmasked and masked tiles of the 128 queries up to a position, under a causal mask.
 
-    It stops at the diagonal, and runs only those parts of that tile which hold a visible key.
+    Ours stops at the diagonal, and runs only the subblocks of that tile that hold a visible key.
     """
     unmasked, last_key = divmod(last_query, _TILE[1])
     return unmasked, (last_key // _EDGE_KEYS + 1) * _EDGE_KEYS / _TILE[1]
@@ -300,7 +303,7 @@ def _with_prompts(figures: Figures, tiles: Callable[[int, int], tuple[int, float
 
 
 def _seconds_to_compile(chip: str, jitted: Any, *args: Any) -> Figures:
-    """Tracing and lowering included; loading the compiler and importing Pallas not."""
+    """The compile time, with tracing and lowering but not loading the compiler or Pallas."""
     import jax.experimental.pallas.tpu
 
     chips.compile_for(chip, jax.jit(lambda x: x + 1), _array(8))
@@ -315,7 +318,7 @@ def ours_compile(chip: str, page_size: int) -> Figures:
 
 
 def peer_compile(chip: str, page_size: int) -> Figures:
-    """With the blocks that it picks itself, for the first device."""
+    """The compile time of JAX's kernel, with the blocks that it picks for `jax.devices()[0]`."""
     with mock.patch.object(jax, "devices", return_value=[chips.device(chip)]):
         return _seconds_to_compile(chip, *_peer(page_size, vmem_mib=120))
 

@@ -9,8 +9,8 @@ from benchmarks.workloads import Workload
 Blocks = dict[str, int]
 Result = dict[str, Any]
 
-# Queries by keys, the likeliest first. It scores a whole block of queries for each sequence in the
-# block, so decode wants few.
+# Block sizes as (queries, keys), the likeliest winner first. JAX's kernel scores a whole block of
+# queries for each sequence in the block, so decode wants few queries.
 _DECODE = (8, 1024), (8, 2048), (8, 512)
 _PREFILL = (32, 1024), (64, 1024), (128, 512)
 _MIXED = (32, 1024), (8, 1024), (128, 512)
@@ -34,7 +34,7 @@ def ragged_paged_blocks(w: Workload) -> list[Blocks]:
 def best_of(
     candidates: Sequence[Blocks], run: Callable[[float, Blocks], Result], seconds: float
 ) -> Result:
-    """The fastest right result, with its `blocks`, or else the first failure. Both list `trials`.
+    """The fastest correct result, with its `blocks`, or else the first failure. Both list `trials`.
 
     The candidates share `seconds`: `run(limit, blocks)` gets what is left of them.
     """
@@ -47,6 +47,6 @@ def best_of(
         trials.append(result | {"blocks": blocks})
     if right := [trial for trial in trials if trial["status"] == "ok"]:
         return min(right, key=lambda trial: trial["seconds"]) | {"trials": trials}
-    # It is unsupported only if all are, since the report does not count that as a lost result.
+    # Say "unsupported" only if every trial is, since the report names no such peer as missing.
     failures = [trial for trial in trials if trial["status"] != "unsupported"] or trials
     return failures[0] | {"trials": trials}

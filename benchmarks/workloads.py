@@ -30,7 +30,7 @@ class Workload:
 
     @property
     def flops(self) -> int:
-        """Of the two matmuls, for visible keys only."""
+        """The FLOPs of the two matmuls, for visible keys only."""
         pairs = sum(q * kv - q * (q - 1) // 2 for q, kv in self.lengths)
         return 2 * pairs * self.q_heads * (self.head_dim + self.v_head_dim)
 
@@ -48,7 +48,7 @@ def latent(name: str, lengths: tuple[tuple[int, int], ...], heads: int) -> Workl
 
 
 def workloads(toy: bool = False) -> list[Workload]:
-    """Page 64 comes first. The toy sizes only exercise the harness."""
+    """Every workload, those with pages of 64 first. The toy sizes only exercise the harness."""
     if toy:
         lengths = {
             "decode": ((1, 64),) * 2,

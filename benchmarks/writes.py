@@ -20,13 +20,13 @@ def _last_slots(data: Data) -> tuple[np.ndarray, np.ndarray]:
 
 
 def before_the_step(data: Data) -> Data:
-    """With NaN in the slots that the step must fill, so that one left unwritten cannot pass."""
+    """`data` with NaN in the slots that the step must fill, so that an unwritten one shows."""
     k, v = (pages.at[_last_slots(data)].set(jnp.nan) for pages in (data.k_pages, data.v_pages))
     return dataclasses.replace(data, k_pages=k, v_pages=v)
 
 
 def written_rows(cache: jpa.KVCache, data: Data) -> np.ndarray:
-    """What those slots hold: a row for each sequence's K, then one for each V."""
+    """What the step's slots hold: a row for each sequence's K, then one for each V."""
     rows = [np.asarray(pages[_last_slots(data)], np.float32) for pages in cache.to_pages("NHD")]
     return np.concatenate(rows).reshape(2 * len(data.table), -1)
 

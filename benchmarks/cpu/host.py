@@ -1,8 +1,8 @@
 """The host's time in a step of 256 running requests, and how it grows with the queue and the pool.
 
 That is the CPU time of the thread that calls `step`: scheduling, packing the batch, launching it,
-reading the draws and making every request's output. The model, which does next to nothing, runs on
-other threads.
+reading the sampled tokens and making every request's output. The model, which does next to nothing,
+runs on other threads.
 """
 
 import argparse
@@ -22,9 +22,10 @@ SETTINGS = [(1, 100, 16_384), (1, 10_000, 100_000), (32, 10_000, 100_000)]
 
 
 class Hollow(nnx.Module):
-    """It has a decoder's eight arrays a layer, since `jit` takes time over each argument.
+    """A model that computes next to nothing, but has a decoder's eight arrays a layer.
 
-    A model that scans over stacked layers has as many as one layer.
+    Their number matters, since `jit` takes time over each argument. A model that scans over stacked
+    layers has only as many as one layer.
     """
 
     def __init__(self, layers: int) -> None:
@@ -72,7 +73,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     loads = [Load(*setting) for setting in SETTINGS]
     times: list[list[float]] = [[] for _ in loads]
-    for _ in range(10):  # In turn, so that all meet the same noise.
+    for _ in range(10):  # The settings take turns, so that all meet the same noise.
         for load, taken in zip(loads, times, strict=True):
             taken += [1e3 * load.step() for _ in range(steps // 10)]
     print("| Layers | Running | Waiting | Pages | Median | Mean |\n|---|---|---|---|---|---|")

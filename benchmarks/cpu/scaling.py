@@ -1,6 +1,6 @@
-"""Whether the engine's cost follows the work: each line runs one job at two sizes.
+"""How the engine's cost scales: each row of the table runs one job at two sizes.
 
-Times are the process's CPU time, and the least of several turns.
+Times are the process's CPU time, and the best of several turns.
 """
 
 import argparse
@@ -37,7 +37,10 @@ class Echo(nnx.Module):
 
 @dataclasses.dataclass
 class Renumbered:
-    """A real tokenizer, whose tokens for `Echo` are a word, a special token and a stray byte."""
+    """A real tokenizer, renumbered so that ids 0 to 2 are a word, a special token and a byte.
+
+    Those are ids that `Echo` can give. The byte is only part of a character.
+    """
 
     tokenizer: Any
     WORD, SPECIAL, BROKEN = range(3)
@@ -88,7 +91,7 @@ def samples(n: int) -> Job:
 
 
 def streamed_token(tokenizer: Renumbered, token: int, at: int) -> Job:
-    """The 25 tokens that follow the first `at`, and 25 more at each turn."""
+    """Times a streamed token after the first `at`. Each turn averages the next 25."""
     engine = jpa.Engine(Echo(), num_pages=2048, max_model_len=2**15, tokenizer=tokenizer)
     stream = engine.stream([[tokenizer.WORD, token]], greedy(2**15, stop=STOPS))
     timed(functools.partial(next, stream), at)

@@ -1,1 +1,1 @@
-"""A backend against the reference: what `jax-paged-attn check` and an engine's warm-up share."""
+"""Comparing a backend with the reference, for `jax-paged-attn check` and an engine's warm-up."""

@@ -1,4 +1,4 @@
-"""One call, run by a backend and by the reference."""
+"""Runs one attention call on a backend and on the reference, and measures the difference."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from pallas_kernels.formats import largest
 from pallas_kernels.pages import Pair, round_up
 
 _LARGEST_SCORE = 4 * SCORE_SPREAD
-# So that like batches share the reference's executable.
+# The reference's sizes are rounded up to these, so that similar batches share its executable.
 _SEQS_MULTIPLE, _ROWS_MULTIPLE, _KEYS_MULTIPLE = 4, 256, 128
 
 
@@ -35,14 +35,14 @@ def compare(
     writer: Backend | None = None,
     q_dtype: Any = None,
 ) -> float:
-    """Writes and attends over random data. Returns the worst error, as a share of its tolerance.
+    """Writes and attends over random data. Returns the worst error, divided by its tolerance.
 
     Args:
-        backend: It has accepted `call`.
-        call: One device's. Only the shapes of its arrays are used.
+        backend: The one to check. It must already have accepted `call`.
+        call: The call as one device sees it, with no mesh. Only the shapes of its arrays are used.
         lengths: The sequences, which must fit the call's batch.
-        junk: For all that may not be read.
-        writer: The backend that writes, if it is another.
+        junk: What to put in the slots, rows and table entries that must not be read.
+        writer: The backend that writes K and V; `backend` by default.
         q_dtype: An 8-bit dtype that `q` comes in, before it is widened to the call's.
 
     Raises:
@@ -74,7 +74,10 @@ def tolerance_for(call: Call) -> tolerances.Tolerance:
 
 
 def worst_error(got: Any, want: Any, tolerance: np.ndarray | float) -> float:
-    """As a share of the tolerance; NaN if either holds one. 8-bit rounding does not count."""
+    """The largest error divided by its tolerance, or NaN if `got` or `want` holds NaN.
+
+    The rounding of an 8-bit `got` does not count as error.
+    """
     dtype, got, want = got.dtype, np.asarray(got, np.float32), np.asarray(want, np.float32)
     if dtype.itemsize == 1:
         want = np.clip(want, -largest(dtype), largest(dtype))
@@ -86,7 +89,7 @@ def worst_error(got: Any, want: Any, tolerance: np.ndarray | float) -> float:
 
 
 def _spacing(x: np.ndarray, dtype: jnp.dtype) -> Any:
-    """Between the values of an 8-bit dtype, from each of `x` away from zero."""
+    """The gap from each value of `x` to the 8-bit dtype's next value, away from zero."""
     if dtype == jnp.int8:
         return 1
     info = jnp.finfo(dtype)
@@ -97,7 +100,7 @@ def _spacing(x: np.ndarray, dtype: jnp.dtype) -> Any:
 def _write_and_attend(
     backend: Backend, writer: Backend, q_dtype: Any, call: Call, pages: Pair, new_kv: Pair
 ) -> Any:
-    if call.layer is not None:  # The other layer has the same pages in another order.
+    if call.layer is not None:  # Layer 0 has the pages reversed, so reading it by mistake shows.
         pages = jax.tree.map(lambda x: jnp.stack([x[::-1], x]), pages)
     filled = pools.from_pages(*pages, latent=bool(call.latent))
     cache = KVCache(call.cache.storage.with_pools(filled.pools))
@@ -106,10 +109,10 @@ def _write_and_attend(
 
 
 def _expected(operands: Operands, lengths: Lengths) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The output, the weighted mean of |V| and the LSE.
+    """The reference's output, its softmax-weighted mean of |V|, and its LSE.
 
     The reference's memory is quadratic, so it takes one head at a time. It reads the keys from a
-    plain array, which neither the write nor the page table has had a part in.
+    plain array, so that a fault in the write or the page table cannot affect it too.
     """
     call, (k, v) = operands.call, operands.packed_kv
     k = np.concatenate([v, k], axis=-1) if call.latent else k
@@ -129,7 +132,7 @@ def _expected(operands: Operands, lengths: Lengths) -> tuple[np.ndarray, np.ndar
 
 
 def _over_packed_keys(call: Call, lengths: Lengths) -> Call:
-    """The call in float32, with pages of one key each, and few more rows and keys than it needs."""
+    """The call for the reference: in float32, over pages of one key, and with little padding."""
     rows = round_up(max(sum(q_len for q_len, _ in lengths), 1), _ROWS_MULTIPLE)
     by_row = _sliced(call, "rows", slice(rows))
     seqs = min(round_up(len(lengths), _SEQS_MULTIPLE), call.batch.max_seqs)
@@ -159,7 +162,7 @@ def _one_head(call: Call, head: int) -> Call:
 
 
 def _sliced(call: Call, axis: Axis, part: slice) -> dict[str, Any]:
-    """That part of each option that has this axis."""
+    """Each option's array that has `axis`, cut to `part` along it."""
     return {
         name: getattr(call, name)[(slice(None),) * dim + (part,)]
         for name, dim in arrays_with_axis(call, axis).items()

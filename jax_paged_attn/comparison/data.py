@@ -16,13 +16,14 @@ from pallas_kernels.pages import Pair, round_up
 
 Lengths = Sequence[tuple[int, int]]  # A `(q_len, kv_len)` for each sequence.
 
-SCORE_SPREAD = 2.0  # Their standard deviation: a few keys stand out, so that a wrong one shows.
+# The scores' standard deviation. A few keys then stand out, so that a wrong key shows.
+SCORE_SPREAD = 2.0
 _INT8_SPREAD = 32
-_POOL_MULTIPLE = 512  # Of tokens, so that like batches share an executable.
+_POOL_MULTIPLE = 512  # In tokens. Pools are rounded up, so similar batches share an executable.
 
 
 class Junk(NamedTuple):
-    """What lies wherever nothing may be read."""
+    """What fills the slots, rows and page table entries that attention must not read."""
 
     value: float
     page_ids: tuple[int, ...]
@@ -33,14 +34,17 @@ ENGINE_JUNK = Junk(100.0, (-1,))  # An engine's pool holds old values, but no Na
 
 
 class Operands(NamedTuple):
-    call: Call  # With arrays, but its cache has no pools yet, and `q` is not yet widened.
+    call: Call  # With real arrays, but its cache has no pools yet, and `q` may still be 8-bit.
     pages: Pair  # Stored values as `[pages, page_size, Hkv, dim]`, without this step's tokens.
     new_kv: Pair  # Those tokens, as `write_kv` takes them.
     packed_kv: Pair  # Every sequence's K and V end to end, dequantised: `f32[keys, Hkv, dim]`.
 
 
 def random_operands(call: Call, lengths: Lengths, junk: Junk, q_dtype: Any = None) -> Operands:
-    """`call` is one device's, and its arrays are only shapes. `q_dtype` may have 8 bits."""
+    """Random data for `call`, which is as one device sees it and has shapes in place of arrays.
+
+    `q_dtype` replaces the dtype of the call's `q`, and may be 8-bit.
+    """
     rng, form = np.random.default_rng(0), call.cache.storage.format
     shared = _shared_keys(lengths, form.page_size) if call.prefix_len is not None else 0
     table, num_pages = _page_table(rng, call, lengths, shared, junk)
@@ -76,7 +80,7 @@ def random_operands(call: Call, lengths: Lengths, junk: Junk, q_dtype: Any = Non
     sides = map(one_side, (form.head_dim, form.v_head_dim), scales)
     pages, new_kv, packed_kv = zip(*sides, strict=True)
     q_dtype = jnp.dtype(q_dtype or call.q.dtype)
-    # Scores have the same spread whatever the call's scale, unless `q` is too narrow to say so.
+    # Scores have the same spread whatever the call's scale, unless `q` is 8-bit and lacks range.
     spread = SCORE_SPREAD / (call.scale * form.q_dim**0.5) if q_dtype.itemsize > 1 else 1
     q = _stored(rng, call.q.shape, q_dtype, spread)
     q[q_lens.sum() :] = _junk_as(q_dtype, junk)
@@ -93,7 +97,7 @@ def random_operands(call: Call, lengths: Lengths, junk: Junk, q_dtype: Any = Non
 
 
 def _shared_keys(lengths: Lengths, page_size: int) -> int:
-    """The whole pages that every sequence with queries had before this step."""
+    """The shared prefix's length: the full pages of the shortest active context, in keys."""
     before = (kv_len - q_len for q_len, kv_len in lengths if q_len)
     return min(before, default=0) // page_size * page_size
 
@@ -101,7 +105,7 @@ def _shared_keys(lengths: Lengths, page_size: int) -> int:
 def _page_table(
     rng: np.random.Generator, call: Call, lengths: Lengths, shared: int, junk: Junk
 ) -> tuple[np.ndarray, int]:
-    """Shuffled pages, and how many the pool has."""
+    """A table of shuffled pages, with junk in its unused entries, and the pool's page count."""
     size = call.cache.page_size
     needed = [-(-kv_len // size) for _, kv_len in lengths]
     num_pages = round_up(sum(needed) + 1, max(_POOL_MULTIPLE // size, 1))
@@ -117,7 +121,7 @@ def _page_table(
 def _stored(
     rng: np.random.Generator, shape: tuple[int, ...], dtype: jnp.dtype, spread: float = 1
 ) -> np.ndarray:
-    """Normal values that bfloat16 holds too, so that no matmul's precision changes them."""
+    """Normal random values, exact in bfloat16 so that no matmul's precision changes them."""
     x = rng.standard_normal(shape, np.float32) * np.float32(spread)
     if dtype == jnp.int8:
         x = np.clip(np.round(x * _INT8_SPREAD), -127, 127)
@@ -133,9 +137,10 @@ def _padded(x: np.ndarray, rows: int, value: float) -> np.ndarray:
 
 
 def _cache_scales(call: Call) -> Pair:
-    """One for each KV head, where the cache has scales, and none of them 1.
+    """A K and a V scale for each KV head, where the cache has scales. None of them is 1.
 
-    A latent's are a power of two apart, since its queries are rounded after taking their ratio.
+    A latent cache's two scales are a power of two apart, because its queries are multiplied by
+    their ratio and then rounded.
     """
     cache = call.cache
     unit = 1 / _INT8_SPREAD if cache.dtype == jnp.int8 else 1
@@ -148,7 +153,10 @@ def _cache_scales(call: Call) -> Pair:
 
 
 def _without_pools(call: Call, scales: Pair) -> Any:
-    """A stacked cache gets two layers, of which the second is used."""
+    """The call's cache with `scales` and no pools.
+
+    A stacked cache gets two layers, of which the second is used.
+    """
     storage = call.cache.storage.with_pools((None, None))
     if storage.num_layers is not None:
         storage = dataclasses.replace(storage, num_layers=2)
@@ -166,7 +174,7 @@ def _option_arrays(
         return rng.uniform(low, high, shape or heads).astype(np.float32)
 
     def generic(x: Any) -> np.ndarray:
-        """Positive, and an index into any table that has two entries."""
+        """Values that suit most uses: positive, and if integers, valid in any table of two."""
         is_float = jnp.issubdtype(x.dtype, jnp.floating)
         return (rng.uniform(0.5, 1, x.shape) if is_float else np.ones(x.shape)).astype(x.dtype)
 

@@ -1,4 +1,4 @@
-"""Checks of this device, compilation for absent ones, and pictures."""
+"""Checking a backend on this device, compiling for an absent chip, and plots."""
 
 from jax_paged_attn.diagnostics.check import Finding, Skipped
 from jax_paged_attn.diagnostics.check import check as check_backend

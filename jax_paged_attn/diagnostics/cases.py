@@ -22,7 +22,7 @@ _TOP_K = 48
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:
-    """All that is static. Batches that share it share an executable."""
+    """A case's static sizes, dtype and mode. Cases that share them can share an executable."""
 
     q_heads: int = 4
     kv_heads: int = 2
@@ -41,7 +41,7 @@ class Case:
     name: str
     shapes: Shapes  # For a latent, `head_dim` is the rotated key's and `v_head_dim` the latent's.
     lengths: Lengths
-    options: tuple[str, ...] = ()  # Of `backends.call.OPTIONS`.
+    options: tuple[str, ...] = ()  # Names from `backends.call.OPTIONS`.
     is_causal: bool = True
     return_lse: bool = True
     cache_dtype: str | None = None
@@ -53,14 +53,14 @@ class Case:
     gradients: bool = False
 
     def without(self, options: Collection[str]) -> "Case":
-        """For a backend that lacks some options, so that it is still checked on the others."""
+        """This case without `options`, so that a backend that lacks them is checked on the rest."""
         needs = {name: option.needs for name, option in FIELDS.items()}
         kept = tuple(x for x in self.options if x not in options and needs.get(x) not in options)
         scaled = "q_scale" in kept and "output_scale" in kept
         return dataclasses.replace(self, options=kept, q_dtype=self.q_dtype if scaled else None)
 
     def call(self) -> Call:
-        """With shapes for its arrays."""
+        """This case as a `Call`, with shapes or placeholders for its arrays."""
         s = self.shapes
         cache, batch = jax.eval_shape(self._cache), jax.eval_shape(self._batch)
         q: Any = jax.ShapeDtypeStruct(
@@ -126,7 +126,8 @@ def _mask_mod(at: At) -> jax.Array:
     return (at.kv_pos + at.q_pos + at.head + at.seq) % 5 != 0
 
 
-# On a GPU, more than 64 rows take Hopper's two consumers, and decode splits more than 256 keys.
+# These reach each GPU kernel: above 64 rows Hopper's prefill has two consumer warpgroups, and above
+# 256 keys decode uses split-KV.
 _SMOL = Shapes(q_heads=9, kv_heads=3, max_tokens=48)
 _LONG = Shapes(2, 1, 128, 128, page_size=64, max_tokens=160, max_kv_len=2048)
 _UNEVEN = Shapes(3, 3, 80, 96, page_size=32, mode="extend")
@@ -210,7 +211,7 @@ CASES = (
     ),
 )
 
-# The same ground in a third of the compilations, for a backend that takes every combination.
+# The same coverage in a third of the compilations, for a backend that takes every combination.
 COMBINED_CASES = (
     *CASES[:3],
     Case(

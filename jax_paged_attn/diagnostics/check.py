@@ -21,13 +21,14 @@ from jax_paged_attn.comparison.data import ANY_JUNK
 from jax_paged_attn.diagnostics.cases import CASES, COMBINED_CASES, Case
 from jax_paged_attn.diagnostics.gradients import compare_gradients, why_no_gradients
 
-_OPTIONS_THAT_ARE_A_CASE = frozenset({"latent", "indices"})  # Nothing is left without them.
+# A backend that lacks one of these skips the whole case, which would check nothing without it.
+_OPTIONS_THAT_ARE_A_CASE = frozenset({"latent", "indices"})
 
 
 class Finding(NamedTuple):
     case: str
     backend: str  # The one that ran it.
-    error: float  # The worst one, as a share of its tolerance. NaN counts as a mismatch.
+    error: float  # The worst error divided by its tolerance. Above 1, or NaN, is a mismatch.
 
     @property
     def passed(self) -> bool:
@@ -85,7 +86,7 @@ def _findings(
 
 @standard_modes()
 def plan(implementation: Implementation) -> list[Run | Skipped]:
-    """For each case, who refuses it and who runs it. Nothing is compiled."""
+    """For each case, which backends refuse it and which runs it. Nothing is compiled."""
     if (asked := named_backend(implementation)) is not None:
         candidates = [asked]
     else:

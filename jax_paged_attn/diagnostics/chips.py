@@ -69,7 +69,7 @@ def device(chip: str) -> Any:
         return topologies.get_topology_desc(
             "", "cuda", topology="1x1x1", target_config=card
         ).devices[0]
-    both_cores = {"chip_config_name": "megacore"} if chip == "v4" else {}  # As it is rented.
+    both_cores = {"chip_config_name": "megacore"} if chip == "v4" else {}  # As Cloud TPU has it.
     return topologies.get_topology_desc(TPUS[chip], "tpu", **both_cores).devices[0]
 
 
@@ -115,7 +115,10 @@ def kernel_calls(compiled: Any) -> list[tuple[str, str]]:
 
 
 def _describe(card: Card) -> str:
-    """What XLA would read off the card. Only its cost model uses the rates and memory sizes."""
+    """The device description that XLA would query from the GPU, as a text proto.
+
+    Only XLA's cost model uses the rates and memory sizes.
+    """
     facts = {
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,

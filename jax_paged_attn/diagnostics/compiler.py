@@ -20,7 +20,8 @@ from jax_paged_attn.diagnostics.report import RESULT_PREFIX, CompileReport, Kern
 from jax_paged_attn.ops.attention import paged_attention
 from jax_paged_attn.ops.kv import write_kv
 
-# Both are too large for a TPU to move into VMEM. A copy shows as memory that grows with the pool.
+# The layer is compiled at two pool sizes: a copy of the pool shows as temporary memory that grows
+# with it. Both are too large for a TPU to move into VMEM.
 _POOL_BYTES = 1 << 28, 1 << 29
 
 

@@ -33,7 +33,7 @@ def axes_or_new(ax: "Axes | None", width: float, height: float) -> "Axes":
 
 
 def legend(ax: "Axes", colors: Mapping[str, Any], *more: Any) -> None:
-    """To the right of the plot, where it hides nothing."""
+    """Adds a legend to the right of the plot, where it hides nothing."""
     patch = matplotlib("patches").Patch
     handles = [*(patch(facecolor=color, label=label) for label, color in colors.items()), *more]
     ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
@@ -46,7 +46,7 @@ def whole_ticks(*axes: Any) -> None:
 
 
 def row_labels(ax: "Axes", rows: Any, labels: list[str]) -> None:
-    """Those that do not overlap an earlier one, under the limits that the axes now have."""
+    """Labels the rows, but for labels that would overlap an earlier one. Set the y limits first."""
     inches = ax.get_window_extent().height / ax.figure.dpi
     gap = np.ptp(ax.get_ylim()) * _LINE_INCHES / inches
     kept: dict[float, str] = {}

@@ -19,7 +19,10 @@ _ROUNDINGS = 2
 
 
 def why_no_gradients(backend: Backend, case: Case) -> str | None:
-    """Without a `backward` of its own, JAX differentiates a backend, and may not be able to."""
+    """Why JAX cannot differentiate the backend, or None if it can.
+
+    JAX has to differentiate a backend that has no `backward` of its own.
+    """
     if backend.capabilities.refuses_up_front:
         return None
     try:
@@ -30,7 +33,7 @@ def why_no_gradients(backend: Backend, case: Case) -> str | None:
 
 
 def compare_gradients(backend: Backend, case: Case) -> float:
-    """The worst error as a share of its tolerance, which follows an array's largest entry."""
+    """The worst error divided by its tolerance, which scales with each array's largest entry."""
     arrays, d_out, *rest = _operands(case)
     got = jax.device_get(_gradients(backend, arrays, d_out, *rest))
     exact = jax.tree.map(np.float32, (arrays, d_out))

@@ -16,7 +16,7 @@ from jax_paged_attn.options import having_axis
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_RULED = 80  # Rows or columns.
+_MOST_RULED = 80  # With more rows or columns than this, no grid lines are drawn.
 
 
 def plot_mask(batch: Batch, *, head: int = 0, ax: "Axes | None" = None, **options: Any) -> "Axes":
@@ -59,7 +59,10 @@ def plot_mask(batch: Batch, *, head: int = 0, ax: "Axes | None" = None, **option
 
 
 def _weights(batch: Batch, longest: int, head: int, options: dict[str, Any]) -> np.ndarray:
-    """From the reference, so that no rule is spelled out again. All share one page of zeros."""
+    """One head's softmax weights, from the reference, so that no masking rule is repeated here.
+
+    Every sequence reads the same single page of zeros.
+    """
     head = checks.integer("head", head, minimum=0, maximum=MAX_HEADS - 1)
     if head >= (heads := _num_heads(options) or head + 1):
         raise ValueError(f"head is {head}, but the options are for heads 0 to {heads - 1}")
@@ -76,7 +79,10 @@ def _weights(batch: Batch, longest: int, head: int, options: dict[str, Any]) -> 
 
 
 def _num_heads(options: dict[str, Any]) -> int | None:
-    """None if no option says. A scalar, or an axis of 1, may stand for any number of heads."""
+    """The number of heads that the options' arrays imply, or None if they imply none.
+
+    A scalar, or an axis of 1, may stand for any number of heads.
+    """
     for name, dim in having_axis("heads").items():
         if options.get(name) is not None:
             shape = checks.real_array(name, options[name]).shape

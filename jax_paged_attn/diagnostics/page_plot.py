@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _WIDTH, _HEIGHT = 0.92, 0.76  # Of a page, in a grid of unit cells.
-_MOST_LABELLED = 32  # Rows or columns.
+_MOST_LABELLED = 32  # With more rows or columns than this, no page ids are drawn.
 _PALE = 0.35
 
 

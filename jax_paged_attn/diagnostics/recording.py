@@ -17,13 +17,13 @@ class RequestRecord(NamedTuple):
     state: Literal["prefill", "decode", "waiting", "preempted"]
     q_len: int = 0  # Drafts included.
     kv_len: int = 0
-    prefix_hit_tokens: int = 0  # Those that it did not compute, in a step that starts it.
+    prefix_hit_tokens: int = 0  # Tokens reused from a prefix, in the step that admits it.
 
 
 class StepRecord(NamedTuple):
     """One batch, and the pool while it ran."""
 
-    requests: tuple[RequestRecord, ...]  # The batch's in its order, and then the queue's.
+    requests: tuple[RequestRecord, ...]  # Those in the batch, in order, then those waiting.
     used_pages: int
     cached_pages: int  # Free, but still holding a prefix.
     num_pages: int

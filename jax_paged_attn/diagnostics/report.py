@@ -1,4 +1,4 @@
-"""What a chip's compiler makes of one layer, asked on a machine that lacks the chip."""
+"""Compiles one layer for a chip that this machine lacks, and reports its use of memory."""
 
 import dataclasses
 import json

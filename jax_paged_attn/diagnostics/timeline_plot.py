@@ -19,7 +19,7 @@ _STATES = {
     "preempted": "#b2182b",
 }
 _PAGES = {"in use": "#3d8f62", "free, with a prefix": "#c2e2cf"}
-_MOST_RULED = 120  # Steps or rows.
+_MOST_RULED = 120  # Grid lines are drawn for up to this many steps, and a quarter as many rows.
 
 
 def plot_timeline(steps: Sequence[StepRecord]) -> tuple["Axes", "Axes", "Axes"]:

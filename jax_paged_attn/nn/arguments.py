@@ -30,12 +30,12 @@ class CallKeywords(CacheOptions, total=False):
 
 
 def size(name: str, value: Any, minimum: int = 1) -> int:
-    """A count of heads, or a head's width."""
+    """Checks a count of heads, or a head's width."""
     return checks.integer(name, value, minimum, maximum=limits.MAX_HEAD_DIM)
 
 
 def switch(name: str, value: Any) -> bool:
-    """A flag, which a checkpoint's config may give as 0, 1 or None."""
+    """Checks a flag, which a checkpoint's config may give as 0, 1 or None."""
     is_bit = value is None or (isinstance(value, int) and value in (0, 1))
     return bool(value) if is_bit else checks.flag(name, value)
 
@@ -56,7 +56,7 @@ def check_rngs(rngs: Any) -> None:
 
 
 def check_matrices(**shapes: tuple[int, int]) -> None:
-    """Before any of them is allocated."""
+    """Refuses weight matrices that are too large, before any of them is allocated."""
     for name, (rows, columns) in shapes.items():
         if rows * columns > MAX_WEIGHTS:
             raise ValueError(

@@ -54,7 +54,7 @@ class PagedAttention(nnx.Module):
 
     With `cache=None` it is the same function with no cache, and has gradients.
     The columns of `qkv.kernel` are all query heads, then all key heads, then all value heads.
-    With a mesh it is `[devices, features, columns]`, each device's own heads in that order.
+    With a mesh that kernel is `[devices, features, columns]`, each device's heads in that order.
 
     Args:
         features: The width of the input and the output.
@@ -80,7 +80,7 @@ class PagedAttention(nnx.Module):
         implementation: As in `paged_attention`.
         rngs: For the initial parameters.
         mesh: Shards the heads, the projections and the cache over its `head_axis`. A call then
-            makes one all-reduce, and its input and output are whole on each device.
+            makes one all-reduce, and its input and output are replicated on each device.
         head_axis: An axis of `mesh`.
         **options: Those of `paged_attention` that do not depend on the batch, such as `is_causal`,
             `sliding_window` and `score_mod`. Each becomes an attribute, and goes to every call.
@@ -250,7 +250,10 @@ class PagedAttention(nnx.Module):
         layer: ArrayLike | None = None,
         rope_tables: Tables = None,
     ) -> Any:
-        """The first half of a call: the cache with the K and V of `x`, or for None `(k, v)`."""
+        """The first half of a call: returns the cache with the K and V of `x` written.
+
+        With `cache=None` it returns the packed `(k, v)`, which `attend` also takes.
+        """
         x = self._checked(x, cache, batch, writes=True)
         kv = self._project(x, range(1, 3))
         return self._store(kv, cache, batch, layer, rope_tables, self.implementation)
@@ -268,7 +271,10 @@ class PagedAttention(nnx.Module):
         rope_tables: Tables = None,
         **options: Unpack[CallKeywords],
     ) -> Float[Array, "T features"]:
-        """The second half: reads what `write` gave, here or in another layer; writes nothing."""
+        """The second half of a call: attends over what `write` returned, and writes nothing.
+
+        That `write` may be this layer's or another's.
+        """
         x = self._checked(x, cache, batch, writes=False)
         if not isinstance(cache, KVCache) and not (isinstance(cache, tuple) and len(cache) == 2):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
@@ -301,7 +307,7 @@ class PagedAttention(nnx.Module):
         if cache is None:
             return k, v
         checks.instance("cache", cache, KVCache)
-        # On a mesh, `k` has a head for each copy that the cache holds.
+        # On a mesh a KV head may be replicated, and `k` then has a head for each replica.
         heads = k.shape[1] if self._mesh_axis else cache.num_kv_heads
         if cache.storage.total_kv_heads != self.num_kv_heads:
             raise ValueError(
@@ -340,7 +346,10 @@ class PagedAttention(nnx.Module):
         )
 
     def _dropout(self, overrides: dict[str, Any], *, cached: bool) -> dict[str, Any]:
-        """Takes its two options out of `overrides`. With no key, there is no dropout."""
+        """Pops `dropout_rate` and `dropout_rng` from `overrides`, and returns those to pass on.
+
+        With no PRNG key, there is no dropout.
+        """
         lacks_rng = "dropout_rate" in overrides and "dropout_rng" not in overrides
         rate, rng = (
             overrides.pop("dropout_rate", self.dropout_rate),
@@ -377,14 +386,17 @@ class PagedAttention(nnx.Module):
 
 
 def _in_heads(x: jax.Array, dim: int) -> jax.Array:
-    """The number of heads is inferred: on a mesh it counts copies, or only this device's."""
+    """Reshapes `[tokens, heads * dim]` to `[tokens, heads, dim]`.
+
+    The number of heads is inferred: on a mesh it counts replicas, or only this device's heads.
+    """
     return x.reshape(len(x), x.shape[1] // dim, dim)
 
 
 def _frequencies(
     head_dim: int, base: float | None, given: Sequence[float] | np.ndarray | None
 ) -> tuple[float, ...] | None:
-    """A tuple, so that it is part of the layer's static definition and not of its state."""
+    """RoPE's frequencies, as a tuple so that they are static and not part of the layer's state."""
     if given is None and base is None:
         return None
     if head_dim % 2:

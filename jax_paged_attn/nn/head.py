@@ -13,7 +13,10 @@ from jax_paged_attn.nn.parallel import VocabParallelEmbed
 def vocabulary_logits(
     name: str, head: Any, hidden: Float[Array, "*B hidden"], precision: str | None, *, tied: bool
 ) -> Float[Array, "*B vocab"]:
-    """In float32. `head` is a table or, unless it is `tied` to the input, a layer to call."""
+    """The float32 logits of `hidden`. Errors call the head by `name`.
+
+    `head` is an embedding table or, unless it is `tied` to the input embedding, a layer to call.
+    """
     if not tied and type(head) is nnx.LoRA and _holds_table(head):
         # Its own call would look `hidden` up in the table.
         logits = vocabulary_logits(name, head.base_module, hidden, precision, tied=False)

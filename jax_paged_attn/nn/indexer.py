@@ -19,7 +19,7 @@ from jax_paged_attn.ops.latent import write_latent
 
 
 class Indexer(nnx.Module):
-    """DeepSeek-V3.2's, without its constant factors and its Hadamard rotation.
+    """DeepSeek-V3.2's lightning indexer, without its constant factors and its Hadamard rotation.
 
     Neither changes the order of the scores.
     """
@@ -82,7 +82,7 @@ class Indexer(nnx.Module):
 
 
 def _as_pages_of_one(k: Float[Array, "T D"], batch: Batch) -> tuple[LatentCache, Batch]:
-    """Packed rows are already a cache, if a page holds one token."""
+    """Views packed keys as a cache with pages of one token, and gives the batch for it."""
     table = batch.cu_q_lens[:-1, None] + jnp.arange(len(k), dtype=jnp.int32)
     paged = Batch.from_arrays(batch.cu_q_lens, batch.q_lens, table, page_size=1, max_tokens=len(k))
     return LatentCache.from_pages(k[:, None], k[:, None, :0]), paged

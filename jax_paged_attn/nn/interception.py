@@ -1,4 +1,4 @@
-"""What the layers need to work under qwix, and the private qwix names that it takes.
+"""Support for qwix, the LoRA and quantization library, with the private qwix names it needs.
 
 qwix patches JAX's matmuls while one method of a model runs. It takes a matmul's module from the
 nearest `self` on the stack, and its weight from that module's parameters, by identity or else by
@@ -18,7 +18,7 @@ _PATCHES = "qwix._src.interception"
 
 
 def is_active() -> bool:
-    """Whether qwix has this thread's matmuls."""
+    """Whether qwix is intercepting this thread's matmuls."""
     if _PATCHES not in sys.modules:
         return False
     manager = sys.modules[_PATCHES].interception_manager
@@ -28,21 +28,21 @@ def is_active() -> bool:
 
 
 def has_rule(op: str) -> bool:
-    """Whether a rule covers `op` in the module whose method is running."""
+    """Whether a qwix rule covers `op` in the module whose method is running."""
     return is_active() and importlib.import_module("qwix.pallas").get_current_rule(op) is not None
 
 
 def shielded(function: Function) -> Function:
-    """For matmuls with no weight to adapt.
+    """Hides `function` from qwix. This is for matmuls that have no weight to adapt.
 
-    qwix would take an operand for any parameter of its shape. And what it did to a jitted function
-    would stay in JAX's cache of traces, for models that never asked for it.
+    qwix would mistake an operand for any parameter of the same shape. And its changes to a jitted
+    function would stay in JAX's trace cache, and reach models that do not use qwix.
     """
     return sys.modules[_PATCHES].disable_interceptions(function) if is_active() else function
 
 
 def keeps_adapters(method: Function) -> Function:
-    """Runs a module's method under the module's rules, whichever method qwix was applied to."""
+    """Runs a module's method under its qwix rules, whichever method qwix was applied to."""
 
     @functools.wraps(method)
     def adapted(self: nnx.Module, *args: Any, **options: Any) -> Any:

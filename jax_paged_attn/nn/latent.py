@@ -54,7 +54,8 @@ class LatentAttention(HeadParallelModule):
     """DeepSeek's multi-head latent attention (MLA), dense or with a lightning indexer.
 
     With a cache it folds `k_up` into the queries, attends to the latents and applies `v_up` after.
-    With `cache=None` it is the same function, on expanded keys and values, and has gradients.
+    That is the absorbed form. With `cache=None` it is the same function, on expanded keys and
+    values, and has gradients. Names such as `kv_lora_rank` below are those of DeepSeek's config.
 
     Args:
         features: The width of the input and the output.
@@ -81,7 +82,7 @@ class LatentAttention(HeadParallelModule):
         implementation: As in `mla_attention`.
         rngs: For the initial parameters.
         mesh: Shards the heads over its `head_axis`, as in `PagedAttention`. The down-projections,
-            the indexer and the cache are whole on each device.
+            the indexer and the cache are replicated on each device.
         head_axis: An axis of `mesh`.
     """
 
@@ -321,9 +322,10 @@ class LatentAttention(HeadParallelModule):
         return gathered(out) if self._mesh_axis is None and mesh["mesh"] is not None else out
 
     def _up(self, latent: jax.Array, name: str) -> jax.Array:
-        """Each head's key or value. This is the one product that qwix adapts."""
+        """Up-projects latents to each head's key or value. qwix adapts `name` only here."""
         kernel = getattr(self, name)[...]
-        if not has_rule("einsum"):  # A cast would hide it: `k_up` and `v_up` may have one shape.
+        # After a cast qwix could find the weight only by shape, which `k_up` and `v_up` may share.
+        if not has_rule("einsum"):
             kernel = kernel.astype(self.dtype)
         precision = matmul_precision(self.dtype)
         heads = jnp.einsum("tc,hcd->thd", latent, kernel, precision=precision)
@@ -332,7 +334,7 @@ class LatentAttention(HeadParallelModule):
     def _absorbed(self, spec: str, x: jax.Array, name: str) -> jax.Array:
         """Applies an up-projection to the queries or the output, and not to the cached latents."""
         if has_rule("einsum"):
-            # `_up` is linear, so what it makes of the identity is the kernel, adapter included.
+            # `_up` is linear, so on the identity it gives the kernel, adapter included.
             kernel = self._up(jnp.eye(self.latent_dim, dtype=self.dtype), name).swapaxes(0, 1)
         else:
             kernel = getattr(self, name)[...].astype(self.dtype)

@@ -34,26 +34,26 @@ def projection(
 
 
 def matmul_precision(dtype: DTypeLike) -> str | None:
-    """An accelerator's default would round float32 operands to fewer bits."""
+    """The highest for float32, whose operands an accelerator's default would round."""
     return "highest" if jnp.dtype(dtype) == jnp.float32 else None
 
 
 def column_parallel(
     linear: nnx.Linear, mesh_axis: MeshAxis | None, parts: Sequence[Part]
 ) -> nnx.Linear | ColumnParallelLinear:
-    """Call the result through `project`."""
+    """On a mesh, `linear` with its outputs sharded. Call the result through `project`."""
     return linear if mesh_axis is None else ColumnParallelLinear(linear, mesh_axis, parts)
 
 
 def row_parallel(linear: nnx.Linear, mesh_axis: MeshAxis | None) -> nnx.Linear | RowParallelLinear:
-    """Call the result through `project_out`."""
+    """On a mesh, `linear` with its inputs sharded. Call the result through `project_out`."""
     return linear if mesh_axis is None else RowParallelLinear(linear, mesh_axis)
 
 
 def is_plain(linear: Any) -> bool:
     """Whether a call is known to be `x @ kernel + bias`, and so may be computed in another way.
 
-    A wrapper, a subclass or a hook can be anything else. An interceptor, such as qwix, shows in the
+    A wrapper, a subclass or a hook may compute anything. An interceptor, such as qwix, shows in the
     attributes that it adds.
     """
     return (
@@ -102,7 +102,7 @@ def project_out(linear: Any, x: jax.Array, mesh_axis: MeshAxis | None) -> jax.Ar
 
 
 def apply(name: str, linear: Any, x: jax.Array, columns: int) -> jax.Array:
-    """`linear(x)`, whose width is checked, since a wrong one can pass for other heads."""
+    """`linear(x)`, with its width checked: a wrong one could pass for another number of heads."""
     y = linear(x)
     if getattr(y, "shape", None) != (len(x), columns):
         got = list(y.shape) if hasattr(y, "shape") else f"a {type(y).__name__}"

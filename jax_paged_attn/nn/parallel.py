@@ -1,7 +1,7 @@
 """Tensor-parallel projections and embeddings, as in Megatron-LM and vLLM.
 
 Each is made from the plain Flax layer, whose values and names it takes. Each device's arithmetic is
-spelled out in a `shard_map`, so the collectives are the same whatever the axis's type.
+spelled out in a `shard_map`, so the collectives are the same on Auto and Explicit mesh axes.
 """
 
 import dataclasses
@@ -38,7 +38,10 @@ class _Placed(nnx.Module):
         return nnx.Param(placement.place(plain[...]))
 
     def _weight(self, name: str) -> jax.Array:
-        """Refuses an unsharded one inside a `shard_map`, where each device would add all of it."""
+        """The parameter's value.
+
+        Inside a `shard_map` an unsharded one is refused, since each device would add all of it.
+        """
         placement, value = dict(self.placements)[name], getattr(self, name)[...]
         mesh_axis = placement.mesh_axis
         if mesh_axis.visible_shards < mesh_axis.size and value.shape == placement.shape:
@@ -50,16 +53,17 @@ class _Placed(nnx.Module):
 
 
 class _ParallelLinear(_Placed):
-    """Called, it is an `nnx.Linear` whose input and output are whole, so an adapter can wrap it.
+    """Acts as an `nnx.Linear` with unsharded input and output, so that an adapter can wrap it.
 
-    Its `shards` method is the same without the gathers, for a layer that holds it directly.
+    Its `shards` method is the same without the all-gathers, for a layer that holds it directly.
     """
 
     kernel: Any
     bias: Any
     dtype: Any
     precision: Any
-    # `set_attributes` skips a name that a module lacks. With these, `has_shards` can refuse it.
+    # Flax's `set_attributes` silently skips a name that a module lacks. These are declared so that
+    # it sets them, and `has_shards` can then raise.
     dot_general = promote_dtype = preferred_element_type = None
     _has_plain_layout = False
 
@@ -76,7 +80,7 @@ class _ParallelLinear(_Placed):
         return self._placement.plain_shape[1]
 
     def has_shards(self) -> bool:
-        """Whether `shards` gives what a call does. Under a qwix rule it does not."""
+        """Whether `shards` may be used in place of a call. Under a qwix rule it may not."""
         for name in _LINEAR_HOOKS:
             if getattr(self, name) is not None:
                 raise ValueError(
@@ -86,7 +90,7 @@ class _ParallelLinear(_Placed):
         return not self._has_plain_layout and not interception.has_rule("dot_general")
 
     def _as_one_matmul(self, x: jax.Array) -> jax.Array:
-        """For qwix, which finds a weight only if the weight itself is a matmul's operand."""
+        """The call under qwix, which finds a weight only if it is itself a matmul's operand."""
         if self._placement.mesh_axis.is_local:
             raise ValueError(
                 "qwix cannot adapt a split projection inside a shard_map; call the layer outside "
@@ -107,8 +111,8 @@ class _ParallelLinear(_Placed):
     def _take_plain_layout(self) -> None:
         """Gives the weights the shapes that they have without a mesh; the kernel stays sharded.
 
-        This happens once, in the call in which qwix adds its parameters. Those then suit any mesh
-        or none.
+        This happens once, in the call in which qwix adds its parameters. Its parameters then suit
+        any mesh or none.
         """
         placed = []
         for name, old in self.placements:
@@ -173,10 +177,10 @@ class RowParallelLinear(_ParallelLinear):
 
 
 class HeadParallelModule(_Placed):
-    """For a layer with parameters of its own whose first axis is the heads."""
+    """A base for a layer with parameters of its own whose first axis is the heads."""
 
     def _by_head(self, mesh_axis: MeshAxis | None, name: str, plain: nnx.Param) -> nnx.Param:
-        """What to assign to the attribute `name`."""
+        """`plain` with its heads sharded, for the caller to assign to the attribute `name`."""
         return plain if mesh_axis is None else self._place(mesh_axis, name, plain, dim=0)
 
 
@@ -197,7 +201,7 @@ class VocabParallelEmbed(_Placed):
 
 
 def replicate_the_rest(module: nnx.Module, mesh_axis: MeshAxis) -> None:
-    """Puts those of its parameters that are not sharded on every device."""
+    """Puts the module's parameters that are not sharded on every device."""
     placed = placements(module)
     for path, node in nnx.iter_graph(module):
         if isinstance(node, nnx.Param) and path not in placed:
@@ -205,7 +209,7 @@ def replicate_the_rest(module: nnx.Module, mesh_axis: MeshAxis) -> None:
 
 
 def placements(model: nnx.Module) -> dict[Path, Placement]:
-    """By the paths of `nnx.state(model)`, for the parameters of this file's modules."""
+    """The `Placement` of each parameter of this file's modules, by its path in `nnx.state`."""
     return {
         (*path, name): placement
         for path, node in nnx.iter_graph(model)
@@ -224,7 +228,7 @@ def to_shards(mesh_axis: MeshAxis, parts: tuple[Part, ...], whole: jax.Array) ->
 
 @functools.partial(jax.jit, static_argnums=0)
 def to_whole(mesh_axis: MeshAxis, x: jax.Array) -> jax.Array:
-    """`[tokens, columns]` on each device, from its columns' shards."""
+    """All-gathers the sharded columns of `x`, so that each device has `[tokens, columns]`."""
 
     def gather(x: jax.Array) -> jax.Array:
         return lax.all_gather(x, mesh_axis.name, axis=1, tiled=True, to="invarying")
@@ -234,7 +238,7 @@ def to_whole(mesh_axis: MeshAxis, x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _side_by_side(mesh_axis: MeshAxis, parts: list[jax.Array]) -> jax.Array:
-    """`[devices, tokens, columns]`, which is laid out as the fused kernel is."""
+    """Joins the parts as `[devices, tokens, columns]`, which is the fused kernel's layout."""
     return mesh_axis.map(
         lambda x: jnp.concatenate(x, axis=1)[None], mesh_axis.spec(1), mesh_axis.spec(0)
     )(parts)
@@ -256,7 +260,10 @@ def _columns(
 
 
 def _tied(placement: Placement, weights: jax.Array) -> jax.Array:
-    """The copies of a KV head each get the gradient of all, so that training keeps them equal."""
+    """Returns `weights`, but gives each replica of a KV head the sum of all their gradients.
+
+    Training then keeps the replicas equal.
+    """
     has_copies = any(part.units < placement.mesh_axis.size for part in placement.parts)
     return _with_summed_copies(placement, weights) if has_copies else weights
 

@@ -24,10 +24,13 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A plain array, which is the parameter without a mesh, sharded along `dim` or replicated.
+    """How a parameter is laid out on a mesh: sharded along `dim`, or replicated if that is None.
 
-    With `parts`, its last axis is fused. Each device then holds its own share of every part, side
-    by side, and a new leading axis lists the devices. So the two layouts never have one shape.
+    "Plain" here means the parameter as it is without a mesh.
+
+    With `parts`, its last axis is a fused projection's, such as QKV. Each device then holds its own
+    share of every part, side by side, and a new leading axis lists the devices. This is the
+    "arranged" layout, and its extra axis always tells it from the plain one.
     """
 
     mesh_axis: MeshAxis
@@ -37,7 +40,7 @@ class Placement:
 
     @property
     def widths(self) -> list[int]:
-        """Of each part, on one device."""
+        """The number of columns of each part that one device holds."""
         return [self.mesh_axis.per_device(part.units) * part.width for part in self.parts]
 
     @property
@@ -58,7 +61,10 @@ class Placement:
         return _arranged(self, self.mesh_axis.place(plain))
 
     def load(self, plain: Any, dtype: DTypeLike) -> jax.Array:
-        """Reads only what this host's devices hold. `plain` need only take a tuple of slices."""
+        """Puts `plain` on the mesh, reading only the slices that this host's devices hold.
+
+        `plain` need only support indexing by a tuple of slices.
+        """
 
         def read(index: Any) -> np.ndarray:
             if not self.parts:
@@ -70,7 +76,10 @@ class Placement:
         return jax.make_array_from_callback(self.shape, sharding, read)
 
     def arranged(self, plain: np.ndarray) -> np.ndarray:
-        """A fused array's layout, on the host. Further leading axes, as of layers, are kept."""
+        """From the plain layout to the arranged one, on the host.
+
+        Extra leading axes, such as that of stacked layers, are kept.
+        """
         if plain.shape[-1] != self.plain_shape[-1]:
             raise ValueError(
                 f"a fused parameter needs {self.plain_shape[-1]} columns, got {list(plain.shape)}"
@@ -89,11 +98,11 @@ class Placement:
         return plain
 
     def joined(self, arranged: jax.Array) -> jax.Array:
-        """As `plain`, but computed on the devices. It also suits a product with the parameter."""
+        """As `plain`, but computed on the devices. It also takes the projection's output."""
         return _joined(self, arranged)
 
     def _columns(self, shard: int) -> list[slice]:
-        """The plain columns that one device holds, as a run for each part."""
+        """The plain columns that one device holds, as a slice for each part."""
         starts = itertools.accumulate((units * width for units, width in self.parts), initial=0)
         firsts = (
             start + shard * units // self.mesh_axis.size * width

@@ -1,4 +1,4 @@
-"""A model's state, between the form that it has without a mesh and the one on its mesh."""
+"""Converts a model's state between its layout without a mesh and its layout on its mesh."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def gather_state(model: nnx.Module) -> nnx.State:
 
 
 def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
-    """The inverse of `gather_state`: all or part of one, ready for `nnx.update(model, ...)`.
+    """The inverse of `gather_state`, for all or part of a state. Pass it to `nnx.update`.
 
     The model may be an abstract one, from `nnx.eval_shape`.
     """
@@ -58,6 +58,6 @@ def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:
 
 
 def _check_model(model: Any) -> None:
-    """A state does not know its layout, so it would come back unchanged."""
+    """Refuses a state given as the model: it has no placements, so would come back unchanged."""
     if not any(isinstance(node, nnx.Module) for _, node in nnx.iter_graph(model)):
         raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")

@@ -16,8 +16,8 @@ _DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "mscale": None, "mscale_all_dim": 
 
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]
-    gain: float = 1.0  # On what is rotated.
-    score_gain: float = 1.0  # On whole scores.
+    gain: float = 1.0  # YaRN's factor on the rotated part of each query and key.
+    score_gain: float = 1.0  # YaRN's factor on the softmax scale.
 
     @classmethod
     def create(
@@ -25,7 +25,8 @@ class Rope(NamedTuple):
     ) -> "Rope":
         """`scaling` is the `rope_scaling` of a DeepSeek checkpoint's config.json.
 
-        `truncate` widens the ramp to whole pairs, as transformers' option of that name does.
+        YaRN slows the low frequencies, along a ramp over the rotated pairs. `truncate` widens that
+        ramp to whole pairs, as transformers' option of that name does.
         """
         speeds = rope_frequencies(dim, checks.positive_number("rope_base", base))
         if (yarn := _settings(scaling, base)) is None:
