@@ -45,7 +45,7 @@ def measure(runnable: Runnable) -> tuple[dict[str, float], Any]:
     return {"seconds": median, "spread": (max(times) - min(times)) / median}, result
 
 
-def worst_error(got: np.ndarray, want: np.ndarray) -> float:
+def worst_row_error(got: np.ndarray, want: np.ndarray) -> float:
     """The largest error of a row, relative to that row's norm. NaN if either array holds NaN."""
     got = got.reshape(len(want), -1)
     want = want.reshape(got.shape)
@@ -55,7 +55,7 @@ def worst_error(got: np.ndarray, want: np.ndarray) -> float:
 def timed_and_checked(runnable: Runnable, want: np.ndarray, tolerance: float) -> dict[str, Any]:
     """Times a call and compares its result with `want`. A wrong result gets no time."""
     timing, result = measure(runnable)
-    error = worst_error(runnable.to_rows(result), want)
+    error = worst_row_error(runnable.to_rows(result), want)
     if not error <= tolerance:
         return {"status": "wrong", "note": f"relative error {error:.3g}, above {tolerance}"}
     return {"status": "ok", "error": error, **timing}

@@ -323,7 +323,7 @@ def peer_compile(chip: str, page_size: int) -> Figures:
         return _seconds_to_compile(chip, *_peer(page_size, vmem_mib=120))
 
 
-class Case(NamedTuple):
+class ScheduleCase(NamedTuple):
     what: str
     chip: str
     page_size: int
@@ -350,13 +350,13 @@ class Case(NamedTuple):
 
 
 CASES = [
-    *(Case("decode", chip, 128, ours_decode, peer_decode) for chip in PEAKS),
-    Case("decode", "v6e", 16, ours_decode, peer_decode),
-    *(Case("latent", chip, 128, ours_latent_decode, None) for chip in PEAKS),
-    *(Case("prefill", chip, 128, ours_prefill, peer_prefill) for chip in ("v5e", "v6e")),
-    Case("write", "v6e", 128, ours_write, None),
-    Case("relayout", "v6e", 128, ours_relayout, None),
-    Case("compile", "v6e", 128, ours_compile, peer_compile),
+    *(ScheduleCase("decode", chip, 128, ours_decode, peer_decode) for chip in PEAKS),
+    ScheduleCase("decode", "v6e", 16, ours_decode, peer_decode),
+    *(ScheduleCase("latent", chip, 128, ours_latent_decode, None) for chip in PEAKS),
+    *(ScheduleCase("prefill", chip, 128, ours_prefill, peer_prefill) for chip in ("v5e", "v6e")),
+    ScheduleCase("write", "v6e", 128, ours_write, None),
+    ScheduleCase("relayout", "v6e", 128, ours_relayout, None),
+    ScheduleCase("compile", "v6e", 128, ours_compile, peer_compile),
 ]
 
 
@@ -368,7 +368,7 @@ def _cell(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def rows(case: Case, ours: Figures, peer: Figures) -> Iterator[str]:
+def rows(case: ScheduleCase, ours: Figures, peer: Figures) -> Iterator[str]:
     """The case's lines of the table, from what was counted. `peer` may be empty."""
     if case.what == "prefill":
         ours, peer = _with_prompts(ours, our_tiles), peer and _with_prompts(peer, peer_tiles)

@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_paged_attn as jpa
 from benchmarks.data import Data
-from benchmarks.timing import worst_error
+from benchmarks.timing import worst_row_error
 
 
 def _last_slots(data: Data) -> tuple[np.ndarray, np.ndarray]:
@@ -36,7 +36,7 @@ def wrong_write(
 ) -> str | None:
     """What is wrong with the layers' caches after a step, if anything. `want` has their rows."""
     for layer, (cache, rows) in enumerate(zip(caches, want, strict=True)):
-        error = worst_error(written_rows(cache, data), rows)
+        error = worst_row_error(written_rows(cache, data), rows)
         if np.isnan(error):
             return f"layer {layer} has a slot that the step left unwritten, or filled with NaN"
         if error > tolerance:

@@ -14,10 +14,11 @@ from jax_paged_attn import nn
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
+from jax_paged_attn.common import checks
 from jax_paged_attn.common.keywords import shows_options, suggests_keywords
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn import interception
-from jax_paged_attn.nn.arguments import CallKeywords, switch
+from jax_paged_attn.nn.arguments import CallKeywords
 from jax_paged_attn.nn.attention import Tables
 from jax_paged_attn.sharding.axis import Mesh
 from pallas_kernels.variant import At, Window
@@ -151,7 +152,7 @@ class PagedAttention(linen.Module):
         """`deterministic` decides, if it is given, and otherwise `dropout_rng` does."""
         if deterministic is None:
             return {"dropout_rng": None} | options
-        if switch("deterministic", deterministic):
+        if checks.loose_flag("deterministic", deterministic):
             return options | {"dropout_rng": None}
         has_rng = options.get("dropout_rng") is not None
         if has_rng or not options.get("dropout_rate", self.dropout_rate):

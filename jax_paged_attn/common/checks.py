@@ -43,6 +43,12 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def loose_flag(name: str, value: Any) -> bool:
+    """A static boolean that may also come as 0, 1 or None, as from a checkpoint's config."""
+    is_bit = value is None or (isinstance(value, int) and value in (0, 1))
+    return bool(value) if is_bit else flag(name, value)
+
+
 def integer(name: str, value: Any, minimum: int = 1, *, maximum: int | None = None) -> int:
     """A static integer."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

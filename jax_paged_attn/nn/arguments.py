@@ -34,12 +34,6 @@ def size(name: str, value: Any, minimum: int = 1) -> int:
     return checks.integer(name, value, minimum, maximum=limits.MAX_HEAD_DIM)
 
 
-def switch(name: str, value: Any) -> bool:
-    """Checks a flag, which a checkpoint's config may give as 0, 1 or None."""
-    is_bit = value is None or (isinstance(value, int) and value in (0, 1))
-    return bool(value) if is_bit else checks.flag(name, value)
-
-
 def compute_dtype(dtype: Any, param_dtype: Any) -> jnp.dtype:
     if dtype is None:
         return checks.float_dtype("param_dtype, the default dtype,", param_dtype)

@@ -25,7 +25,6 @@ from jax_paged_attn.nn.arguments import (
     check_rngs,
     compute_dtype,
     size,
-    switch,
 )
 from jax_paged_attn.nn.interception import keeps_adapters, shielded
 from jax_paged_attn.nn.linear import column_parallel, project, project_out, projection, row_parallel
@@ -138,9 +137,14 @@ class PagedAttention(nnx.Module):
         self.shares_kv = checks.flag("shares_kv", shares_kv)
         width, merged = sum(n * dim for n, dim in self._parts), self.num_heads * self.v_head_dim
         check_matrices(qkv=(self.features, width), out=(merged, self.features))
-        use_bias, qk_norm = switch("use_bias", use_bias), switch("qk_norm", qk_norm)
-        out_bias = use_bias if use_out_bias is None else switch("use_out_bias", use_out_bias)
-        use_sinks = switch("use_sinks", use_sinks)
+        use_bias, qk_norm = (
+            checks.loose_flag("use_bias", use_bias),
+            checks.loose_flag("qk_norm", qk_norm),
+        )
+        out_bias = (
+            use_bias if use_out_bias is None else checks.loose_flag("use_out_bias", use_out_bias)
+        )
+        use_sinks = checks.loose_flag("use_sinks", use_sinks)
         if not isinstance(norm_epsilon, int | float) or norm_epsilon:  # Flax's norms take 0.
             checks.positive_number("norm_epsilon", norm_epsilon)
         self.rotary_dim = (

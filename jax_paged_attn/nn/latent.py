@@ -24,7 +24,6 @@ from jax_paged_attn.nn.arguments import (
     check_rngs,
     compute_dtype,
     size,
-    switch,
 )
 from jax_paged_attn.nn.indexer import Indexer
 from jax_paged_attn.nn.interception import has_rule, keeps_adapters, shielded
@@ -128,7 +127,7 @@ class LatentAttention(HeadParallelModule):
             raise ValueError(f"rope_dim must be even, got {rope_dim}")
         compresses = q_latent_dim is not None
         q_in = size("q_latent_dim", q_latent_dim) if compresses else self.features
-        use_bias = switch("use_bias", use_bias)
+        use_bias = checks.loose_flag("use_bias", use_bias)
         check_matrices(
             q_down=(self.features, q_in if compresses else 0),
             q=(q_in, self.num_heads * (self.nope_dim + self.rope_dim)),

@@ -21,7 +21,7 @@ from jax_paged_attn.nn.placement import Part, Placement, own_runs
 from jax_paged_attn.sharding.axis import MeshAxis
 from jax_paged_attn.sharding.transfers import gathered
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 _LINEAR_HOOKS = "dot_general", "promote_dtype", "preferred_element_type"
 
 
@@ -208,7 +208,7 @@ def replicate_the_rest(module: nnx.Module, mesh_axis: MeshAxis) -> None:
             node.set_value(mesh_axis.place(node[...]))
 
 
-def placements(model: nnx.Module) -> dict[Path, Placement]:
+def placements(model: nnx.Module) -> dict[KeyPath, Placement]:
     """The `Placement` of each parameter of this file's modules, by its path in `nnx.state`."""
     return {
         (*path, name): placement

@@ -27,12 +27,15 @@ def mesh_of(caches: Any) -> Any:
 
 
 def whole_logits(logits: jax.Array, caches: Any) -> jax.Array:
-    """A split model leaves its vocabulary split. Any other's sharding is its own affair."""
+    """All-gathers the logits of a tensor-parallel model, whose vocabulary is sharded.
+
+    If the caches are on no mesh, the logits keep whatever sharding the model gave them.
+    """
     return logits if mesh_of(caches) is None else gathered(logits)
 
 
 def bytes_on_each_device(caches: Any) -> int:
-    """Of arrays or their shapes. Only a `KVCache` is known to be split."""
+    """Of `caches`, which may be arrays or shapes. Only our own caches are known to be sharded."""
     whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
     return whole - sum(
         cache.nbytes - cache.nbytes // cache.storage.num_shards for cache in kv_caches(caches)

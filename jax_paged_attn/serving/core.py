@@ -137,7 +137,10 @@ class EngineCore:
         return sum(request[0].added_by in threads for request in self.loop.requests.values())
 
     def next_added(self, submission: Submission, receipts: list[Receipt]) -> list[RequestOutput]:
-        """An output of one of those. They go singly, so that closing the stream loses none."""
+        """The next output, if any, of the requests that `count_added` counts.
+
+        Outputs go one at a time, so that closing the stream loses none.
+        """
         threads = submission.thread, threading.current_thread()
         with self.loop.transaction():
             first = next((c for c in self.loop.inbox if c.added_by in threads), None)

@@ -12,7 +12,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jax_paged_attn.common import checks
-from jax_paged_attn.serving.config.options import EngineOptions, switch
+from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.core import EngineCore, Submission
 from jax_paged_attn.serving.frontend.prompts import listed
 from jax_paged_attn.serving.lock import EngineLock
@@ -142,7 +142,7 @@ class Engine:
             embed_dim: Also compile the steps for `Prompt`s with embeddings of this width.
             progress: Whether to show a progress bar.
         """
-        self._lock.run(self._core.warm_up, embed_dim, switch("progress", progress))
+        self._lock.run(self._core.warm_up, embed_dim, checks.loose_flag("progress", progress))
 
     def add_request(self, token_ids: Tokens, params: SamplingParams | None = None) -> int:
         """Queues a prompt and returns the request's id."""
@@ -164,7 +164,9 @@ class Engine:
         With `overlap` it starts the next batch before it waits for this one, so that the device
         stays busy until the next call. A request added meanwhile then joins one step later.
         """
-        return self._reporting(functools.partial(self._core.step, switch("overlap", overlap)))
+        return self._reporting(
+            functools.partial(self._core.step, checks.loose_flag("overlap", overlap))
+        )
 
     def generate(
         self, prompts: Sequence[Tokens], params: Params = None, *, progress: bool = False
@@ -173,7 +175,10 @@ class Engine:
 
         The outputs are in the prompts' order, with each prompt's `n` side by side.
         """
-        shown, submission = switch("progress", progress), self._new_submission(prompts, params)
+        shown, submission = (
+            checks.loose_flag("progress", progress),
+            self._new_submission(prompts, params),
+        )
         with TokenBar(submission.continuations, shown) as bar, self._serving(submission):
             while submission.unfinished:
                 bar.count(self._lock.run(self._core.wait_for_updates, submission))

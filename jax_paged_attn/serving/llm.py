@@ -16,7 +16,7 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.models import from_pretrained, hub
 from jax_paged_attn.models.checkpoint import abstract_model
 from jax_paged_attn.models.tokenizer import load_tokenizer, read_eos_token_ids
-from jax_paged_attn.serving.config.options import EngineOptions, switch
+from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.config.sizing import page_size_of
 from jax_paged_attn.serving.engine import Engine, Params, Tokens
 from jax_paged_attn.serving.frontend import chat
@@ -150,7 +150,9 @@ def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _progress(progress: bool, options: dict[str, Any]) -> bool:
-    return switch("progress", progress) | switch("use_tqdm", options.pop("use_tqdm", False))
+    return checks.loose_flag("progress", progress) | checks.loose_flag(
+        "use_tqdm", options.pop("use_tqdm", False)
+    )
 
 
 def _params(method: str, params: Any, options: dict[str, Any]) -> Params:

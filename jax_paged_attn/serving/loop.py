@@ -107,7 +107,10 @@ class EngineLoop:
         self.stats.seconds += time.perf_counter() - started
 
     def report(self, updated: list[Continuation], receipts: list[Receipt]) -> list[RequestOutput]:
-        """Takes `updated` out of its own inbox. With `receipts`, `take_back` can undo that."""
+        """Returns the outputs of `updated`, and removes those from the loop's inbox.
+
+        It appends to `receipts` what `take_back` needs to undo that.
+        """
         receipts += [(continuation, continuation.num_reported_pieces) for continuation in updated]
         outputs = list(map(Continuation.output, updated))
         self._mark_reported(updated)

@@ -63,8 +63,8 @@ def rollout(
         eos_token_ids: As for `Engine`.
         page_size: As for `Engine`.
         mesh: Splits the prompts, and so the result's rows, over `data_axis`. Each replica has its
-            own pool, and the tokens are those without a mesh. A split model must have this mesh.
-            Leave it out for a model that is only split.
+            own pool, and the tokens are those without a mesh. A tensor-parallel model must
+            have this mesh. Leave it out for tensor parallelism alone.
         data_axis: An axis of `mesh`, other than the model's `head_axis`.
     """
     check_model(model)

@@ -110,7 +110,7 @@ def batches_for(call: Call) -> list[Lengths]:
     if call.batch.mode != "decode":
         # A chunk deep in a context, which takes most rows, and a whole prompt.
         prompt, seqs = rows // 4, call.batch.max_seqs
-        # The others leave it their rows if they are in a later batch.
+        # The chunk gets all the rows but those of the other sequences that fit in its batch.
         others = [*(q_len for q_len, _ in lengths), prompt][: seqs - 1]
         chunk = max(rows - sum(others) - 1, 1)
         lengths = [(chunk, prefix + chunk + 300), *lengths, (prompt, prefix + prompt)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-# The most that is taken. Each is checked before any memory is.
+# Upper limits on a caller's sizes. Each is checked before any memory is allocated.
 MAX_N = 2**16
 MAX_REQUEST_TOKENS = 2**28  # `n` times the prompt's length, since each continuation has a copy.
 MAX_CALL_CONTINUATIONS, MAX_CALL_TOKENS = 2**22, 2**30  # Over all the prompts of a call.

@@ -76,11 +76,6 @@ class EngineOptions:
             warnings.warn("memory_fraction has no effect, since num_pages is given", stacklevel=3)
 
 
-def switch(name: str, value: Any) -> bool:
-    """A flag that may also be 0, 1 or None."""
-    return bool(value) if isinstance(value, int | None) else checks.flag(name, value)
-
-
 def _can_decode(tokenizer: Any) -> bool:
     return callable(getattr(tokenizer, "decode", None)) and not isinstance(
         tokenizer, bytes | bytearray

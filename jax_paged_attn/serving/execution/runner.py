@@ -101,7 +101,10 @@ class ModelRunner:
         return self._pool[-1]
 
     def _jit_step(self, weights: Weights) -> tuple[Any, list[Weights]]:
-        """The step, and a list of the one `Weights` that each new shape is traced with."""
+        """The jitted step, and a one-item list of the `Weights` that it traces new shapes with.
+
+        Replacing that item keeps the shapes that are already compiled.
+        """
         traced_with, size = [weights], self._limits.page_size
         step = functools.partial(_step, traced_with, self._structure, size, self._on_write)
         return jax.jit(step, **self._jit_options), traced_with

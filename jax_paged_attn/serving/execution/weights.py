@@ -171,7 +171,10 @@ class Weights:
         self.arrays, self._seen_values, self._seen_leaves = arrays, self._model_values(), leaves
 
     def replace_deleted(self, state: Any) -> None:
-        """From `state`, so that they can carry over to the weights of a changed model."""
+        """Replaces each donated or deleted array by its value in `state`.
+
+        It can then carry over to the `Weights` of a changed model.
+        """
         for name, new in zip(_names(state), jax.tree.leaves(state), strict=True):
             if (i := self._indices.get(name)) is not None and self.arrays[i].is_deleted():
                 self.arrays[i] = self._replacement(name, new, from_state=True)

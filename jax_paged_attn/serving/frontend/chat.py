@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jax_paged_attn.serving.config.options import switch
+from jax_paged_attn.common import checks
 from jax_paged_attn.serving.frontend.template import takes_content_parts, variables
 from jax_paged_attn.serving.request import check_unicode
 
@@ -86,7 +86,7 @@ def _check_options(tokenizer: Any, options: Mapping[str, Any]) -> None:
                 "this model's chat template does not read"
             )
     if "add_generation_prompt" in options:
-        switch("add_generation_prompt", options["add_generation_prompt"])
+        checks.loose_flag("add_generation_prompt", options["add_generation_prompt"])
     if options.get("padding"):
         raise ValueError("padding would become part of each prompt; the engine needs none")
     if options.get("max_length") is not None and not options.get("truncation"):

@@ -169,7 +169,11 @@ class Scheduler:
             self._schedule_tokens(scheduled, continuation, allocation)
 
     def _best_prefix(self, continuation: Continuation) -> CachedPrefix | None:
-        """From the prefix cache or a sibling. None to wait: this step prefills a sibling."""
+        """The prefix to reuse, from the prefix cache or from another of the request's `n`.
+
+        None means wait: this step is still prefilling such a sibling, whose pages can then be
+        shared.
+        """
         cached = self.kv_manager.cached_prefix(continuation)
         length = continuation.prompt_len - 1
         if not self._can_copy:
@@ -216,7 +220,7 @@ class Scheduler:
     def _verify(
         self, continuation: Continuation, drafts: list[int], draws: list[tuple[int, float, float]]
     ) -> None:
-        """Keeps each draw whose draft was the token before it.
+        """Accepts drafts while each equals the token sampled before it, and appends the next.
 
         A draw depends only on the seed, the position and the logits, so drafts change no output.
         """
