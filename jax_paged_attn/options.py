@@ -191,7 +191,7 @@ class LayerOptions(TypedDict, total=False):
         ),
     ]
     local_window_size: Annotated[
-        Window | int | None,
+        Window | list[int] | list[int | None] | int | None,
         Option(
             "How many keys a query sees to its left and to its right. Pages behind the window are "
             "never read, and may be -1 in the table.",

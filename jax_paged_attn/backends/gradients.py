@@ -21,6 +21,10 @@ Forward = Callable[[Call], Result]
 Backward = Callable[[Call, Pair, Pair], Gradients]
 
 
+class MissingGradientError(NotImplementedError):
+    """A backward pass left out one of `differentiable_arrays`."""
+
+
 def differentiable_arrays(call: Call) -> dict[str, Any]:
     """The arrays that a backward pass owes a gradient, by name."""
     arrays: dict[str, Any] = {"q": call.q, "k": call.cache.storage.k, "v": call.cache.storage.v}
@@ -89,7 +93,7 @@ def _backward(forward: Forward, backward: Backward, saved: Any, cotangents: Resu
     gradients, arrays = backward(call, (out, lse), (d_out, d_lse)), differentiable_arrays(call)
     # Leaving one out would make it zero, with nothing to show for it.
     if missing := [name for name in arrays if gradients.get(name) is None]:
-        raise NotImplementedError(f"the backend's backward gives no gradient for {missing[0]}")
+        raise MissingGradientError(f"the backend's backward gives no gradient for {missing[0]}")
     owed = {name: gradients[name] for name in arrays}
     return jax.tree.map(lambda x, gradient: gradient.astype(x.dtype), arrays, owed), None
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ import jax
 from jax_paged_attn.backends.call import Call, WriteCall
 from jax_paged_attn.backends.gradients import (
     Gradients,
+    MissingGradientError,
     Result,
     check_backward_arguments,
     differentiable_arrays,
@@ -54,8 +56,8 @@ class Backend(abc.ABC):
     What a class says of a method holds only for that method. So a subclass that overrides
     `extend`, `decode` or `mixed` inherits neither `capabilities` nor `launch_key`; one that
     overrides `write` does not inherit `why_scatter`; and one that overrides `extend` is
-    differentiated by JAX, and falls back on its parent's `backward` only if JAX cannot. It may
-    declare any of these again.
+    differentiated by JAX, and falls back on its parent's `backward`, with a warning, only if JAX
+    cannot. It may declare any of these again.
 
     Attributes:
         name: For messages, and its key in `explain`.
@@ -79,7 +81,8 @@ class Backend(abc.ABC):
             ("backward", ("extend",), _backward_after_override(cls.backward)),
             ("why_scatter", ("write",), _writes_in_its_own_way),
         ):
-            if _is_outdated(cls, claim, about):
+            # A default that is set needlessly would hide a claim further along a subclass's MRO.
+            if getattr(cls, claim) is not default and _is_outdated(cls, claim, about):
                 setattr(cls, claim, default)
         if not isinstance(cls.capabilities, property):
             checks.instance("capabilities", cls.capabilities, Capabilities)
@@ -170,7 +173,14 @@ def _backward_after_override(inherited: Callable[..., Gradients]) -> Callable[..
     def backward(self: Backend, call: Call, result: Pair, cotangents: Pair) -> Gradients:
         try:
             return Backend.backward(self, call, result, cotangents)
+        except MissingGradientError:
+            raise
         except (ValueError, NotImplementedError):  # It has a kernel, a callback or a `while_loop`.
+            warnings.warn(
+                f"JAX cannot differentiate {type(self).__name__}.extend, so its parent's backward "
+                "is used, which is right only if the override changes no result; define backward",
+                stacklevel=2,
+            )
             return inherited(self, call, result, cotangents)
 
     return backward

@@ -106,6 +106,10 @@ class Explanation(dict[str, str | None]):
         return f"{super().__repr__()}  # {self._named} writes by XLA's scatter: {reason}"
 
 
+# `jax.tree` takes a subclass of dict for a leaf.
+jax.tree_util.register_pytree_node(Explanation, lambda x: ([dict(x)], None), lambda _, x: x[0])
+
+
 @shows_options
 @standard_modes()
 def explain(

@@ -76,7 +76,7 @@ class TiledBackend(Backend):
     def backward(self, call: Call, result: Pair, cotangents: Pair) -> Gradients:
         """In tiled XLA, in memory linear in length. It suits any forward pass that is right."""
         check_backward_arguments(call, result, cotangents)
-        return self._tiled_backward(call, result, cotangents)
+        return as_on_one_device(self._tiled_backward, call, result, cotangents)
 
     def launch_key(self, call: Call) -> Hashable:
         checks.instance("call", call, Call)

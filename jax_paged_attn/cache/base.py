@@ -59,6 +59,14 @@ class PagedCache:
         """A tree of `PartitionSpec`s, for the `in_specs` and `out_specs` of a `shard_map`."""
         return type(self)(self.storage.specs)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "storage" not in state:
+            raise ValueError(
+                "this cache was pickled in another layout; load it with the version that pickled "
+                "it, and carry it over by to_pages and from_pages"
+            )
+        vars(self).update(state)
+
     def _describe(self, *head_sizes: str) -> str:
         name, storage = type(self).__name__, self.storage
         if not hasattr(getattr(storage, "k", None), "shape"):  # A tree of shardings, say.

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from jax_paged_attn.common import checks
-from jax_paged_attn.nn.arguments import switch
 
 MAX_LAYERS = 4096
 
@@ -58,7 +57,7 @@ class DecoderConfig:
         check(_size, *_SIZES)
         check(_size, "max_position_embeddings", optional=True)
         check(lambda name, n: checks.integer(name, n, maximum=MAX_LAYERS), "num_layers")
-        check(switch, *_FLAGS)
+        check(checks.loose_flag, *_FLAGS)
         check(_epsilon, "norm_epsilon")
         check(checks.positive_number, *_NUMBERS, optional=True)
         check(self._frequencies, "rope_frequencies", "window_rope_frequencies", optional=True)

@@ -82,7 +82,8 @@ class PagedAttention(nnx.Module):
             makes one all-reduce, and its input and output are replicated on each device.
         head_axis: An axis of `mesh`.
         **options: Those of `paged_attention` that do not depend on the batch, such as `is_causal`,
-            `sliding_window` and `score_mod`. Each becomes an attribute, and goes to every call.
+            `sliding_window` and `score_mod`. Each goes to every call, and is kept as an attribute;
+            `sliding_window` as `local_window_size`.
     """
 
     _mesh_axis: MeshAxis | None = None  # A layer may have been pickled without one.

@@ -11,9 +11,8 @@ import jax_paged_attn as jpa
 from jax_paged_attn.backends import XLA, Backend, MosaicTPU, Reference
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 6, 2, 8), np.float32)
-BATCH = jpa.Batch.create(
-    [3, 1], [3, 1], [[1], [0]], page_size=4, max_tokens=6
-)  # 2 rows of padding.
+# With 2 rows of padding.
+BATCH = jpa.Batch.create([3, 1], [3, 1], [[1], [0]], page_size=4, max_tokens=6)
 SINKS = np.array([0.5, -1], np.float32)
 SIZES = {"num_pages": 2, "page_size": 4, "num_kv_heads": 2, "head_dim": 8, "dtype": "float32"}
 
@@ -129,7 +128,38 @@ def test_an_override_that_jax_cannot_differentiate_keeps_its_parents_backward(ex
             q = jax.lax.while_loop(lambda q: jnp.isinf(q).any(), jnp.zeros_like, call.q)
             return Reference().extend(dataclasses.replace(call, q=q))
 
-    assert_close(gradients(Looping()), expected)
+    with pytest.warns(UserWarning, match="cannot differentiate Looping.extend"):
+        assert_close(gradients(Looping()), expected)
+
+
+def test_an_override_that_sets_an_option_with_no_gradient_is_refused():
+    class Scaled(XLA):
+        def extend(self, call):
+            return super().extend(call.replace(q_scale=jnp.full(2, 3.0)))
+
+    with pytest.raises(NotImplementedError, match="gives no gradient for q_scale"):
+        gradients(Scaled())
+
+
+def test_a_mixin_without_a_backward_hides_no_other():
+    class Logs(Backend):
+        def extend(self, call):
+            return super().extend(call)
+
+    class Logged(Logs, Opaque):
+        pass
+
+    assert Logged.backward is not Backend.backward
+
+
+def test_a_borrowed_backward_runs_in_a_users_shard_map():
+    mesh, heads = jax.sharding.Mesh(jax.devices()[:1], ("x",)), jax.P(None, "x")
+
+    @jax.shard_map(mesh=mesh, in_specs=heads, out_specs=heads)
+    def attend(q):
+        return jpa.ragged_attention(q, q, q, BATCH, implementation=Opaque())
+
+    assert jax.eval_shape(jax.grad(lambda q: attend(q).sum()), Q).shape == Q.shape
 
 
 def test_a_backends_own_backward_is_used(expected):
@@ -204,3 +234,4 @@ def test_explain_says_when_a_backend_writes_by_scatter(backend, sizes, reason):
     assert (f"{backend.name} writes by XLA's scatter: {reason}" in str(answers)) == bool(reason)
     assert list(answers) == ["mosaic_tpu", "mosaic_gpu", "xla", "reference"]
     assert answers["xla"] is None
+    assert jax.tree.map(str, answers) == dict(answers)

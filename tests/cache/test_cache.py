@@ -1,5 +1,7 @@
 """The cache, and what writes by scatter and copies do to it."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,3 +167,12 @@ def test_pages_go_to_pinned_host_memory_and_back():
     assert {x.sharding.memory_kind for x in jax.tree.leaves(host)} == {"pinned_host"}
     back = jpa.copy_pages(cache, [1, -1], [0, 1], source=host)
     np.testing.assert_array_equal(back.to_pages()[1], -pages[:, [2, 1, 2]])
+
+
+def test_a_pickle_is_the_same_cache_or_is_refused():
+    pages = np.arange(8, dtype=np.float32).reshape(1, 1, 2, 4)
+    cache = pickle.loads(pickle.dumps(jpa.KVCache.from_pages(pages, pages)))
+    np.testing.assert_array_equal(cache.to_pages()[0], pages)
+    vars(cache)["_k"] = vars(cache).pop("storage").k
+    with pytest.raises(ValueError, match="pickled in another layout"):
+        pickle.loads(pickle.dumps(cache))

@@ -195,6 +195,9 @@ def test_a_messages_text_reaches_the_prompt_or_is_refused(llm):
     parts = {"role": "w3", "content": [{"type": "text", "text": "w5 w6"}]}
     for message in parts, dataclasses.make_dataclass("Message", ["role", "content"])(**MESSAGES[0]):
         assert drawn(llm.chat([message], params(), add_generation_prompt=1, tools=())) == want
+    reads_parts = "{{ messages[0].content | map(attribute='text') | join }}"
+    got = llm.chat([parts], params(), chat_template=reads_parts)
+    assert drawn(got) == drawn(llm.generate([[5, 6]], params()))
     with pytest.raises(ValueError, match='needs a "content"'):
         llm.chat([{"role": "user", "text": "w5"}])
     with pytest.raises(ValueError, match="takes only text"):

@@ -159,6 +159,19 @@ def test_an_attribute_that_changes_at_every_step_stalls_nothing(compilations):
     assert engine.step()[0].token_ids == [5]
 
 
+def test_an_attribute_may_choose_between_weights_of_one_shape():
+    class Chooser(Adder):
+        def __call__(self, token_ids, caches, batch):
+            return token_ids + getattr(self, self.active)[...], caches
+
+    model = Chooser()
+    model.active = "a"
+    engine = small_engine(model)
+    assert increment(engine) == 1
+    model.active = "b"
+    assert increment(engine) == 0
+
+
 def test_a_variable_may_grow():
     model = Adder()
     model.history = nnx.Variable(())

@@ -83,6 +83,7 @@ class ModelRunner:
         self._jit_options: dict[str, Any] = {
             "static_argnums": 0,
             "donate_argnums": 2,
+            "keep_unused": True,  # Or steps that read different weights could lower alike.
             "out_shardings": (weights.replicated, shardings),
         }
         self._step, self._traced_with = self._jit_step(weights)
@@ -113,7 +114,9 @@ class ModelRunner:
         """Whether a changed model would make the same pool."""
 
         def program(weights: Weights) -> Any:
-            make = jax.jit(lambda arrays: self._init_caches(weights.model(arrays)))
+            make = jax.jit(
+                lambda arrays: self._init_caches(weights.model(arrays)), keep_unused=True
+            )
             lowered = make.lower(weights.arrays)
             return lowered.out_tree, lowered.as_text()
 

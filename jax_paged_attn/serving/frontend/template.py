@@ -9,7 +9,7 @@ from jax_paged_attn.models import hub
 
 # transformers' own tag, which jinja2 does not know. It has the scope of a `with`.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
-_TEXT_OF_A_PART = re.compile(r"""\[["']text["']\]|\.text\b|get\(["']text["']""")
+_TEXT_OF_A_PART = re.compile(r"""["']text["']|\.text\b""")
 
 
 def takes_content_parts(template: str) -> bool:
