@@ -216,6 +216,8 @@ class EngineCore:
 
     def _follow_model(self) -> None:
         """Takes up what was changed in the model itself, as by an optimiser."""
+        if not self.loop.runner.weights.is_touched(self.model):
+            return
         self._follow_structure()
         weights = self.loop.runner.weights
         if weights.model_changed():

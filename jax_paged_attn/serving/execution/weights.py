@@ -78,6 +78,10 @@ class Weights:
         there = isinstance(x, jax.Array) and x.sharding.device_set == self.replicated.device_set
         return put(x, x.sharding if there else self.replicated)
 
+    def is_touched(self, model: Any) -> bool:
+        """Whether anything in the model was assigned to. It is quick enough for every step."""
+        return model is not self._watch.model or self._watch.touched() or self._is_reassigned()
+
     def structure_changed(self, model: Any) -> bool:
         """Whether a module or a static attribute was replaced, which calls for new steps."""
         if model is self._watch.model and not self._watch.touched():
