@@ -12,7 +12,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax._src import pjit
+from jax._src.interpreters import mlir
 from jax.extend.core import jaxpr_as_fun
 
 from jax_paged_attn.diagnostics import chips
@@ -38,10 +40,22 @@ def pretend(*, compute):
         return lower(args, jaxpr, **params)
 
     pjit._resolve_and_lower = lower_for_both
+    _allow_float16_matmuls()
     jax.default_backend = lambda: t4.platform
     for name in "platform", "device_kind", "compute_capability":
         setattr(jax.Device, name, getattr(t4, name))
     jax.Device.memory_stats = lambda _: {"bytes_limit": MEMORY, "bytes_in_use": 0}
+
+
+def _allow_float16_matmuls():
+    """`jax.nn.dot_product_attention` names an algorithm for them that is refused on a CPU."""
+    rule = mlir._platform_specific_lowerings["cpu"][lax.dot_general_p].rule
+
+    def lower(*args, precision, **params):
+        is_refused = precision is lax.DotAlgorithmPreset.F16_F16_F32
+        return rule(*args, precision=None if is_refused else precision, **params)
+
+    mlir.register_lowering(lax.dot_general_p, lower, platform="cpu")
 
 
 def _is_for(device):
