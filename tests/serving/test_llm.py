@@ -141,6 +141,7 @@ def test_a_lone_surrogate_is_named(llm):
             call("w3 \ud83d")
 
 
+@pytest.mark.every_jax  # For its three versions of Python.
 def test_a_rendered_template_gets_one_bos(llm):
     text = llm.tokenizer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
     with warnings.catch_warnings(action="error"):

@@ -1,5 +1,6 @@
 """What callers give as prompts, and what they give by mistake."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Iterable, Mapping
@@ -49,7 +50,9 @@ def _refuse_mapping(name: str, given: Mapping[Any, Any]) -> None:
 def encode(tokenizer: Any, prompts: Any) -> list[Any]:
     """Token ids for each of `LLM.generate`'s prompts."""
     each = listed([prompts] if isinstance(prompts, str) or _vllm_key(prompts) else prompts)
-    return [_encode_one(tokenizer, f"prompts[{i}]", prompt) for i, prompt in enumerate(each)]
+    # Before Python 3.12 a comprehension has a frame of its own, which would misplace a warning.
+    names = (f"prompts[{i}]" for i in range(len(each)))
+    return list(map(functools.partial(_encode_one, tokenizer), names, each))
 
 
 def _vllm_key(prompt: Any) -> str | None:
