@@ -17,6 +17,8 @@ from jax_paged_attn.serving.llm import LLM
 from jax_paged_attn.serving.model import Model
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.rollout import Rollout, rollout
+from jax_paged_attn.serving.sample import sample
+from jax_paged_attn.serving.sampling import Draws
 from jax_paged_attn.serving.stats import EngineStats
 from jax_paged_attn.serving.step import make_step
 from pallas_kernels.variant import At
@@ -25,6 +27,7 @@ __all__ = [
     "LLM",
     "At",
     "Batch",
+    "Draws",
     "Engine",
     "EngineStats",
     "KVCache",
@@ -55,6 +58,7 @@ __all__ = [
     "read_kv",
     "read_latent",
     "rollout",
+    "sample",
     "shared_prefix_attention",
     "write_kv",
     "write_latent",

@@ -321,6 +321,7 @@ def serving():
         "make_step": eager(jpa.make_step, model=model),
         "make_step()": call(jpa.make_step(model), caches=np.zeros(2, np.float32), **step),
         "rollout": call(jpa.rollout, model=model, params=params, **tokens),
+        "sample": call(jpa.sample, logits=np.ones((3, 8), np.float32), key=jax.random.key(0)),
         "Engine": eager(jpa.Engine, model=model, **ENGINE),
         "Engine.add_request": eager(engine.add_request, {}, engine.abort, token_ids=[3, 4]),
         "Engine.abort": eager(engine.abort, request_id=0),
@@ -346,7 +347,7 @@ def serving():
 RECORDS = {
     *("Batch", "KVCache", "LatentCache", "backends.Call"),
     *("At", "backends.RawPages", "backends.WriteCall"),
-    *("RequestOutput", "EngineStats", "Rollout"),
+    *("RequestOutput", "EngineStats", "Rollout", "Draws"),
     *(f"diagnostics.{name}" for name in ("CompileReport", "KernelReport", "Finding", "Skipped")),
     *("diagnostics.StepRecord", "diagnostics.RequestRecord"),
 }
