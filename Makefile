@@ -21,7 +21,7 @@ INSTALL = --editable ".[models,test$(EXTRAS:%=$(comma)%)]" $(PINS)
 # on a machine without a TPU, libtpu looks for a cloud metadata server unless told not to.
 PINS_tpu = "jax[tpu]==$(JAX)"
 PINS_gpu = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) \
-	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
+	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime nvidia-cuda-nvdisasm
 
 .PHONY: demo test test-all lint notebooks env
 

@@ -10,7 +10,7 @@ Blocks = dict[str, int]
 Result = dict[str, Any]
 
 # Block sizes as (queries, keys), the likeliest winner first. JAX's kernel scores a whole block of
-# queries for each sequence in the block, so decode wants few queries.
+# queries for each sequence in the block, so decode and drafts want few queries.
 _DECODE = (8, 1024), (8, 2048), (8, 512)
 _PREFILL = (32, 1024), (64, 1024), (128, 512)
 _MIXED = (32, 1024), (8, 1024), (128, 512)
@@ -19,7 +19,7 @@ _MIXED = (32, 1024), (8, 1024), (128, 512)
 def ragged_paged_blocks(w: Workload) -> list[Blocks]:
     """Keyword arguments for `ragged_paged_attention`. The last, empty one leaves it to choose."""
     q_lens, kv_lens = zip(*w.lengths, strict=True)
-    sizes = _DECODE if max(q_lens) == 1 else _PREFILL if min(q_lens) > 1 else _MIXED
+    sizes = _DECODE if max(q_lens) <= 8 else _PREFILL if min(q_lens) > 1 else _MIXED
     most_pages = -(-max(kv_lens) // w.page_size)
     fitting = ((min(q, w.tokens), min(keys // w.page_size, most_pages)) for q, keys in sizes)
     return [

@@ -72,6 +72,8 @@ def workloads(toy: bool = False) -> list[Workload]:
         Workload("prefill 1 x 16384", ((16384, 16384),)),
         Workload("chunk 512 at 8192", ((512, 8192),)),
         Workload("mix 2048 + 63 decodes", ((2048, 2048), *skewed)),
+        Workload("drafts 64 x 4 at 4096", ((4, 4096),) * 64),
+        Workload("chunk 128 at 32768", ((128, 32768),)),
     ]
     headlines = [dataclasses.replace(w, headline=i in (0, 2, 3, 6)) for i, w in enumerate(plain)]
     narrow = [
