@@ -1,6 +1,7 @@
 """Paged KV-cache attention for JAX."""
 
 from jax_paged_attn import backends, diagnostics, linen, masks, models, nn
+from jax_paged_attn.allocator import PageAllocator
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, LatentCache
 from jax_paged_attn.ops.alibi import alibi_slopes
@@ -33,6 +34,7 @@ __all__ = [
     "KVCache",
     "LatentCache",
     "Model",
+    "PageAllocator",
     "Prompt",
     "RequestOutput",
     "Rollout",

@@ -102,7 +102,8 @@ def test_every_public_name_has_a_call():
 def test_every_name_in_the_api_page_is_public():
     page = (ROOT / "docs/api.md").read_text()
     called = set(re.findall(r"^\| `([\w.]+)\(", page, re.M))
-    named = {re.sub(r"^batch\.", "Batch.", re.sub(r"^cache\.", "KVCache.", x)) for x in called}
+    classes = {"batch": "Batch", "cache": "KVCache", "pages": "PageAllocator"}
+    named = {re.sub(r"^\w+(?=\.)", lambda m: classes.get(m[0], m[0]), x) for x in called}
     assert len(named) > 30
     assert named - set(public_names()) == set()
 

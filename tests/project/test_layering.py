@@ -24,6 +24,7 @@ LAYERS = [
     "jax_paged_attn.ops jax_paged_attn.masks",
     "jax_paged_attn.backends",
     "jax_paged_attn.options",
+    "jax_paged_attn.allocator",
     "jax_paged_attn.cache jax_paged_attn.batch",
     "jax_paged_attn.sharding",
     "jax_paged_attn.common",

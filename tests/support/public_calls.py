@@ -116,7 +116,13 @@ def batch():
 def batches():
     padded = jpa.Batch.from_padded([[True, True]])
     pages = {"kv_lens": [2], "page_table": [[0]], "page_size": 4}
+    sizes = POOL | {"max_seqs": 2, "max_pages": 1}
+    allocator = jpa.PageAllocator.create(**sizes)
     return {
+        "PageAllocator.create": call(jpa.PageAllocator.create, **sizes),
+        "PageAllocator.extend": call(allocator.extend, q_lens=[2, 0], max_tokens=2),
+        "PageAllocator.release": call(allocator.release, done=[1, 0]),
+        "PageAllocator.fork": call(allocator.fork, parents=[0, 0]),
         "Batch.create": eager(jpa.Batch.create, q_lens=[2], **pages),
         "Batch.from_arrays": eager(jpa.Batch.from_arrays, cu_q_lens=[0, 2], max_tokens=2, **pages),
         "Batch.from_padded": eager(jpa.Batch.from_padded, valid=[[1, 1]], **pages),
@@ -345,7 +351,7 @@ def serving():
 
 # The package makes these and a user reads them, so their constructors check no field.
 RECORDS = {
-    *("Batch", "KVCache", "LatentCache", "backends.Call"),
+    *("Batch", "KVCache", "LatentCache", "PageAllocator", "backends.Call"),
     *("At", "backends.RawPages", "backends.WriteCall"),
     *("RequestOutput", "EngineStats", "Rollout", "Draws"),
     *(f"diagnostics.{name}" for name in ("CompileReport", "KernelReport", "Finding", "Skipped")),
