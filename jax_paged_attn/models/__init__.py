@@ -1,7 +1,8 @@
-"""A decoder for the Llama family, and its checkpoint loader."""
+"""A decoder for the Llama family, and its checkpoints."""
 
 from jax_paged_attn.models.checkpoint import from_pretrained
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.decoder import Decoder
+from jax_paged_attn.models.saving import save_pretrained
 
-__all__ = ["Decoder", "DecoderConfig", "from_pretrained"]
+__all__ = ["Decoder", "DecoderConfig", "from_pretrained", "save_pretrained"]

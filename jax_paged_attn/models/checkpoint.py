@@ -17,7 +17,7 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.models import files, hub
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.decoder import Decoder
-from jax_paged_attn.models.families import decoder_config
+from jax_paged_attn.models.families import decoder_config, described
 from jax_paged_attn.models.names import tensors_of
 from jax_paged_attn.models.tensors import Joined, Stored, same_values
 from jax_paged_attn.nn.parallel import placements
@@ -33,6 +33,8 @@ def from_pretrained(
     *,
     head_axis: str = "model",
     revision: str | None = None,
+    param_dtype: DTypeLike | None = None,
+    remat: bool = False,
 ) -> Decoder:
     """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3 or Gemma 3 checkpoint in safetensors.
 
@@ -46,14 +48,18 @@ def from_pretrained(
         mesh: Shards the model over `head_axis`. Each host reads only its own devices' shards.
         head_axis: An axis of `mesh`.
         revision: A branch, tag or commit on the Hub. A folder has none.
+        param_dtype: Of the weights alone, as in `Decoder`.
+        remat: As in `Decoder`.
 
     Raises:
         NotImplementedError: The checkpoint asks for something that the decoder lacks.
         ValueError: Its files contradict its config, or each other.
     """
-    options = dtype, implementation, mesh
+    options: Any = {"head_axis": head_axis, "param_dtype": param_dtype, "remat": remat}
     # The config and the mesh are checked before the large download.
-    model = abstract_model(name_or_folder, *options, head_axis=head_axis, revision=revision)
+    model = abstract_model(
+        name_or_folder, dtype, implementation, mesh, revision=revision, **options
+    )
     folder = files.fetch_weights(name_or_folder, revision)
     is_gemma, mesh_axis = model.config.post_norms, MeshAxis.of(mesh, head_axis)
     if is_gemma and model.dtype == jnp.float16:
@@ -87,6 +93,7 @@ def abstract_model(
     *,
     head_axis: str = "model",
     revision: str | None = None,
+    **options: Any,
 ) -> Decoder:
     """What `from_pretrained` gives, with shapes in place of weights. Only the config is read."""
     backend, _ = named_backend(implementation), MeshAxis.of(mesh, head_axis)
@@ -97,15 +104,22 @@ def abstract_model(
         plain_cpu = platform == "cpu" and not isinstance(backend, PallasBackend)
         dtype = jnp.float32 if plain_cpu else jnp.bfloat16
     dtype = checks.float_dtype("dtype", dtype)
-    config = read_config(name_or_folder, revision=revision)
-    options: Any = {"implementation": backend, "mesh": mesh, "head_axis": head_axis}
-    return nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
+    config, origin = described(_fetch_config(name_or_folder, revision))
+    options |= {"implementation": backend, "mesh": mesh, "head_axis": head_axis}
+    model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
+    model.origin = origin
+    return model
 
 
 def read_config(name_or_folder: hub.ModelName, *, revision: str | None = None) -> DecoderConfig:
-    folder = hub.fetch(name_or_folder, "config.json", files.ADAPTER, revision=revision)
+    return decoder_config(_fetch_config(name_or_folder, revision))
+
+
+def _fetch_config(name_or_folder: hub.ModelName, revision: str | None) -> Path:
+    names = "config.json", files.GENERATION_CONFIG, files.ADAPTER
+    folder = hub.fetch(name_or_folder, *names, revision=revision)
     files.refuse_adapter(folder, name_or_folder)
-    return decoder_config(folder)
+    return folder
 
 
 def _open_tensors(folder: Path) -> dict[str, Any]:

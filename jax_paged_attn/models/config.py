@@ -92,6 +92,14 @@ class DecoderConfig:
         return sizes | {"kv_heads": self.num_kv_heads}
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class Origin:
+    """What a checkpoint said that a `DecoderConfig` does not, kept for `save_pretrained`."""
+
+    settings: str  # As JSON: the family, how RoPE is scaled, and the special tokens.
+    generation_config: bytes | None  # That file, which lists a chat model's end-of-turn tokens.
+
+
 def _size(name: str, value: Any) -> int:
     return checks.integer(name, value, maximum=checks.INT32_MAX)
 

@@ -1,6 +1,7 @@
 """How a Hugging Face config becomes a `DecoderConfig`, and what in one is refused."""
 
 import dataclasses
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -9,11 +10,13 @@ from typing import Any
 
 from jax_paged_attn.common import checks
 from jax_paged_attn.models import hub
-from jax_paged_attn.models.config import DecoderConfig
+from jax_paged_attn.models.config import DecoderConfig, Origin
+from jax_paged_attn.models.files import GENERATION_CONFIG
 from jax_paged_attn.models.rope import context_length, scaled_rope
 
 _FAMILIES = "llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma3_text"
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
+TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 # Wrappers rename a class freely, as to FSDPLlamaForCausalLM, but they keep its task.
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
 
@@ -33,6 +36,21 @@ _GELU = {"hidden_activation": ("gelu_pytorch_tanh",)}
 
 
 def decoder_config(folder: Path) -> DecoderConfig:
+    return described(folder)[0]
+
+
+def described(folder: Path) -> tuple[DecoderConfig, Origin]:
+    """The architecture in a folder's config.json, and what saving it again needs besides."""
+    settings, generation = _settings(folder), folder / GENERATION_CONFIG
+    config = _gemma(settings) if settings["model_type"] == "gemma3_text" else _llama(settings)
+    kept = "model_type", "rope_parameters", "max_position_embeddings", *TOKEN_IDS
+    return config, Origin(
+        json.dumps({name: settings.get(name) for name in kept}, sort_keys=True),
+        generation.read_bytes() if generation.exists() else None,
+    )
+
+
+def _settings(folder: Path) -> dict[str, Any]:
     """Reads config.json with transformers, which knows each family's defaults and older forms."""
     path = folder / "config.json"
     _check_model(hub.read_json(path))  # Before transformers looks for its class.
@@ -42,9 +60,7 @@ def decoder_config(folder: Path) -> DecoderConfig:
     except (errors.StrictDataclassError, ArithmeticError, AttributeError, KeyError) as error:
         raise ValueError(f"transformers refuses {path}: {hub.one_line(error)}") from error
     _check_family(config)  # It may have chosen another.
-    if config["model_type"] == "gemma3":
-        config = _text_tower(config)
-    return _gemma(config) if config["model_type"] == "gemma3_text" else _llama(config)
+    return _text_tower(config) if config["model_type"] == "gemma3" else config
 
 
 def _check_family(config: Mapping[str, Any]) -> None:
@@ -88,7 +104,8 @@ def _text_tower(config: Mapping[str, Any]) -> dict[str, Any]:
             stacklevel=1,
         )
     tied = config.get("tie_word_embeddings", text["tie_word_embeddings"])
-    return text | {"tie_word_embeddings": tied, "final_logit_softcapping": None}
+    tokens = {name: config[name] for name in TOKEN_IDS if config.get(name) is not None}
+    return text | tokens | {"tie_word_embeddings": tied, "final_logit_softcapping": None}
 
 
 def _llama(config: Mapping[str, Any]) -> DecoderConfig:
@@ -111,11 +128,11 @@ def _gemma(config: Mapping[str, Any]) -> DecoderConfig:
     """For Gemma 3, whose `max_position_embeddings` is already the length after RoPE's scaling."""
     _check_settings(config, _GELU)
     ropes = config["rope_parameters"]
-    if "yarn" in (ropes[_FULL]["rope_type"], ropes[_SLIDING]["rope_type"]):
+    if "yarn" in (ropes[FULL]["rope_type"], ropes[SLIDING]["rope_type"]):
         raise NotImplementedError("rope_type 'yarn' in a Gemma 3 config is not supported")
-    _check_settings(ropes[_SLIDING], _SUPPORTED)
-    common = _common(config, ropes[_FULL])
-    local = scaled_rope(common.head_dim, ropes[_SLIDING], common.max_position_embeddings)
+    _check_settings(ropes[SLIDING], _SUPPORTED)
+    common = _common(config, ropes[FULL])
+    local = scaled_rope(common.head_dim, ropes[SLIDING], common.max_position_embeddings)
     scalar = checks.positive_number("query_pre_attn_scalar", config["query_pre_attn_scalar"])
     return dataclasses.replace(
         common,
@@ -159,15 +176,13 @@ def _common(config: Mapping[str, Any], rope: Mapping[str, Any]) -> DecoderConfig
 
 def _windows(config: Mapping[str, Any]) -> tuple[int | None, ...] | None:
     window, family = config.get("sliding_window"), config["model_type"]
-    kinds = (
-        config.get("layer_types") or [_SLIDING if window else _FULL] * config["num_hidden_layers"]
-    )
+    kinds = config.get("layer_types") or [SLIDING if window else FULL] * config["num_hidden_layers"]
     # transformers gives Llama no window, and Mistral the same in every layer, whatever they list.
-    fixed = {"llama": _FULL, "mistral": _SLIDING if window else _FULL}
+    fixed = {"llama": FULL, "mistral": SLIDING if window else FULL}
     if family == "llama" and window:
         raise NotImplementedError(f"sliding_window={window} in a Llama config is not supported")
-    if others := set(kinds) - ({fixed[family]} if family in fixed else {_FULL, _SLIDING}):
+    if others := set(kinds) - ({fixed[family]} if family in fixed else {FULL, SLIDING}):
         raise NotImplementedError(f"layer_types {min(others)!r} in the config is not supported")
     return (
-        tuple(window if kind == _SLIDING else None for kind in kinds) if _SLIDING in kinds else None
+        tuple(window if kind == SLIDING else None for kind in kinds) if SLIDING in kinds else None
     )

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from jax_paged_attn.models import hub
 
-ADAPTER = "adapter_config.json"
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _RESAVE = "load it with transformers and call save_pretrained, which writes safetensors"
 _INSTEAD = {
     "pytorch_model*.bin": _RESAVE,
     "**/*.distcp": "join FSDP's shards with `accelerate merge-weights`",
     "shard-*.safetensors": "consolidate the ranks' shards with torch.distributed.checkpoint",
-    "model-*-of-*.safetensors": f"restore the {_INDEX} that lists the shards",
-    "*.safetensors": f"if that is the whole model, in transformers' names, rename it {_WHOLE}",
+    "model-*-of-*.safetensors": f"restore the {INDEX} that lists the shards",
+    "*.safetensors": f"if that is the whole model, in transformers' names, rename it {WHOLE}",
     "*.gguf": "use the checkpoint that it was converted from",
 }
 
@@ -48,19 +48,19 @@ def weight_files(folder: Path) -> list[Path]:
     """
     listed = [folder / name for name in _listed(folder)]
     present = [path for path in listed if path.exists()]
-    if folder / _WHOLE in present:
+    if folder / WHOLE in present:
         return present
-    if missing := [path for path in listed if path not in present and path != folder / _WHOLE]:
+    if missing := [path for path in listed if path not in present and path != folder / WHOLE]:
         raise FileNotFoundError(f"{missing[0]} is listed as part of the checkpoint, but is missing")
     if not present:
-        raise FileNotFoundError(f"{folder} has no {_WHOLE}{_advice(folder)}")
+        raise FileNotFoundError(f"{folder} has no {WHOLE}{_advice(folder)}")
     return present
 
 
 def _listed(folder: Path) -> list[str]:
     named = hub.read_json(folder / "config.json").get("transformers_weights")
     names = []
-    for name in [named] if named else [_WHOLE, _INDEX]:
+    for name in [named] if named else [WHOLE, INDEX]:
         if not name.endswith(".json"):
             names.append(name)
         elif named or (folder / name).exists():

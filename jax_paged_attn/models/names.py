@@ -52,7 +52,7 @@ def tensors_of(
                 f"tie_word_embeddings is set, but {head.name} differs from {embed.name}; "
                 "to use both, set it to false in config.json"
             )
-    names = [_tensor_names(path, config) for path in paths]
+    names = [tensor_names(path, config) for path in paths]
     _check_names({name for parts in names for name in parts}, tensors)
     return [[tensors[name] for name in parts] for parts in names]
 
@@ -71,7 +71,7 @@ def _by_plain_name(files: Mapping[str, Any]) -> dict[str, Stored]:
     return tensors
 
 
-def _tensor_names(path: Sequence[Any], config: DecoderConfig) -> list[str]:
+def tensor_names(path: Sequence[Any], config: DecoderConfig) -> list[str]:
     suffix = "bias" if path[-1] == "bias" else "weight"
     if path[0] == "layers":
         modules = (_IN_GEMMA_LAYER if config.post_norms else _IN_LAYER)[path[-2]]

@@ -66,17 +66,17 @@ class Joined:
             length = part.get_shape()[0]
             start, stop = max(rows.start - first, 0), min(rows.stop - first, length)
             if start < stop:
-                pieces.append(_rounded(name, part[(slice(start, stop), *rest)], self._dtype))
+                pieces.append(rounded(name, part[(slice(start, stop), *rest)], self._dtype))
             first += length
         joined = np.concatenate(pieces)
         return joined.T if self._order < 0 else joined
 
 
-def _rounded(name: str, x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+def rounded(name: str, x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must hold floats, but the checkpoint has it as {x.dtype}")
     with np.errstate(over="ignore"):
-        rounded = x.astype(dtype, copy=False)
-    if rounded.dtype == np.float16 and (lost := x[np.isinf(rounded) & np.isfinite(x)]).size:
+        result = x.astype(dtype, copy=False)
+    if result.dtype == np.float16 and (lost := x[np.isinf(result) & np.isfinite(x)]).size:
         raise ValueError(f"{name} holds {lost[0]}, which overflows float16; use dtype='bfloat16'")
-    return rounded
+    return result

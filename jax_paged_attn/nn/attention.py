@@ -297,7 +297,8 @@ class PagedAttention(nnx.Module):
         return x if isinstance(cache, KVCache) else jnp.where(batch.token_mask[:, None], x, 0)
 
     def _project(self, x: jax.Array, chosen: range | None = None) -> list[jax.Array]:
-        return project("qkv", self.qkv, x, self._parts, self._mesh_axis, chosen)
+        parts = project("qkv", self.qkv, x, self._parts, self._mesh_axis, chosen)
+        return [part.astype(self.dtype) for part in parts]  # An adapter may give float32.
 
     def _store(
         self,

@@ -4,22 +4,26 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_paged_attn.nn.interception import shielded
+from jax_paged_attn.nn.linear import matmul_precision
 from jax_paged_attn.nn.parallel import VocabParallelEmbed
 
 
 def vocabulary_logits(
-    name: str, head: Any, hidden: Float[Array, "*B hidden"], precision: str | None, *, tied: bool
+    name: str, head: Any, hidden: Float[Array, "*B hidden"], dtype: DTypeLike, *, tied: bool
 ) -> Float[Array, "*B vocab"]:
     """The float32 logits of `hidden`. Errors call the head by `name`.
 
     `head` is an embedding table or, unless it is `tied` to the input embedding, a layer to call.
+    A table is multiplied in `dtype`, the model's.
     """
+    precision = matmul_precision(dtype)
     if not tied and type(head) is nnx.LoRA and _holds_table(head):
         # Its own call would look `hidden` up in the table.
-        logits = vocabulary_logits(name, head.base_module, hidden, precision, tied=False)
+        logits = vocabulary_logits(name, head.base_module, hidden, dtype, tied=False)
         return logits + _low_rank_logits(name, head, hidden, precision, logits.shape[-1])
     attend = getattr(head, "attend", None)
     function = getattr(attend, "__func__", None)
@@ -35,12 +39,12 @@ def vocabulary_logits(
         raise _needs_attend(name, head)
     table = getattr(attend, "__self__", head)
     if isinstance(table, VocabParallelEmbed):
-        return table.attend(hidden, precision)
+        return table.attend(hidden, precision, dtype)
     # `nnx.Embed.attend` would round the logits to the table's dtype.
     return shielded(jnp.einsum)(
         "...d,vd->...v",
         hidden,
-        table.embedding[...],
+        table.embedding[...].astype(dtype),
         precision=precision,
         preferred_element_type=jnp.float32,
     )

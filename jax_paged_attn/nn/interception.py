@@ -7,6 +7,7 @@ shape. A weight that is sliced or rearranged first is not found, and so is not a
 
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -56,6 +57,24 @@ def keeps_adapters(method: Function) -> Function:
         return method(self, *args, **options)
 
     return cast(Function, adapted)
+
+
+def is_being_adapted(module: nnx.Module) -> bool:
+    """Whether this is the one call in which qwix adds its parameters to `module`."""
+    return getattr(module, "disable_quant_stats_update", False)
+
+
+def lora_scale(model: nnx.Module, module: Any) -> float:
+    """The factor on the product of `module`'s qwix adapters, which only `model`'s rules hold."""
+    path = "/".join(map(str, module.qwix_path))
+    for rule in getattr(getattr(model, "_qwix_provider", None), "_rules", ()):
+        covers_matmul = not rule.op_names or "dot_general" in rule.op_names
+        if covers_matmul and re.fullmatch(rule.module_path, path):
+            return rule.alpha / rule.rank
+    raise NotImplementedError(
+        f"{path} has qwix adapters, but their alpha is unknown; apply qwix to the "
+        f"{type(model).__name__} itself"
+    )
 
 
 def is_adapter(name: Any) -> bool:

@@ -58,12 +58,16 @@ def is_plain(linear: Any) -> bool:
     """
     return (
         type(linear) is nnx.Linear
-        and linear.dot_general is lax.dot_general
-        and linear.promote_dtype is _ARGUMENTS["promote_dtype"].default
+        and has_stock_matmul(linear)
         and linear.preferred_element_type is None
         and isinstance(linear.kernel, nnx.Variable)
         and all(name in _ATTRIBUTES or name.startswith("_pytree__") for name in vars(linear))
     )
+
+
+def has_stock_matmul(linear: nnx.Linear) -> bool:
+    default = _ARGUMENTS["promote_dtype"].default
+    return linear.dot_general is lax.dot_general and linear.promote_dtype is default
 
 
 def project(

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import P, lax
+from jax.typing import DTypeLike
 
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.nn import interception
@@ -194,9 +195,14 @@ class VocabParallelEmbed(_Placed):
     def __call__(self, ids: jax.Array) -> jax.Array:
         return _look_up(self.mesh_axis, ids, self._weight("embedding"))
 
-    def attend(self, hidden: jax.Array, precision: str | None = "highest") -> jax.Array:
-        """Logits in float32. They stay sharded, but inside a `shard_map` each device gets all."""
-        table = self._weight("embedding")
+    def attend(
+        self, hidden: jax.Array, precision: str | None = "highest", dtype: DTypeLike | None = None
+    ) -> jax.Array:
+        """Logits in float32. They stay sharded, but inside a `shard_map` each device gets all.
+
+        With `dtype`, the table is first rounded to it.
+        """
+        table = jnp.asarray(self._weight("embedding"), dtype)
         return interception.shielded(_logits)(self.mesh_axis, precision, hidden, table)
 
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jax_paged_attn.common import checks
 from jax_paged_attn.nn.parallel import placements
+from jax_paged_attn.nn.placement import Placement
 from jax_paged_attn.sharding.transfers import put, to_host
 
 
@@ -19,10 +21,14 @@ def gather_state(model: nnx.Module) -> nnx.State:
     placed, state = placements(model), nnx.state(nnx.clone(model))
     for path, variable in nnx.to_flat_state(state):
         if isinstance(variable, nnx.Param):
-            whole, placement = to_host(variable[...]), placed.get(path)
-            is_plain = placement is None or whole.shape == placement.plain_shape
-            variable.set_value(placement.plain(whole) if placement and not is_plain else whole)
+            variable.set_value(whole(variable[...], placed.get(path)))
     return state
+
+
+def whole(param: jax.Array, placement: Placement | None) -> np.ndarray:
+    """A parameter on the host, as it is without a mesh."""
+    x = to_host(param)
+    return x if placement is None or x.shape == placement.plain_shape else placement.plain(x)
 
 
 def place_state(model: nnx.Module, state: nnx.State) -> nnx.State:

@@ -208,8 +208,9 @@ class Engine:
         """Swaps in `state`, all or part of an `nnx.state(model)`, without recompiling.
 
         The prefix cache is emptied, and unfinished requests go on as if the new weights had read
-        their tokens so far. The model object is left as it is. JAX arrays are shared, not copied:
-        after donating them, call this again before the next step.
+        their tokens so far. The model object is left as it is. Float32 master weights are rounded
+        to a 16-bit model's dtype. Other JAX arrays are shared, not copied: after donating them,
+        call this again before the next step.
         """
         self._lock.run(self._core.update_weights, state)
         if not jax.tree.leaves(state):

@@ -31,7 +31,7 @@ RIGHT = {
     **dict.fromkeys(["eos_token_ids", "stop_token_ids"], UNORDERED),
     "stop": UNORDERED | {"str"},
     **dict.fromkeys(["head_axis", "data_axis", "cache_salt", "revision"], frozenset({"str"})),
-    **dict.fromkeys(["name_or_folder", "compilation_cache_dir"], frozenset({"str"})),
+    **dict.fromkeys(["name_or_folder", "folder", "compilation_cache_dir"], frozenset({"str"})),
     "prompts": {"keys", "generator"},
     **{f"LLM.{method}.prompts": {"keys", "generator", "str"} for method in ("generate", "stream")},
     **{name: {"dict"} for name in ("cache_options", "chat_template_kwargs", "rope_scaling")},

@@ -1,5 +1,7 @@
 """Adapters on split projections, and JAX's modes, against the same without a mesh."""
 
+import tempfile
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,6 +9,7 @@ from flax import nnx
 from jax import P, lax
 
 import jax_paged_attn as jpa
+from tests.models import test_training as training
 from tests.nn.test_adapters import (
     BATCH,
     FIELDS,
@@ -148,3 +151,36 @@ def test_jaxs_modes_change_nothing_on_a_mesh(make):
     with switched_on(MODES):
         got = results()
     close(got, want, atol=5e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("adapt", [training.with_nnx_lora, training.with_qwix_lora])
+@pytest.mark.cases(exhaustive="qwix")
+@on_eight_devices
+def test_a_split_decoder_trains_its_adapters_under_remat_and_is_saved(adapt, kind):
+    plain = adapt(training.decoder(layers=1))
+    split = adapt(training.decoder(layers=1, remat=True, mesh=make_mesh(kind, model=4)))
+    for model in plain, split:
+        _, grads = training.loss_and_gradients(model)
+        nnx.update(model, jax.tree.map(lambda w, g: w - 0.01 * g, nnx.state(model), grads))
+    close(params_of(split), params_of(plain), atol=5e-5)
+    pytest.importorskip("transformers")
+    with tempfile.TemporaryDirectory() as folder:
+        jpa.models.save_pretrained(split, folder)
+        loaded = jpa.models.from_pretrained(folder, implementation="reference", dtype="float32")
+    close(logits(loaded), logits(plain), atol=5e-5)
+
+
+@pytest.mark.exhaustive
+@on_eight_devices
+def test_a_split_engine_with_a_stacked_cache_takes_master_weights():
+    mesh = make_mesh(EXPLICIT, model=4)
+    master = training.decoder(mesh=mesh, **training.MASTER)
+    options = {"num_pages": 4, "page_size": 4, "cache_options": {"stacked": True}}
+    engine = jpa.Engine(training.decoder(mesh=mesh, **training.HALF), **options)
+    (want,) = jpa.Engine(master, **SIZES).generate([IDS.tolist()], training.GREEDY)
+    for state in nnx.state(master), jpa.nn.gather_state(master):
+        engine.update_weights(state)
+        (got,) = engine.generate([IDS.tolist()], training.GREEDY)
+        assert got.token_ids == want.token_ids
+        close(got.logprobs, want.logprobs, atol=0.02)

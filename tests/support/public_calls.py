@@ -290,6 +290,10 @@ def models():
         "models.Decoder.init_caches": call(model.init_caches, **POOL),
         "models.Decoder.__call__": call(model.__call__, **step),
         "models.Decoder.logits": call(model.logits, hidden=ROWS),
+        "models.Decoder.logprobs": call(model.logprobs, hidden=ROWS, targets=np.arange(2)),
+        "models.save_pretrained": eager(
+            jpa.models.save_pretrained, model=model, folder=_checkpoint()[1] / "saved"
+        ),
         "models.from_pretrained": eager(
             jpa.models.from_pretrained, name_or_folder=_checkpoint()[1]
         ),

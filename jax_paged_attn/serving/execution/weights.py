@@ -152,6 +152,8 @@ class Weights:
             new = placement.arranged(to_host(new))
         if old.dtype == jnp.float32 and old.ndim == 1 and _is_half(new):
             new = new.astype(old.dtype)  # A 16-bit model may keep its norms in float32.
+        elif from_state and _is_half(old) and jnp.result_type(new) == jnp.float32:
+            new = _rounded(name, new, old.dtype)  # A trainer's master weights.
         shape = old.shape[::-1] if index in self._transposed else old.shape
         if jnp.shape(new) != shape or jnp.result_type(new) != old.dtype:
             has = f"{name} as {jnp.result_type(given)}{list(jnp.shape(given))}"
@@ -227,6 +229,13 @@ def _unshared(x: Any) -> Any:
 
 def _is_half(x: Any) -> bool:
     return jnp.result_type(x) in (jnp.bfloat16, jnp.float16)
+
+
+def _rounded(name: str, x: Any, dtype: jnp.dtype) -> jax.Array:
+    rounded = jnp.asarray(x).astype(dtype)
+    if dtype == jnp.float16 and jnp.isinf(rounded).sum() > jnp.isinf(x).sum():
+        raise ValueError(f"state has a value in {name} that overflows float16; serve in bfloat16")
+    return rounded
 
 
 def _is_deleted(x: Any) -> bool:
