@@ -15,15 +15,16 @@ from tests.emulator.warpgroup import Warpgroup
 
 
 class Kernel:
-    def __init__(self, ptx_text, launch):
+    def __init__(self, ptx_text, launch, aliases=()):
         """Raises `NotImplementedError` for an unknown instruction, even one that would not run."""
         self.name, self.launch = re.search(r"\.entry (\w+)", ptx_text)[1], launch
+        self.aliases = aliases  # As `GlobalMemory` takes them.
         instructions, self.register_bytes = ptx.parse(ptx_text)
         self.steps = [(x, decode(x.opcode)) for x in instructions]
 
     def run(self, inputs, out_types, seed=0):
         """The outputs, as arrays of `out_types`. `seed` sets the order of the warpgroups' turns."""
-        memory = GlobalMemory(inputs, [x.size * x.dtype.itemsize for x in out_types])
+        memory = GlobalMemory(inputs, [x.size * x.dtype.itemsize for x in out_types], self.aliases)
         rng = random.Random(seed)
         with np.errstate(all="ignore"):
             for index, position in enumerate(np.ndindex(self.launch.grid)):

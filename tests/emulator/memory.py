@@ -40,10 +40,15 @@ class GlobalMemory:
     block, but the kernels pass nothing to each other through global memory.
     """
 
-    def __init__(self, inputs, output_sizes):
+    def __init__(self, inputs, output_sizes, aliases=()):
+        """`aliases` pairs an output's index with that of the input that it updates in place."""
         self.outputs = [np.full(size, POISON, np.uint8) for size in output_sizes]
         self._buffers = [x.reshape(-1).view(np.uint8) for x in inputs] + self.outputs
         self._writers = [None] * len(inputs) + [np.full(n, -1, np.int32) for n in output_sizes]
+        for output, operand in aliases:
+            self.outputs[output][:] = self._buffers[operand]
+            self._buffers[operand] = self.outputs[output]
+            self._writers[operand] = self._writers[len(inputs) + output]
 
     def load(self, addresses, size, group):
         """`addresses` has an entry, or a row, for each of `group`'s active lanes."""
