@@ -83,6 +83,13 @@ MAIN_BACKENDS = [
     *(pytest.param(name, marks=pytest.mark.slow) for name in ("mosaic_tpu", "mosaic_gpu")),
     *emulated("sm_90a"),
 ]
+# The three ways to write.
+WRITERS = [
+    "xla",
+    "mosaic_tpu",
+    pytest.param("mosaic_gpu", marks=pytest.mark.slow),
+    *emulated("sm_90a"),
+]
 
 
 @pytest.fixture(params=BACKENDS)

@@ -1,7 +1,7 @@
 """From a checked call to its result: choose a backend, run it on each device, tidy what it gives.
 
-Every operation ends in one of `attend`, `attend_packed` and `write`. What they know of a backend
-is what `Backend` declares.
+Every operation ends in one of `attend`, `attend_packed`, `write` and `rope_and_write`. What they
+know of a backend is what `Backend` declares.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from jax_paged_attn.backends.selection import Implementation, select, select_wri
 from jax_paged_attn.backends.shards import head_ids_in_mods, on_each_shard
 from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.backends.unpaged import in_pages, without_pages
-from jax_paged_attn.backends.watch import report_call, report_write
+from jax_paged_attn.backends.watch import report_call, report_rope_write, report_write
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, PageStorage
 from jax_paged_attn.cache.shards import map_shards
@@ -63,7 +63,25 @@ def write(
         return KVCache(backend.synchronize(storage))
 
 
-# Under an outer jit, these three also let a model's layers share one trace and one lowering.
+def has_rope_writer(implementation: Implementation, cache: KVCache, qkv: Any) -> bool:
+    target = target_of(cache, *qkv)
+    backend = select_writer(implementation, target)
+    return backend._rope_writer(cache.storage.format, target, len(qkv[0])) is not None
+
+
+def rope_and_write(
+    implementation: Implementation, cache: KVCache, qkv: Any, angles: Pair, slots: Any, layer: Any
+) -> tuple[jax.Array, KVCache]:
+    """Q rotated, and the cache with the rotated K and with V. Only where `has_rope_writer`."""
+    target = target_of(cache, *qkv)
+    backend = select_writer(implementation, target)
+    with report_rope_write(backend, cache, q_heads=qkv[0].shape[1]):
+        result = _rope_and_write(backend, target, cache.storage, qkv, angles, slots, layer)
+        q, pools = backend.synchronize(result)
+    return q, KVCache(cache.storage.with_pools(pools))
+
+
+# Under an outer jit, these also let a model's layers share one trace and one lowering.
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -92,6 +110,21 @@ def _write_everywhere(
 
     pools = map_shards(write_shard, storage, kv, slots, layer, in_dim=1, out_dim=2)
     return storage.with_pools(pools)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _rope_and_write(
+    backend: Backend,
+    target: Target,
+    storage: PageStorage,
+    qkv: Any,
+    angles: Pair,
+    slots: Any,
+    layer: Any,
+) -> tuple[jax.Array, Pair]:
+    kernel = backend._rope_writer(storage.format, target, len(slots))
+    assert kernel is not None
+    return as_on_one_device(kernel, storage.pools, qkv, angles, storage.pool_slots(slots, layer))
 
 
 def _on_devices(

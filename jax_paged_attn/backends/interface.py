@@ -17,8 +17,12 @@ from jax_paged_attn.backends.gradients import (
     differentiable_arrays,
     with_arrays,
 )
+from jax_paged_attn.backends.target import Target
 from jax_paged_attn.common import checks
-from pallas_kernels.pages import Pair, scatter
+from pallas_kernels.pages import PageFormat, Pair, scatter
+
+# From the pools, `(q, k, v)`, RoPE's `(cos, sin)` and the slots, to the rotated Q and the pools.
+RopeWriter = Callable[[Pair, Any, Pair, jax.Array], tuple[jax.Array, Pair]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,6 +84,7 @@ class Backend(abc.ABC):
             ("launch_key", attention, Backend.launch_key),
             ("backward", ("extend",), _backward_after_override(cls.backward)),
             ("why_scatter", ("write",), _writes_in_its_own_way),
+            ("_rope_writer", ("write",), Backend._rope_writer),
         ):
             # A default that is set needlessly would hide a claim further along a subclass's MRO.
             if getattr(cls, claim) is not default and _is_outdated(cls, claim, about):
@@ -136,6 +141,10 @@ class Backend(abc.ABC):
         """For `explain`: why `write` takes XLA's scatter for this call, or None if it does not."""
         checks.instance("call", call, WriteCall)
         return "it has no write kernel"
+
+    def _rope_writer(self, form: PageFormat, target: Target, rows: int) -> RopeWriter | None:
+        """A kernel that applies RoPE to Q and K and then does as `write` does, if there is one."""
+        return None
 
     def launch_key(self, call: Call) -> Hashable:
         """Equal for two calls with the same options only if they run the same kernels.

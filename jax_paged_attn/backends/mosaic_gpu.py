@@ -5,13 +5,16 @@ from typing import ClassVar
 
 import jax
 
-from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends import gpu_write
+from jax_paged_attn.backends.call import Call, WriteCall
+from jax_paged_attn.backends.interface import RopeWriter
 from jax_paged_attn.backends.pallas import PallasBackend
+from jax_paged_attn.backends.target import Target
 from jax_paged_attn.common import checks
 from pallas_kernels import compat
 from pallas_kernels.gpu import config as gpu
 from pallas_kernels.gpu.config import ARCHS, ROWS, GPUConfig
-from pallas_kernels.pages import Pages
+from pallas_kernels.pages import PageFormat, Pages, Pair
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import Variant
@@ -43,7 +46,13 @@ class MosaicGPU(PallasBackend):
 
     def unsupported(self, call: Call) -> str | None:
         checks.instance("call", call, Call)
-        target = call.target
+        return (
+            self._unsupported_device(call.target)
+            or super().unsupported(call)
+            or self._unsupported_sizes(call)
+        )
+
+    def _unsupported_device(self, target: Target) -> str | None:
         if not self.interpret and target.platform != "gpu":
             return f"the target is {target.device_kind}, not a GPU; interpret=True runs anywhere"
         if not self.interpret and target.compute_capability not in ARCHS:
@@ -56,7 +65,7 @@ class MosaicGPU(PallasBackend):
         if not compat.HAS_GPU_KERNELS:
             needed = ".".join(map(str, compat.GPU_MIN_JAX))
             return f"the kernels need jax {needed} (so Python 3.12), and this is {jax.__version__}"
-        return super().unsupported(call) or self._unsupported_sizes(call)
+        return None
 
     def _unsupported_sizes(self, call: Call) -> str | None:
         if call.q.dtype != call.cache.dtype and call.cache.dtype.itemsize > 1:
@@ -120,6 +129,25 @@ class MosaicGPU(PallasBackend):
             interpret=self.interpret,
             shares_rows=form.latent,
         )
+
+    def write(self, call: WriteCall) -> Pair:
+        """By the kernel where it applies. The scatter gives the same bits, in two launches."""
+        checks.instance("call", call, WriteCall)
+        if self._why_no_write_kernel(call.format, call.target, len(call.slots)):
+            return super().write(call)
+        return gpu_write.write(call, interpret=self.interpret)
+
+    def why_scatter(self, call: WriteCall) -> str | None:
+        checks.instance("call", call, WriteCall)
+        return self._why_no_write_kernel(call.format, call.target, call.slots.shape[0])
+
+    def _rope_writer(self, form: PageFormat, target: Target, rows: int) -> RopeWriter | None:
+        if self._why_no_write_kernel(form, target, rows):
+            return None
+        return gpu_write.rope_writer(form, interpret=self.interpret)
+
+    def _why_no_write_kernel(self, form: PageFormat, target: Target, rows: int) -> str | None:
+        return self._unsupported_device(target) or gpu_write.why_scatter(form, target, rows)
 
     # Mosaic GPU is imported on first use: it is slow to import, and older jax lacks parts of it.
 

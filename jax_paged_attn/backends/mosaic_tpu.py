@@ -2,18 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_paged_attn.backends.call import Call, WriteCall, max_kv_len
-from jax_paged_attn.backends.pallas import PallasBackend
+from jax_paged_attn.backends.pallas import PallasBackend, transformed_as
 from jax_paged_attn.backends.target import Target
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_KV_LEN
-from jax_paged_attn.common.modes import kernel_modes, standard_modes
 from pallas_kernels import compat
 from pallas_kernels.pages import LANES, Pages, Pair, scatter
 from pallas_kernels.softmax import Attended
@@ -151,7 +149,7 @@ class MosaicTPU(PallasBackend):
         block = chip and write_rows(call.format, chip, len(call.slots))
         assert chip and block
         kernel = functools.partial(write, chip=chip, block=block, interpret=self.interpret)
-        return _transformed_as_scatter(kernel)(call.pools, call.rows, call.slots)
+        return transformed_as(scatter, kernel)(call.pools, call.rows, call.slots)
 
     def why_scatter(self, call: WriteCall) -> str | None:
         checks.instance("call", call, WriteCall)
@@ -176,22 +174,3 @@ class MosaicTPU(PallasBackend):
                 "of VMEM"
             )
         return None
-
-
-def _transformed_as_scatter(kernel: Any) -> Any:
-    """The kernel has no rule for `jvp` or `vmap`, so under those the scatter stands in."""
-
-    @jax.custom_batching.custom_vmap
-    def mappable(*operands: Any) -> Pair:
-        with kernel_modes():
-            return jax.jit(kernel)(*operands)
-
-    @mappable.def_vmap
-    @standard_modes()
-    def _(size: int, is_mapped: Any, *operands: Any) -> Any:
-        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
-        return jax.vmap(scatter, axes, axis_size=size)(*operands), (True, True)
-
-    write = jax.custom_jvp(lambda *operands: mappable(*operands))
-    write.defjvp(functools.partial(jax.jvp, scatter))
-    return write

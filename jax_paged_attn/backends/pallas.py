@@ -1,6 +1,8 @@
 """What the two Pallas backends share."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -9,7 +11,7 @@ from jax_paged_attn.backends.call import OPTIONS, Call
 from jax_paged_attn.backends.gradients import Result
 from jax_paged_attn.backends.tiled import TiledBackend, flat_pages_of
 from jax_paged_attn.common import checks, compat
-from jax_paged_attn.common.modes import kernel_modes
+from jax_paged_attn.common.modes import kernel_modes, standard_modes
 from pallas_kernels import mods
 from pallas_kernels.pages import Pages
 
@@ -71,3 +73,23 @@ class PallasBackend(TiledBackend):
     def _can_decode(self, call: Call) -> bool:
         """A mask or a bias is read in blocks of rows, which only prefill has."""
         return super()._can_decode(call) and call.mask is None and call.bias is None
+
+
+def transformed_as(in_xla: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A write kernel has no rule for `jvp` or `vmap`, so under those its equal in XLA stands in."""
+
+    @jax.custom_batching.custom_vmap
+    def mappable(*operands: Any) -> Any:
+        with kernel_modes():
+            return jax.jit(kernel)(*operands)
+
+    @mappable.def_vmap
+    @standard_modes()
+    def _(size: int, is_mapped: Any, *operands: Any) -> Any:
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
+        results = jax.vmap(in_xla, axes, axis_size=size)(*operands)
+        return results, jax.tree.map(lambda _: True, results)
+
+    write = jax.custom_jvp(lambda *operands: mappable(*operands))
+    write.defjvp(standard_modes()(functools.partial(jax.jvp, in_xla)))
+    return write

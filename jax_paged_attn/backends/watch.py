@@ -24,6 +24,7 @@ class Seen:
     def __init__(self) -> None:
         self.calls: list[SeenCall] = []
         self.writers: dict[PageFormat, list[Backend]] = {}
+        self.rope_writes: list[tuple[Backend, PageFormat, int]] = []  # The last is Q's heads.
 
 
 # Unlike a context variable, this is part of `jit`'s cache key. So a model's own jitted functions
@@ -61,6 +62,16 @@ def report_write(backend: Backend, cache: KVCache) -> contextlib.AbstractContext
     if backend not in (writers := seen.writers.setdefault(cache.storage.format, [])):
         writers.append(backend)
     return _seen(None)
+
+
+def report_rope_write(
+    backend: Backend, cache: KVCache, q_heads: int
+) -> contextlib.AbstractContextManager[Any]:
+    """As `report_write`, for a write that applies RoPE too."""
+    write = backend, cache.storage.format, q_heads
+    if (seen := _seen.value) is not None and write not in seen.rope_writes:
+        seen.rope_writes.append(write)
+    return report_write(backend, cache)
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:

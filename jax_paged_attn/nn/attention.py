@@ -34,6 +34,7 @@ from jax_paged_attn.ops.attention import paged_attention
 from jax_paged_attn.ops.kv import write_heads
 from jax_paged_attn.ops.ragged import ragged_attention
 from jax_paged_attn.ops.rope import apply_rope, check_rotary_dim, check_tables, rope_frequencies
+from jax_paged_attn.ops.rope_write import QKV, can_fuse, rope_and_write
 from jax_paged_attn.options import (
     LAYER_FIELDS,
     LayerOptions,
@@ -239,9 +240,10 @@ class PagedAttention(nnx.Module):
         """
         x = self._checked(x, cache, batch, writes=True)
         q, *kv = self._project(x)
+        qkv = (self._heads(q, self.q_norm), *self._kv_heads(*kv))
         implementation = options.get("implementation", self.implementation)
-        written = self._store(kv, cache, batch, layer, rope_tables, implementation)
-        y = self._read(q, written, batch, layer, rope_tables, dict(options))
+        q, written = self._rope_and_store(qkv, cache, batch, layer, rope_tables, implementation)
+        y = self._read(q, written, batch, layer, dict(options))
         return y, None if cache is None else written
 
     @keeps_adapters
@@ -260,7 +262,7 @@ class PagedAttention(nnx.Module):
         With `cache=None` it returns the packed `(k, v)`, which `attend` also takes.
         """
         x = self._checked(x, cache, batch, writes=True)
-        kv = self._project(x, range(1, 3))
+        kv = self._kv_heads(*self._project(x, range(1, 3)))
         return self._store(kv, cache, batch, layer, rope_tables, self.implementation)
 
     @shows_options
@@ -284,7 +286,8 @@ class PagedAttention(nnx.Module):
         if not isinstance(cache, KVCache) and not (isinstance(cache, tuple) and len(cache) == 2):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
         (q,) = self._project(x, range(1))
-        return self._read(q, cache, batch, layer, rope_tables, dict(options))
+        q = self._rope(self._heads(q, self.q_norm), batch, rope_tables)
+        return self._read(q, cache, batch, layer, dict(options))
 
     def _checked(self, x: jax.Array, cache: Any, batch: Batch, *, writes: bool) -> jax.Array:
         if writes and self.shares_kv:
@@ -300,6 +303,22 @@ class PagedAttention(nnx.Module):
         parts = project("qkv", self.qkv, x, self._parts, self._mesh_axis, chosen)
         return [part.astype(self.dtype) for part in parts]  # An adapter may give float32.
 
+    def _rope_and_store(
+        self,
+        qkv: QKV,
+        cache: Any,
+        batch: Batch,
+        layer: Any,
+        tables: Tables,
+        implementation: Implementation,
+    ) -> tuple[jax.Array, KVCache | Packed]:
+        speeds = self.rope_frequencies if tables is None and not self.rope_interleaved else None
+        turns_all = self.rotary_dim in (None, self.head_dim)
+        if speeds and turns_all and can_fuse(cache, qkv, implementation):
+            return rope_and_write(cache, qkv, speeds, batch, layer, implementation)
+        written = self._store(qkv[1:], cache, batch, layer, tables, implementation)
+        return self._rope(qkv[0], batch, tables), written
+
     def _store(
         self,
         kv: Sequence[jax.Array],
@@ -309,7 +328,7 @@ class PagedAttention(nnx.Module):
         tables: Tables,
         implementation: Implementation,
     ) -> KVCache | Packed:
-        k, v = self._heads(kv[0], self.k_norm, batch, tables), _in_heads(kv[1], self.v_head_dim)
+        k, v = self._rope(kv[0], batch, tables), kv[1]
         if cache is None:
             return k, v
         checks.instance("cache", cache, KVCache)
@@ -327,10 +346,8 @@ class PagedAttention(nnx.Module):
         keys: KVCache | Packed,
         batch: Batch,
         layer: Any,
-        tables: Tables,
         overrides: dict[str, Any],
     ) -> jax.Array:
-        q = self._heads(q, self.q_norm, batch, tables)
         # A layer may have been pickled before an option existed.
         own = {name: getattr(self, name, option.default) for name, option in LAYER_FIELDS.items()}
         own |= {"scale": self.scale, "implementation": self.implementation}
@@ -374,9 +391,14 @@ class PagedAttention(nnx.Module):
             raise ValueError("dropout_rng is only for the uncached form, with cache=None")
         return {"dropout_rate": rate, "dropout_rng": rng}
 
-    def _heads(self, x: jax.Array, norm: Any, batch: Batch, tables: Tables) -> jax.Array:
+    def _heads(self, x: jax.Array, norm: Any) -> jax.Array:
         x = _in_heads(x, self.head_dim)
-        x = x if norm is None else norm(x)
+        return x if norm is None else norm(x)
+
+    def _kv_heads(self, k: jax.Array, v: jax.Array) -> Packed:
+        return self._heads(k, self.k_norm), _in_heads(v, self.v_head_dim)
+
+    def _rope(self, x: jax.Array, batch: Batch, tables: Tables) -> jax.Array:
         if tables is not None:
             check_tables("rope_tables", tables)
         elif self.rope_frequencies is None:

@@ -42,6 +42,10 @@ def watching_writes(watcher: Callable[[Any], None] | None) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def is_watching_writes() -> bool:
+    return _watcher.get() is not None
+
+
 def write_kv(
     cache: KVCache,
     k: Float[Array, "T Hkv D"],
@@ -53,8 +57,8 @@ def write_kv(
     """A cache with each real row of `k` and `v` in its slot: scaled, rounded and saturated.
 
     Under `jit` with the cache donated, the write is in place. There, a row whose page id is out
-    of range is dropped. `mosaic_tpu` writes by a kernel where it can, and the other backends by
-    XLA's scatter; the bits are the same.
+    of range is dropped. `mosaic_tpu` and `mosaic_gpu` write by a kernel where they can, and the
+    other backends by XLA's scatter; the bits are the same.
     """
     checks.instance("cache", cache, KVCache)
     return write_heads(cache.num_kv_heads, cache, k, v, batch, layer, implementation)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.modes import standard_modes
+from pallas_kernels.rope import rotate
 
 
 def rope_frequencies(rotary_dim: int, base: float) -> np.ndarray:
@@ -64,17 +65,12 @@ def apply_rope(
     if tables is None:
         if frequencies is None:
             frequencies = rope_frequencies(dim, base)
-        cos, sin = _from_frequencies(frequencies, positions, dim // 2)
+        cos, sin = angles_at(frequencies, positions, dim // 2)
     else:
         cos, sin = _from_tables(tables, positions, dim // 2)
 
     x = jnp.asarray(x)
-    turning = x[..., :dim].astype(jnp.float32)
-    a, b = (
-        (turning[..., ::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, axis=-1)
-    )
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
-    turned = turned.reshape(turning.shape).astype(x.dtype)
+    turned = rotate(x[..., :dim], cos, sin, interleaved=interleaved)
     # On jax 0.10.2 an empty slice of a sharded array fails outside `jit`.
     return turned if dim == x.shape[-1] else jnp.concatenate([turned, x[..., dim:]], axis=-1)
 
@@ -88,7 +84,8 @@ def check_tables(name: str, tables: Any) -> None:
         checks.float_array(name, table, positions=None, pairs=None)
 
 
-def _from_frequencies(frequencies: Any, positions: Any, pairs: int) -> list[Array]:
+def angles_at(frequencies: Any, positions: Any, pairs: int) -> list[Array]:
+    """The cosine and the sine of each pair's angle, as `[tokens, 1, pairs]`."""
     speeds = checks.real_array("frequencies", frequencies)
     checks.float_array("frequencies", speeds, pairs=pairs)
     angles = jnp.asarray(positions, jnp.float32)[:, None, None] * speeds

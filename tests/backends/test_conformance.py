@@ -12,7 +12,7 @@ import pytest
 import jax_paged_attn as jpa
 from jax_paged_attn.backends.target import find_target
 from pallas_kernels.gpu.config import ARCHS
-from tests.conftest import OTHER_TILINGS
+from tests.conftest import OTHER_TILINGS, WRITERS
 from tests.emulator.backend import EmulatedGPU
 from tests.support import oracle
 from tests.support.scenario import Scenario, Shapes
@@ -304,7 +304,7 @@ def test_float32_queries_on_a_bfloat16_cache(backend):
     oracle.assert_matches(wide, *attend(backend, (q.astype(jnp.float32), cache, batch)))
 
 
-@pytest.mark.parametrize("backend", ["xla", "mosaic_tpu"], indirect=True)  # The two ways to write.
+@pytest.mark.parametrize("backend", WRITERS, indirect=True)
 @pytest.mark.parametrize(("real", "page"), [(3, 0), (0, 0), (3, -1), (3, 2), (3, 2**30)])
 def test_a_write_changes_only_real_rows_slots_in_the_pool(backend, real, page):
     marked = np.full((2, 16, 1, 64), 7, jnp.bfloat16)

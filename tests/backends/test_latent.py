@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from tests.conftest import MAIN_BACKENDS, emulated
+from tests.conftest import MAIN_BACKENDS, WRITERS, emulated
 from tests.support import latents, options, oracle
 from tests.support.absent_chips import kernels_in
 from tests.support.latents import SCALE, attend, paged
@@ -222,7 +222,7 @@ def write_from_slot_5(backend, cache, rows, count, page):
     return jpa.write_latent(cache, rows, 2 * rows[:, : cache.rope_dim], batch, None, backend)
 
 
-@pytest.mark.parametrize("backend", ["xla", "mosaic_tpu"], indirect=True)  # The two ways to write.
+@pytest.mark.parametrize("backend", WRITERS, indirect=True)
 @pytest.mark.parametrize("rope_dim", [64, 0])
 @pytest.mark.cases(slow="^0-xla")
 def test_a_write_changes_only_real_rows_slots(backend, rope_dim):

@@ -7,6 +7,7 @@ import pytest
 
 import jax_paged_attn as jpa
 from pallas_kernels.formats import widen
+from tests.conftest import WRITERS
 from tests.support.options import EIGHT_BIT
 
 pytestmark = pytest.mark.every_jax
@@ -18,7 +19,7 @@ def rows(values):
     return np.float32(values)[:, None, None] * np.ones((2, 64), np.float32)
 
 
-@pytest.mark.parametrize("backend", ["xla", "mosaic_tpu"], indirect=True)
+@pytest.mark.parametrize("backend", WRITERS, indirect=True)
 @pytest.mark.parametrize(
     ("dtype", "values", "stored"),
     [

@@ -95,8 +95,8 @@ def test_the_step_compiles_for_tpu(chip, model):
 @pytest.mark.cases(exhaustive="llama", every_jax="smollm2")
 def test_the_step_compiles_for_hopper_without_spills(model, ptxas):
     compiled = compile_step("sm_90a", MODELS[model], padded_batch(512, 64, 8192))
-    assert kernels_in(compiled) == ["decode", "decode", "prefill", "prefill"]
-    ptxas(kernels=2)
+    assert kernels_in(compiled) == sorted(["decode", "prefill", "write"] * 2)
+    ptxas(kernels=3)
 
 
 # Heads, KV heads, head_dim, v_head_dim, page_size and dtype.
@@ -219,7 +219,7 @@ def test_a_gpu_step_plans_its_tiles_once_not_once_a_layer():
     hlo = compile_step(
         "sm_90a", config(128, 128, 2, 1, 128, 3), padded_batch(64, 16, 256)
     ).as_text()
-    calls = re.findall(r'custom-call\((.*?)\), custom_call_target="mosaic_gpu', hlo)
+    calls = re.findall(r'custom-call\((.*?)\), custom_call_target="mosaic_gpu(?!.*_write)', hlo)
     tables_and_tiles = {tuple(re.findall(r"%[\w.-]+", call)[3:5]) for call in calls}
     assert (len(calls), len(tables_and_tiles)) == (6, 2)
 

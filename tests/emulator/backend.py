@@ -49,27 +49,61 @@ class EmulatedGPU(jpa.backends.MosaicGPU):
         return super()._config(self._on_chip(call), decode=decode)
 
     def _attend(self, call, mode):
+        with self._emulating():
+            return super()._attend(call, mode)
+
+    def _why_no_write_kernel(self, form, target, rows):
+        return super()._why_no_write_kernel(form, self.target, rows)
+
+    def write(self, call):
+        with self._emulating():
+            return super().write(call)
+
+    def why_scatter(self, call):
+        return super().why_scatter(call)
+
+    def _rope_writer(self, form, target, rows):
+        kernel = super()._rope_writer(form, target, rows)
+
+        def emulated(*operands):
+            with self._emulating():
+                return kernel(*operands)
+
+        return kernel and emulated
+
+    def _emulating(self):
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
         emulated = functools.partial(emulated_kernel, self.chip, plgpu.kernel)
-        with mock.patch.object(plgpu, "kernel", emulated):
-            return super()._attend(call, mode)
+        return mock.patch.object(plgpu, "kernel", emulated)
 
 
 def emulated_kernel(chip, make_kernel, body, *, out_type, **options):
-    """As `plgpu.kernel`, which is `make_kernel`."""
+    """As `plgpu.kernel`, which is `make_kernel`. An operand that is a ref is updated in place."""
 
     def launch(*operands):
-        real = jax.jit(make_kernel(body, out_type=out_type, **options))
-        compiled = compile_for_gpu(chip, real, *operands)
-        kernel = Kernel(*compiled.ptx, *compiled.launches)
+        refs = [i for i, x in enumerate(operands) if isinstance(x, jax.Ref)]
+        values = [x[...] if i in refs else x for i, x in enumerate(operands)]
+        types = [*out_type, *(jax.ShapeDtypeStruct(values[i].shape, values[i].dtype) for i in refs)]
+
+        @jax.jit
+        def real(*values):
+            operands = [jax.new_ref(x) if i in refs else x for i, x in enumerate(values)]
+            outs = make_kernel(body, out_type=out_type, **options)(*operands)
+            return *outs, *(jax.freeze(operands[i]) for i in refs)
+
+        compiled = compile_for_gpu(chip, real, *values)
+        kernel = Kernel(*compiled.ptx, *compiled.launches, list(enumerate(refs, len(out_type))))
 
         def run(*inputs):
             inputs = [np.asarray(x) for x in inputs]
             for launches in _recordings:
-                launches.append((kernel, [x.copy() for x in inputs], out_type))
-            return kernel.run(inputs, out_type)
+                launches.append((kernel, [x.copy() for x in inputs], types))
+            return kernel.run(inputs, types)
 
-        return jax.pure_callback(run, list(out_type), *operands)
+        results = jax.pure_callback(run, types, *values)
+        for output, operand in kernel.aliases:
+            operands[operand][...] = results[output]
+        return results[: len(out_type)]
 
     return launch

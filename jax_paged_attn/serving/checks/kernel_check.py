@@ -13,6 +13,7 @@ from jax_paged_attn.backends.interface import Backend
 from jax_paged_attn.backends.watch import Seen
 from jax_paged_attn.comparison.compare import compare
 from jax_paged_attn.comparison.data import ENGINE_JUNK, Lengths
+from jax_paged_attn.comparison.rope_write import compare_rope_write
 from jax_paged_attn.serving.execution.hosts import Hosts
 from pallas_kernels.variant import At
 
@@ -43,6 +44,12 @@ def check_kernels(seen: Seen, device: Any, hosts: Hosts) -> None:
 
 
 def _first_mismatch(seen: Seen) -> str | None:
+    for writer, form, q_heads in seen.rope_writes:
+        if not (error := compare_rope_write(writer, form, q_heads)) <= 1:
+            return (
+                f"is {error:.3g} tolerances away from the reference, for {writer}'s RoPE and write "
+                f"of {q_heads} {form.dtype} heads on {form.kv_heads} KV heads of {form.head_dim}"
+            )
     for backend, writer, call in distinct_calls(seen):
         try:
             errors = [
