@@ -117,7 +117,8 @@ def kernel_calls(compiled: Any) -> list[tuple[str, str]]:
 def _describe(card: Card) -> str:
     """The device description that XLA would query from the GPU, as a text proto.
 
-    Only XLA's cost model uses the rates and memory sizes.
+    Only XLA's cost model uses the rates and memory sizes. Without CUDA's versions, XLA would leave
+    most of a program out of its CUDA graphs.
     """
     facts = {
         "threads_per_warp": 32,
@@ -137,6 +138,8 @@ def _describe(card: Card) -> str:
         "memory_bandwidth": 3 * 10**12,
         "l2_cache_size": 50 << 20,
         "device_memory_size": 80 << 30,
+        "driver_version": '"13.0.0"',
+        "runtime_version": '"13.0.0"',
     }
     features = "feature_extension: ACCELERATED_FEATURES" if card.major >= 9 else ""
     return (
