@@ -4,6 +4,7 @@ That check gives each value a type that says which mesh axes it varies over, and
 and kernel output must declare its own. Code with no collective has no use for them.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +24,36 @@ def as_on_one_device(function: Callable[..., Any], *args: Any) -> Any:
 
     def forget(x: Any) -> jax.Array:
         # The real cast comes first, so that a replicated argument's gradient is summed.
-        missing = tuple(sorted(axes - _axes(x)))
-        return _retype.bind(lax.pcast(x, missing, to="varying") if missing else x, axes=frozenset())
+        return _retype.bind(_varying_over(x, axes), axes=frozenset())
 
     results = function(*jax.tree.map(forget, args))
     return jax.tree.map(lambda x: _retype.bind(x, axes=axes), results)
+
+
+def while_loop(
+    condition: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, *, may_vary: bool
+) -> Any:
+    """`lax.while_loop`, with the carry cast to vary over the axes that `body` makes it vary over.
+
+    The body may have collectives. Finding those axes takes more traces of it, which are skipped
+    unless the caller says that something that it reads `may_vary`.
+    """
+    if not may_vary:
+        return lax.while_loop(condition, body, carry)
+    while True:
+        widened = _varying_as(carry, jax.eval_shape(body, carry))
+        if all(map(operator.is_, jax.tree.leaves(widened), jax.tree.leaves(carry))):
+            return lax.while_loop(condition, lambda x: _varying_as(body(x), x), carry)
+        carry = widened
+
+
+def _varying_as(tree: Any, other: Any) -> Any:
+    return jax.tree.map(lambda x, like: _varying_over(x, _axes(like)), tree, other)
+
+
+def _varying_over(x: Any, axes: frozenset[str]) -> jax.Array:
+    missing = tuple(sorted(axes - _axes(x)))
+    return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def varying_axes(tree: Any) -> frozenset[str]:

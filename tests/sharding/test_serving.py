@@ -152,9 +152,8 @@ def test_replicas_roll_out_the_same_tokens(data, model, kind, name):
     got = compiled(state, TOKENS, LENGTHS)
     assert_same_rollout(got)
     assert got.tokens.sharding.shard_shape((8, 7)) == (8 // data, 7)
-    # For prefill and for decode: the embedding, attention, the MLP, and the logits' gather.
-    per_pass = ["all-gather"] + ["all-reduce"] * 3 if model > 1 else []
-    assert collectives(compiled) == sorted(2 * per_pass)
+    # The logits' gather; and for prefill and for decode, the embedding, attention and the MLP.
+    assert collectives(compiled) == (["all-gather"] + ["all-reduce"] * 6 if model > 1 else [])
 
 
 @on_eight_devices
@@ -169,6 +168,32 @@ def test_a_rollout_inside_a_users_shard_map():
         return roll_out(nnx.merge(graph, state), tokens, lengths, mesh=mesh)
 
     assert_same_rollout(run(state, TOKENS, LENGTHS))
+
+
+@pytest.mark.parametrize("how", [AUTO, EXPLICIT, "shard_map"])
+@on_eight_devices
+@pytest.mark.exhaustive
+def test_replicas_refill_their_own_slots_and_number_rows_over_all(how):
+    def run(model, tokens, lengths, bias, **options):
+        def processor(logits, tokens, length, row):
+            return logits + bias[row]
+
+        return roll_out(model, tokens, lengths, logits_processor=processor, **options)
+
+    def on_the_mesh(state, *arguments):
+        sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 4}
+        return run(nnx.merge(graph, state), *arguments, mesh=mesh, **sizes)
+
+    mesh = make_mesh(AUTO if how == "shard_map" else how, data=2, model=2)
+    graph, state = nnx.split(decoder(mesh))
+    if how == "shard_map":
+        specs = jax.tree.map(lambda x: x.sharding.spec, state), P("data"), P("data"), P()
+        on_the_mesh = jax.shard_map(on_the_mesh, mesh=mesh, in_specs=specs, out_specs=P("data"))
+    bias = jax.random.normal(jax.random.key(1), (8, VOCAB)) * 3
+    got = jax.jit(on_the_mesh)(state, TOKENS, LENGTHS, bias)
+    want = run(decoder(), TOKENS, LENGTHS, bias)
+    np.testing.assert_array_equal(got.tokens, want.tokens)
+    np.testing.assert_allclose(got[2:], want[2:], atol=1e-5)
 
 
 @pytest.mark.optimized

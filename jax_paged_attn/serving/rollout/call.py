@@ -1,4 +1,4 @@
-"""`rollout`: a whole batched generation as one traceable function."""
+"""`rollout` itself: its arguments' checks, and its prompts' way to the replicas."""
 
 import functools
 import warnings
@@ -7,32 +7,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import P, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
 
-from jax_paged_attn.batch import Batch, Ints
+from jax_paged_attn.batch import Ints
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.limits import MAX_SEQS, MAX_TOKENS
 from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.serving.caches import can_copy, copy_everywhere, kv_caches, whole_logits
+from jax_paged_attn.serving.caches import can_copy, kv_caches
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_ROLLOUT_TOKENS
-from jax_paged_attn.serving.model import Model, abstract_forward, check_model, forward
+from jax_paged_attn.serving.model import Model, abstract_forward, check_model
 from jax_paged_attn.serving.request import SamplingParams
-from jax_paged_attn.serving.sampling import SamplingTensors, sample
+from jax_paged_attn.serving.rollout.loop import Loop, Rollout, Rows
+from jax_paged_attn.serving.rollout.plan import Plan
+from jax_paged_attn.serving.rollout.processor import LogitsProcessor, checked_processor
+from jax_paged_attn.serving.sampling import SamplingTensors
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis, indivisible
 from jax_paged_attn.sharding.varying import as_on_one_device
-
-
-class Rollout(NamedTuple):
-    """New tokens only, with each prompt's `n` rows side by side. Past `lengths`, all is 0."""
-
-    tokens: Int[Array, "rows max_tokens"]  # A final stop token included.
-    lengths: Int[Array, " rows"]
-    logprobs: Float[Array, "rows max_tokens"]  # From the model's own distribution.
-    sampling_logprobs: Float[Array, "rows max_tokens"]  # After the temperature and the filters.
 
 
 @standard_modes()
@@ -47,6 +41,9 @@ def rollout(
     page_size: int | None = None,
     mesh: Mesh | None = None,
     data_axis: str = "data",
+    max_num_seqs: int | None = None,
+    max_num_batched_tokens: int | None = None,
+    logits_processor: LogitsProcessor | None = None,
 ) -> Rollout:
     """Continues a batch of prompts without leaving the device. It may be called under `jit`.
 
@@ -66,6 +63,14 @@ def rollout(
             own pool, and the tokens are those without a mesh. A tensor-parallel model must
             have this mesh. Leave it out for tensor parallelism alone.
         data_axis: An axis of `mesh`, other than the model's `head_axis`.
+        max_num_seqs: The most rows that decode at once on a replica, by default all. A row that
+            ends leaves its place and its pages to the next, so this sets the pool's size.
+        max_num_batched_tokens: The most tokens in a step. By default prompts are prefilled 2048
+            tokens at a time.
+        logits_processor: `f(logits, tokens, length, row)` gives the logits that a row draws from,
+            before the temperature. It is traced for one row: `logits` is `f32[vocab]`, the first
+            `length` of `tokens` are the row's new tokens, and `row` is its index in the result.
+            `logprobs` stay the model's own.
     """
     check_model(model)
     params = SamplingParams() if params is None else params
@@ -84,12 +89,26 @@ def rollout(
     replicas = None if mesh is None else _replicas(model, mesh, data_axis, len(tokens), size)
     graph, state = nnx.split(model)
     stop_ids = (*params.stop_token_ids, *(() if params.ignore_eos else eos))
-    result = _on_replicas(graph, params, stop_ids, size, replicas, state, tokens, lengths, key)
+    seqs = _limit("max_num_seqs", max_num_seqs, MAX_SEQS)
+    step_tokens = _limit("max_num_batched_tokens", max_num_batched_tokens, MAX_TOKENS)
+    options, processor = _Options(params, stop_ids, size, seqs, step_tokens), None
+    if logits_processor is not None:
+        _, logits = abstract_forward(graph, state, size)
+        processor = checked_processor(logits_processor, logits.shape[-1], params.max_tokens)
+    result = _on_replicas(graph, options, replicas, state, processor, tokens, lengths, key)
     if not isinstance(result.logprobs, jax.core.Tracer):
         _warn_if(jnp.isnan(result.logprobs).any())
     elif _uses_float16(graph, state, size):
         jax.debug.callback(_warn_if, jnp.isnan(result.logprobs).any())
     return result
+
+
+def _limit(name: str, value: int | None, maximum: int) -> int | None:
+    return None if value is None else checks.integer(name, value, maximum=maximum)
+
+
+def _abstract_caches(model: Any, page_size: int) -> Any:
+    return jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
 
 
 def _uses_float16(graph: Any, state: Any, page_size: int) -> bool:
@@ -101,7 +120,8 @@ def _warn_if(has_nan: Any) -> None:
     if has_nan:
         warnings.warn(
             "the logits of rollout hold NaN, so the tokens of the rows with NaN logprobs mean "
-            "nothing; try a wider dtype, and run `jax-paged-attn check`",
+            "nothing; see that any logits_processor leaves a token, try a wider dtype, and run "
+            "`jax-paged-attn check`",
             RuntimeWarning,
             stacklevel=4,
         )
@@ -124,7 +144,7 @@ def _check_size(prompts: int, longest: int, params: SamplingParams) -> None:
 
 
 def _replicas(model: Any, mesh: Mesh, axis: str, prompts: int, page_size: int) -> MeshAxis:
-    caches = jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
+    caches = _abstract_caches(model, page_size)
     mesh_axes = {cache.storage.mesh_axis for cache in kv_caches(caches) if cache.storage.mesh_axis}
     for mesh_axis in mesh_axes:
         if mesh_axis.mesh == mesh and (axis == mesh_axis.name or len(mesh.axis_names) == 1):
@@ -169,124 +189,80 @@ def _most_positions(model: Any) -> int:
     return sizing.trained_length(model) or checks.INT32_MAX
 
 
-class _Prefilled(NamedTuple):
-    """A row for each continuation."""
+class _Options(NamedTuple):
+    """The static arguments of a rollout, checked."""
 
-    logits: Float[Array, "rows vocab"]
-    table: Int[Array, "rows pages"]
-    caches: Any
-
-
-class _Carry(NamedTuple):
-    """The decode loop's carry."""
-
-    drawn: Int[Array, ""]  # How many tokens each active row has drawn.
-    active: Bool[Array, " rows"]
-    result: Rollout
-    caches: Any
+    params: SamplingParams
+    stop_ids: tuple[int, ...]
+    page_size: int
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _on_replicas(
     graph: Any,
-    params: SamplingParams,
-    stop_ids: tuple[int, ...],
-    page_size: int,
+    options: _Options,
     replicas: MeshAxis | None,
     state: Any,
+    processor: Partial | None,
     tokens: jax.Array,
     lengths: jax.Array,
     key: jax.Array,
 ) -> Rollout:
-    run: Callable[..., Rollout] = functools.partial(_rollout, graph, params, stop_ids, page_size)
-    count = len(tokens) * params.n
+    run: Callable[..., Rollout] = functools.partial(_on_one_replica, graph, options)
+    count = len(tokens) * options.params.n
     if replicas is not None and replicas.is_local:
-        seeds = replicas.local_slice(
-            jax.random.bits(key, (count * replicas.size, 2), jnp.uint32), 0
-        )
+        ids = tuple(replicas.local_slice(x, 0) for x in _row_ids(key, count * replicas.size))
     else:
-        seeds = jax.random.bits(key, (count, 2), jnp.uint32)
+        ids = _row_ids(key, count)
     if replicas is not None and not replicas.is_local:
         # An axis of one device that is not manual would still keep a Mosaic kernel out.
         axes = {replicas.name} | {axis for axis, n in replicas.mesh.shape.items() if n == 1}
         rows = replicas.spec(0)
         alone = functools.partial(as_on_one_device, run)  # So a user's model needs no `pcast`.
-        run = replicas.map(alone, (P(), rows, rows, rows), rows, axes)
-    return run(lax.stop_gradient(state), tokens, lengths, seeds)
+        run = replicas.map(alone, (P(), P(), rows, rows, rows, rows), rows, axes)
+    return run(*lax.stop_gradient((state, processor)), tokens, lengths, *ids)
 
 
-def _rollout(
+def _row_ids(key: jax.Array, count: int) -> tuple[jax.Array, ...]:
+    """Each row's index and seed, which go with it to any replica and slot."""
+    return jnp.arange(count, dtype=jnp.int32), jax.random.bits(key, (count, 2), jnp.uint32)
+
+
+def _on_one_replica(
     graph: Any,
-    params: SamplingParams,
-    stop_ids: tuple[int, ...],
-    page_size: int,
+    options: _Options,
     state: Any,
+    processor: Partial | None,
     tokens: jax.Array,
     lengths: jax.Array,
+    indices: jax.Array,
     seeds: jax.Array,
 ) -> Rollout:
-    model = nnx.merge(graph, state)
+    model, params, n = nnx.merge(graph, state), options.params, options.params.n
     lengths = jnp.clip(lengths, 0, tokens.shape[1])
-    logits, table, caches = _prefill(model, tokens, lengths, params, page_size)
-    lengths, rows = lengths.repeat(params.n), len(table)
     room = jnp.minimum(params.max_tokens, _most_positions(model) - lengths)
-    sampling = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, (rows, *x.shape)), SamplingTensors.of(params)
-    )
-    sampling = sampling._replace(seed=seeds)
-
-    def draw(logits: jax.Array, carry: _Carry) -> _Carry:
-        count, active, result, caches = carry
-        draws = as_on_one_device(
-            sample, whole_logits(logits, caches), sampling, jnp.full(rows, count)
-        )
-        columns = {
-            name: getattr(result, name).at[:, count].set(jnp.where(active, drawn, 0))
-            for name, drawn in draws._asdict().items()
-        }
-        going = active & (count + 1 < room) & ~jnp.isin(draws.tokens, np.array(stop_ids, np.int32))
-        result = Rollout(lengths=result.lengths + active, **columns)
-        return _Carry(count + 1, going, result, caches)
-
-    def decode(carry: _Carry) -> _Carry:
-        model = nnx.merge(graph, state, copy=True)  # Its variables must belong to the loop's trace.
-        batch = Batch.from_padded(carry.active[:, None], lengths + carry.drawn, table, page_size)
-        newest = carry.result.tokens[:, carry.drawn - 1, None]
-        logits, caches = forward(model, batch.pack(newest), carry.caches, batch)
-        return draw(logits, carry._replace(caches=caches))
-
-    zeros = jnp.zeros((rows, params.max_tokens), jnp.float32)
-    empty = Rollout(zeros.astype(jnp.int32), jnp.zeros(rows, jnp.int32), zeros, zeros)
-    first = draw(logits, _Carry(jnp.int32(0), (lengths > 0) & (room > 0), empty, caches))
-    return lax.while_loop(lambda carry: carry.active.any(), decode, first).result
-
-
-def _prefill(
-    model: Any, tokens: jax.Array, lengths: jax.Array, params: SamplingParams, page_size: int
-) -> _Prefilled:
-    """Runs each prompt once, and gives each of its continuations the pages that it can need."""
-    n = params.n
-    if not can_copy(jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))):
+    rows = Rows(indices, seeds, jnp.where(lengths > 0, room, 0).repeat(n))
+    if not can_copy(_abstract_caches(model, options.page_size)):  # So each row runs its prompt.
         tokens, lengths, n = tokens.repeat(n, axis=0), lengths.repeat(n), 1
-    table, num_pages = _allocate(lengths, tokens.shape[1], params.max_tokens, n, page_size)
-    caches = model.init_caches(num_pages=num_pages, page_size=page_size)
-    valid = jnp.arange(tokens.shape[1]) < lengths[:, None]
-    batch = Batch.from_padded(valid, lengths, table[::n], page_size)
-    logits, caches = forward(model, batch.pack(tokens), caches, batch)
-    if n > 1:
-        partial = table[jnp.arange(len(table)), lengths.repeat(n) // page_size]
-        caches = copy_everywhere(caches, partial[::n].repeat(n), partial)
-    return _Prefilled(logits.repeat(n, axis=0), table, caches)
-
-
-def _allocate(
-    lengths: jax.Array, longest: int, new: int, n: int, page_size: int
-) -> tuple[jax.Array, int]:
-    """A table in which a prompt's `n` rows share its full pages, and the pool's size."""
-    most_shared, own = longest // page_size, 1 + -(-(new - 1) // page_size)
-    prompts, column = len(lengths), jnp.arange(most_shared + own, dtype=jnp.int32)
-    row = jnp.arange(prompts * n, dtype=jnp.int32)[:, None]
-    shared = lengths[row // n] // page_size
-    own_pages = prompts * most_shared + row * own + jnp.minimum(column - shared, own - 1)
-    table = jnp.where(column < shared, row // n * most_shared + column, own_pages)
-    return table, prompts * (most_shared + n * own)
+    plan = Plan(
+        prompts=len(tokens),
+        n=n,
+        longest_prompt=tokens.shape[1],
+        max_new_tokens=params.max_tokens,
+        page_size=options.page_size,
+        max_num_seqs=options.max_num_seqs,
+        max_num_batched_tokens=options.max_num_batched_tokens,
+    )
+    return Loop(
+        plan=plan,
+        graph=graph,
+        state=state,
+        prompts=tokens,
+        prompt_lens=lengths,
+        rows=rows,
+        sampling=SamplingTensors.of(params),
+        stop_ids=options.stop_ids,
+        processor=processor,
+    ).run()
