@@ -3,7 +3,7 @@
 from jax_paged_attn import backends, diagnostics, linen, masks, models, nn
 from jax_paged_attn.allocator import PageAllocator
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache, LatentCache
+from jax_paged_attn.cache import KVCache, LatentCache, StateCache
 from jax_paged_attn.ops.alibi import alibi_slopes
 from jax_paged_attn.ops.attention import merge_attention, paged_attention, shared_prefix_attention
 from jax_paged_attn.ops.copies import copy_pages, copy_slots
@@ -39,6 +39,7 @@ __all__ = [
     "RequestOutput",
     "Rollout",
     "SamplingParams",
+    "StateCache",
     "alibi_slopes",
     "apply_rope",
     "attention_weights",

@@ -39,6 +39,7 @@ class Batch:
     page_size: int | None = dataclasses.field(metadata={"static": True})
     mode: Mode = dataclasses.field(metadata={"static": True})
     _custom_positions: bool = dataclasses.field(metadata={"static": True})
+    _states: tuple[Int[Array, " seqs"], ...] | None = None  # `state_rows` and `state_sources`.
 
     @classmethod
     def create(
@@ -203,6 +204,29 @@ class Batch:
         """The row of each sequence's last query; 0 if it has none."""
         return jnp.where(self.q_lens > 0, self.cu_q_lens[1:] - 1, 0)
 
+    @property
+    def state_rows(self) -> Int[Array, " seqs"]:
+        """The row of a `StateCache` that each sequence writes; by default its own index."""
+        return jnp.arange(self.max_seqs, dtype=jnp.int32) if not self._states else self._states[0]
+
+    @property
+    def state_sources(self) -> Int[Array, " seqs"]:
+        """The row that each sequence reads; by default the one that it writes."""
+        return self._states[1] if self._states else self.state_rows
+
+    @standard_modes()
+    def with_state_rows(self, rows: Ints, sources: Ints | None = None) -> "Batch":
+        """The same step with each sequence's state in `rows[i]` of every `StateCache`.
+
+        With `sources`, it is read from there and written to `rows`, so a sequence can start from a
+        snapshot or leave one with no copy. Entries for the last, idle sequences may be left out.
+        """
+        rows = layout.state_rows("rows", rows, self.cu_q_lens, distinct=True)
+        if sources is not None:
+            sources = layout.state_rows("sources", sources, self.cu_q_lens, distinct=False)
+        states = jax.device_put((rows, rows if sources is None else sources))
+        return dataclasses.replace(self, _states=states)
+
     @standard_modes()
     def advance(self, active: ArrayLike | Sequence[bool] | None = None) -> "Batch":
         """The next decode step, with the same structure, so that `scan` can carry it.
@@ -225,7 +249,7 @@ class Batch:
         valid = None
         if self._valid is not None:
             valid = step[:, None] & (np.arange(self._valid.shape[1]) == 0)
-        return self._build(
+        batch = self._build(
             layout.offsets(step),
             xp.asarray(self.kv_lens) + step,
             self.page_table,
@@ -235,6 +259,11 @@ class Batch:
             valid=valid,
             is_own_table=True,
         )
+        if not self._states:
+            return batch
+        rows = xp.asarray(self.state_rows)  # One that was idle has not left its source yet.
+        sources = xp.where(xp.diff(xp.asarray(self.cu_q_lens)) > 0, rows, self.state_sources)
+        return batch.with_state_rows(rows, sources)
 
     @standard_modes()
     def with_page_table(self, table: Table, page_size: int | None = None) -> "Batch":
@@ -259,6 +288,7 @@ class Batch:
             self.positions if self._custom_positions else None,
             valid=self._valid,
         )
+        batch = dataclasses.replace(batch, _states=self._states)
         if self.slots is None:
             return batch
         xp = layout.namespace(self, batch)

@@ -154,6 +154,21 @@ def replacement_table(page_table: Any, kv: Any, page_size: int, width: int) -> A
     return namespace(pages).pad(pages, missing, constant_values=-1)
 
 
+def state_rows(name: str, values: Any, cu: Any, *, distinct: bool) -> Any:
+    """A row of a `StateCache` for each sequence, padded with -1."""
+    rows, seqs = checks.int_array(name, values, 1), len(cu) - 1
+    if len(rows) > seqs or (len(rows) < seqs and not checks.is_concrete(cu)):
+        check_seqs(seqs, **{name: rows})
+    rows = namespace(rows).pad(rows, (0, seqs - len(rows)), constant_values=-1)
+    if checks.is_concrete(rows, cu):
+        active = np.diff(np.asarray(cu)) > 0
+        if (i := _first_true(active & (rows < 0))) is not None:
+            raise ValueError(f"{name} has no row for sequence {i}, which has a query")
+        if distinct and (pair := checks.first_repeat(np.where(active, rows, -1))):
+            raise ValueError(f"{name} gives row {rows[pair[0]]} to two sequences: {pair}")
+    return rows
+
+
 def _int_table(page_table: Any) -> Any:
     """As int32. The size is checked first, since the conversion copies it."""
     array = checks.as_array("page_table", page_table, "integers")

@@ -9,6 +9,7 @@ from jax_paged_attn.common.units import in_units
 
 MAX_TOKENS = 2**24  # The rows of a batch.
 MAX_SEQS = 2**20
+MAX_STATES = 2**24
 MAX_KV_LEN = 2**30  # Leaves room in int32 for a position plus a block.
 MAX_TABLE_ENTRIES = 2**28
 MAX_HEADS = MAX_HEAD_DIM = MAX_LAYERS = 2**16

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import StateCache
 from jax_paged_attn.common.modes import standard_modes
 
 
@@ -67,5 +68,8 @@ def abstract_forward(graph: Any, state: Any, page_size: int, **embeds: Any) -> t
 def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
     model = nnx.merge(graph, state)
     caches = model.init_caches(num_pages=1, page_size=batch.page_size)
+    nodes = jax.tree.leaves(caches, is_leaf=lambda node: isinstance(node, StateCache))
+    if any(isinstance(node, StateCache) for node in nodes):
+        raise NotImplementedError("a model with a StateCache needs make_step and a loop of its own")
     hidden, _ = model(token_ids, caches, batch, **embeds)
     return hidden, model.logits(hidden)

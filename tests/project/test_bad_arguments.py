@@ -103,6 +103,7 @@ def test_every_name_in_the_api_page_is_public():
     page = (ROOT / "docs/api.md").read_text()
     called = set(re.findall(r"^\| `([\w.]+)\(", page, re.M))
     classes = {"batch": "Batch", "cache": "KVCache", "pages": "PageAllocator"}
+    classes["state"] = "StateCache"
     named = {re.sub(r"^\w+(?=\.)", lambda m: classes.get(m[0], m[0]), x) for x in called}
     assert len(named) > 30
     assert named - set(public_names()) == set()

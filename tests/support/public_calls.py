@@ -118,7 +118,13 @@ def batches():
     pages = {"kv_lens": [2], "page_table": [[0]], "page_size": 4}
     sizes = POOL | {"max_seqs": 2, "max_pages": 1}
     allocator = jpa.PageAllocator.create(**sizes)
+    state = jpa.StateCache.create(num_states=2, like=ROWS)
     return {
+        "StateCache.create": call(jpa.StateCache.create, num_states=2, like=ROWS),
+        "StateCache.read": call(state.read, batch=batch()),
+        "StateCache.write": call(state.write, x=X[:1], batch=batch()),
+        "StateCache.fork": call(state.fork, parents=[0, 0]),
+        "Batch.with_state_rows": eager(batch().with_state_rows, rows=[1]),
         "PageAllocator.create": call(jpa.PageAllocator.create, **sizes),
         "PageAllocator.extend": call(allocator.extend, q_lens=[2, 0], max_tokens=2),
         "PageAllocator.release": call(allocator.release, done=[1, 0]),
@@ -355,7 +361,7 @@ def serving():
 
 # The package makes these and a user reads them, so their constructors check no field.
 RECORDS = {
-    *("Batch", "KVCache", "LatentCache", "PageAllocator", "backends.Call"),
+    *("Batch", "KVCache", "LatentCache", "StateCache", "PageAllocator", "backends.Call"),
     *("At", "backends.RawPages", "backends.WriteCall"),
     *("RequestOutput", "EngineStats", "Rollout", "Draws"),
     *(f"diagnostics.{name}" for name in ("CompileReport", "KernelReport", "Finding", "Skipped")),
