@@ -14,10 +14,10 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
+from pallas_kernels.normaliser import Normaliser, Recount, is_coarse, sink_weights
 from pallas_kernels.pages import Pages, pad_to_multiple
-from pallas_kernels.softmax import LOWEST
 from pallas_kernels.tiles import Sequences, Tile
-from pallas_kernels.variant import LOG2_E, Variant
+from pallas_kernels.variant import Variant
 from pallas_kernels.xla.block import TileBlocks, XLAConfig, in_whole_blocks, stack, unstack
 from pallas_kernels.xla.forward import plan_tiles_in_bounds, put_owned, where_owned
 
@@ -58,7 +58,7 @@ def backward(
         )
         - d_lse
     )
-    rows = _RowInputs(q, d_out, jnp.maximum(lse, LOWEST), delta)
+    rows = _RowInputs(q, d_out, lse, delta)
     rows = jax.tree.map(lambda x: pad_to_multiple(x, max(tokens, config.block_q)), rows)
     bias, variant = variant.per_score.bias, in_whole_blocks(variant, config)
     tiles = plan_tiles_in_bounds(seqs, variant, tokens, config.block_q)
@@ -107,23 +107,48 @@ def _add_tile(
     tile_rows = _RowInputs(
         *(where_owned(tile, lax.dynamic_slice_in_dim(x, tile.base_row, block_q), 0) for x in whole)
     )
-    if (sink := variant.per_head.sink) is not None:
-        share = where_owned(tile, jnp.exp(sink - tile_rows.lse), 0)
-        total = total._replace(sinks=total.sinks - (share * tile_rows.delta).sum(axis=0))
-
     rows = _RowInputs(*(stack(x, kv_heads) for x in tile_rows))
     row, head = (stack(x, kv_heads) for x in jnp.indices(tile_rows.lse.shape, jnp.int32))
     blocks = TileBlocks(tile, row, head, jnp.arange(kv_heads, dtype=jnp.int32), pages, config)
+    normaliser = lax.cond(
+        is_coarse(rows.lse).any(),
+        lambda: _recount(rows.q, blocks, variant),
+        lambda: Normaliser.from_lse(rows.lse),
+    )
+    if (sink := variant.per_head.sink) is not None:
+        terms = unstack(sink_weights(sink[head], normaliser) * rows.delta, block_q)
+        total = total._replace(sinks=total.sinks - where_owned(tile, terms, 0).sum(axis=0))
+
     summed = lax.fori_loop(
         *blocks.range,
-        lambda block, so_far: _add_block(so_far, rows, blocks, block, variant),
+        lambda block, so_far: _add_block(so_far, rows, normaliser, blocks, block, variant),
         total._replace(q=jnp.zeros(rows.q.shape, jnp.float32)),
     )
     return summed._replace(q=put_owned(tile, total.q, unstack(summed.q, block_q)))
 
 
+def _recount(q: jax.Array, blocks: TileBlocks, variant: Variant) -> Normaliser:
+    """The tile's normalisers, from its scores."""
+    q = q.astype(blocks.pages.format.matmul_dtype(q.dtype))
+
+    def add_block(block: jax.Array, so_far: Recount) -> Recount:
+        dots = blocks.dots(q, blocks.gather(block, q.dtype)[0])
+        block_variant = blocks.variant_for(variant, block)
+        at = blocks.at(block, block_variant, dots)
+        return so_far.update(blocks.tile.mask(block_variant.logits(dots, at), at, block_variant))
+
+    sink = jax.tree.map(lambda x: x[blocks.head], variant.per_head.sink)
+    start = Recount.start(jnp.zeros(q.shape[:2], jnp.float32), sink)
+    return lax.fori_loop(*blocks.range, add_block, start).normaliser()
+
+
 def _add_block(
-    total: Gradients, rows: _RowInputs, blocks: TileBlocks, block: jax.Array, variant: Variant
+    total: Gradients,
+    rows: _RowInputs,
+    normaliser: Normaliser,
+    blocks: TileBlocks,
+    block: jax.Array,
+    variant: Variant,
 ) -> Gradients:
     """Adds one KV block's gradients. `total.q` has only the tile's rows, stacked."""
     tile, einsum = blocks.tile, blocks.config.einsum
@@ -155,7 +180,7 @@ def _add_block(
         block_variant.per_head.slope,
         _tables(block_variant),
     )
-    p = jnp.where(seen, jnp.exp2(scores - rows.lse[..., None] * LOG2_E), 0)
+    p = normaliser.weights(jnp.where(seen, scores, -jnp.inf))
     kept = block_variant.drop(p, at)
     d_scores = kept * einsum("hqd,hkd->hqk", d_out, v) - p * rows.delta[..., None]
     d_dots, d_bias, d_slope, d_tables = pull_back(d_scores * math.log(2))

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
+from pallas_kernels import dropout
 from tests.backends.test_conformance import like, small_blocks, widest
 from tests.conftest import emulated
-from tests.support import options, oracle
+from tests.support import gradient_oracle, options, oracle
 from tests.support.scenario import Scenario, Shapes
 
 SHAPES = Shapes(4, 2, max_tokens=96, max_kv_len=200)
@@ -62,6 +63,50 @@ def assert_gradients_match(function, in_float64, inputs, tolerance):
     return results
 
 
+def kept_by_dropout(scenario, rate, key):
+    """Each sequence's factors on its weights."""
+    seeds = jax.random.bits(key, (scenario.shapes.q_heads, 1), jnp.uint32).view(jnp.int32)
+    keeps = jax.jit(dropout.keeps, static_argnums=4)
+    return [
+        np.asarray(
+            keeps(
+                seeds, seq, np.arange(-len(q), 0)[:, None, None] + len(k), np.arange(len(k)), rate
+            )
+        )
+        / (1 - rate)
+        for seq, (q, k) in enumerate(zip(scenario.q, scenario.k, strict=True))
+    ]
+
+
+def gradients_of(backend, scenario, **chosen):
+    """By name; and the random cotangents behind them, which have NaN in their padding rows."""
+    q, k, v, batch = packed(scenario)
+    learned = {name: chosen.pop(name) for name in ("sinks", "alibi_slopes") if name in chosen}
+    rng, is_query = np.random.default_rng(0), np.asarray(batch.token_mask)
+    d_out = rng.normal(size=(*q.shape[:2], v.shape[2])).astype(q.dtype)
+    d_lse = rng.normal(size=q.shape[:2]).astype(np.float32)
+    d_out[~is_query] = d_lse[~is_query] = np.nan
+
+    def attend(x):
+        return jpa.ragged_attention(
+            batch=batch, return_lse=True, implementation=backend, **x, **chosen
+        )
+
+    (gradients,) = jax.vjp(attend, {"q": q, "k": k, "v": v, **learned})[1]((d_out, d_lse))
+    return jax.device_get(gradients), (d_out, d_lse)
+
+
+def assert_gradients_conform(backend, scenario, **chosen):
+    """Every entry of every gradient, against float64."""
+    gradients, cotangents = gradients_of(backend, scenario, **chosen)
+    if "dropout_rate" in chosen:
+        chosen["kept"] = kept_by_dropout(
+            scenario, *map(chosen.pop, ("dropout_rate", "dropout_rng"))
+        )
+    wanted = gradient_oracle.of_batch(scenario, *cotangents, **chosen)
+    gradient_oracle.assert_close(gradients, wanted, scenario.shapes.dtype)
+
+
 @every_backend
 @pytest.mark.parametrize(
     "names",
@@ -101,6 +146,40 @@ def test_values_and_gradients(backend, names):
     inputs = {"q": q, "k": k, "v": v, **learned}
     results = assert_gradients_match(function, in_float64, inputs, tolerance)
     oracle.assert_matches(scenario, *map(np.asarray, results), **learned, **chosen)
+
+
+def hidden_by(huge):
+    """Every key of the second sequence, but only the first keys of the third."""
+
+    def is_hidden(at):
+        return (at.seq == 1) | ((at.seq == 2) & (at.kv_pos < 7))
+
+    return is_hidden, lambda s, at: s + jnp.where(is_hidden(at), huge, 0)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("how", "huge"), [("score_mod", -1e9), ("bias", -1e9), ("score_mod", -1e30), ("bias", 1e12)]
+)
+@pytest.mark.cases(
+    slow="reference|mosaic|score_mod",
+    exhaustive=r"1e\+30|0{12}|sm_89|score_mod.*(reference|xla|tpu|emulated)|bias.*(gpu|emulated)",
+)
+def test_gradients_where_all_of_a_rows_keys_carry_a_huge_bias(backend, how, huge):
+    """As with left padding. In float32 the scores vanish beside it, so the weights are equal."""
+    shapes = Shapes(2, 1, dtype=widest(backend), max_tokens=120)
+    scenario = Scenario.random(shapes, [(9, 9), (70, 70), (30, 30)])
+    is_hidden, score_mod = hidden_by(huge)
+    seq = np.repeat([0, 1, 2, 3], [9, 70, 30, 11])[:, None, None]
+    bias = np.float32(huge * is_hidden(oracle.At(seq, 0, 0, np.arange(70))))
+    chosen = {"bias": bias} if how == "bias" else {"score_mod": score_mod}
+    gradients, cotangents = gradients_of(small_blocks(backend), scenario, **chosen)
+
+    def in_float32(scores, at):
+        return np.where(is_hidden(at), huge, scores)
+
+    wanted = gradient_oracle.of_batch(scenario, *cotangents, rounded=in_float32)
+    gradient_oracle.assert_close(gradients, wanted, shapes.dtype)
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"], indirect=True)

@@ -25,7 +25,7 @@ def attend(q, k, v, scale=None, is_causal=True, *, seq=0, rows=None, kept=None, 
     at = At(seq, head, np.arange(len(k) - len(q), len(k))[:, None, None], np.arange(len(k)))
     scores = np.einsum("qhd,khd->qhk", q, k) * (scale or q.shape[-1] ** -0.5)
     on = {name: x for name, x in options.items() if x is not None}
-    scores = np.where(_visible(at, is_causal, rows, on), _changed(scores, at, rows, on), -np.inf)
+    scores = np.where(visible(at, is_causal, rows, on), changed(scores, at, rows, on), -np.inf)
     lse = np.logaddexp.reduce(scores, axis=-1, initial=-np.inf)
     lse = np.logaddexp(lse, np.float64(on.get("sinks", -np.inf)))
     weights = np.exp(scores - np.where(np.isfinite(lse), lse, 0)[..., None])
@@ -37,7 +37,7 @@ def _by_head(x):
     return np.reshape(np.float64(x), (-1, 1))
 
 
-def _changed(scores, at, rows, on):
+def changed(scores, at, rows, on):
     scores = scores * _by_head(on.get("q_scale", 1))
     if cap := on.get("logits_soft_cap"):
         scores = cap * np.tanh(scores / cap)
@@ -48,7 +48,7 @@ def _changed(scores, at, rows, on):
     return on["score_mod"](scores, at) if "score_mod" in on else scores
 
 
-def _visible(at, is_causal, rows, on):
+def visible(at, is_causal, rows, on):
     behind = at.q_pos - at.kv_pos
     left, right = on.get("local_window_size", (None, None))
     rules = [
