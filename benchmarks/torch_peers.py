@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,3 +69,19 @@ def flex(
     torch._dynamo.config.recompile_limit = 64
     compiled = torch.compile(flex_attention.flex_attention, dynamic=False, fullgraph=True)
     return functools.partial(compiled, q, k, v, block_mask=blocks, enable_gqa=True)
+
+
+def sdpa_training(padded: list[Any], to_rows: Callable[[list[Any]], np.ndarray]) -> Runnable:
+    """Causal SDPA and its gradients, from Q, K, V and dO as `[seqs, length, heads, dim]`."""
+    *inputs, d_out = (torch.from_dlpack(x.block_until_ready()).transpose(1, 2) for x in padded)
+    q, k, v = (x.requires_grad_() for x in inputs)
+
+    def run() -> list[torch.Tensor]:
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return [out.detach(), *torch.autograd.grad(out, (q, k, v), d_out)]
+
+    return Runnable(
+        run,
+        lambda results: to_rows([x.transpose(1, 2).float().cpu().numpy() for x in results]),
+        lambda _: torch.cuda.synchronize() if q.is_cuda else None,
+    )
