@@ -93,7 +93,7 @@ def steered(model, params, **options):
 )
 @pytest.mark.cases(every_jax="refills", slow="every row|own pages", exhaustive="more")
 def test_each_row_is_as_it_would_be_alone(kind, n, page_size, seqs, step_tokens):
-    """Most lengths are extreme, since the pool has no page to spare for a wrong bound."""
+    """Most lengths are extreme, since those need the most pages."""
     params, rng = jpa.SamplingParams(temperature=0, max_tokens=6, n=n), np.random.default_rng(0)
     sizes = {"page_size": page_size, "max_num_seqs": seqs, "max_num_batched_tokens": step_tokens}
     run = steered(kind(), params, **sizes)
@@ -189,6 +189,18 @@ def test_a_processor_sets_the_distribution_and_its_arrays_compile_nothing(compil
         got = run(allowed & [[True], [False]])
     assert compilations == []
     assert np.isnan(got.logprobs).tolist() == [[False], [True]]
+
+
+def test_a_model_may_return_its_list_of_caches_as_a_tuple():
+    class Listed(OwnPages):
+        def init_caches(self, **pool):
+            return [super().init_caches(**pool)]
+
+        def __call__(self, token_ids, caches, batch):
+            hidden, pool = super().__call__(token_ids, caches[0], batch)
+            return hidden, (pool,)
+
+    assert jax.eval_shape(lambda: jpa.rollout(Listed(), [[4]], [1], KEY)).tokens.shape == (1, 16)
 
 
 def test_no_gradient_flows_through_what_a_processor_closes_over():

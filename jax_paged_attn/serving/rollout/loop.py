@@ -96,10 +96,8 @@ class Loop:
         prompts, q_lens = jnp.zeros_like(in_order).at[:, places].set(in_order)
         pages, batch = _extend_some(carry.pages, plan.slots, q_lens, plan.prefill_tokens, "mixed")
         token_ids = self.prompts[prompts[batch.seq_ids], batch.positions]
-        hidden, caches = self._model()(
-            jnp.where(batch.token_mask, token_ids, 0), carry.caches, batch
-        )
-        queue_hidden = _where_rows(q_lens > 0, hidden[batch.last_tokens], carry.queue_hidden)
+        hidden, caches = self._last_hidden(token_ids, carry.caches, batch)
+        queue_hidden = _where_rows(q_lens > 0, hidden, carry.queue_hidden)
         return carry._replace(pages=pages, caches=caches, queue_hidden=queue_hidden)
 
     def _start_rows(self, carry: _Carry) -> _Carry:
@@ -131,11 +129,11 @@ class Loop:
         )
 
     def _draw_and_decode(self, carry: _Carry) -> _Carry:
-        plan, model = self.plan, self._model()
+        plan = self.plan
         rows, so_far = self._in_slots((self.rows, carry.result), carry.row)
         alike = jax.tree.map(lambda x: jnp.broadcast_to(x, (plan.slots, *x.shape)), self.sampling)
         sampling = alike._replace(seed=rows.seed)
-        logits = whole_logits(model.logits(carry.hidden), carry.caches)
+        logits = whole_logits(self._model().logits(carry.hidden), carry.caches)
         context = so_far.tokens, so_far.lengths, rows.index
         draws = as_on_one_device(sample_processed, self.processor, logits, sampling, *context)
 
@@ -149,12 +147,17 @@ class Loop:
         running = carry.running & (so_far.lengths + 1 < rows.room) & ~stops
 
         pages, batch = _extend_some(carry.pages, 0, running.astype(jnp.int32), plan.slots, "decode")
-        token_ids = jnp.where(batch.token_mask, draws.tokens[batch.seq_ids], 0)
-        hidden, caches = model(token_ids, carry.caches, batch)
-        hidden = hidden[batch.last_tokens]
+        hidden, caches = self._last_hidden(draws.tokens[batch.seq_ids], carry.caches, batch)
         return carry._replace(
             pages=pages, caches=caches, hidden=hidden, running=running, result=result
         )
+
+    def _last_hidden(self, token_ids: jax.Array, caches: Any, batch: Batch) -> tuple[Any, Any]:
+        """The hidden state of each sequence's last token, and the new caches."""
+        hidden, new = self._model()(jnp.where(batch.token_mask, token_ids, 0), caches, batch)
+        # A model may return a tuple for a list, but a loop's carry must keep its structure.
+        new = jax.tree.unflatten(jax.tree.structure(caches), jax.tree.leaves(new))
+        return hidden[batch.last_tokens], new
 
     def _queue(self, carry: _Carry) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The next prompts in order, their places in the queue, and their tokens yet to prefill."""
