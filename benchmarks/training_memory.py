@@ -4,7 +4,6 @@ python -m benchmarks.training_memory [--model NAME] [--batch 8] [--length 1024] 
 """
 
 import argparse
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,7 @@ def saved_bytes(loss: Loss, model: Any, ids: jax.Array, batch: jpa.Batch) -> int
     """What the forward pass keeps for the backward pass, apart from the weights themselves."""
 
     def residuals(model: Any, ids: jax.Array, batch: jpa.Batch) -> Any:
-        return jax.vjp(functools.partial(loss, ids=ids, batch=batch), model)[1]
+        return jax.vjp(lambda model: loss(model, ids, batch), model)[1]
 
     jaxpr = jax.make_jaxpr(residuals)(model, ids, batch).jaxpr
     inputs = set(map(id, jaxpr.invars))

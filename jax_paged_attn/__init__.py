@@ -22,6 +22,8 @@ from jax_paged_attn.serving.sample import sample
 from jax_paged_attn.serving.sampling import Draws
 from jax_paged_attn.serving.stats import EngineStats
 from jax_paged_attn.serving.step import make_step
+from jax_paged_attn.transform.attention import dot_product_attention
+from jax_paged_attn.transform.model import paged
 from pallas_kernels.variant import At
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "copy_pages",
     "copy_slots",
     "diagnostics",
+    "dot_product_attention",
     "lightning_index",
     "linen",
     "make_step",
@@ -56,6 +59,7 @@ __all__ = [
     "mla_attention",
     "models",
     "nn",
+    "paged",
     "paged_attention",
     "ragged_attention",
     "read_kv",

@@ -11,7 +11,9 @@ from pallas_kernels.gpu.config import ARCHS
 from tests.emulator.backend import EmulatedGPU
 from tests.support import absent_chips, codegen
 
-pytest.register_assert_rewrite("tests.support.oracle", "tests.serving.toy")
+pytest.register_assert_rewrite(
+    "tests.support.oracle", "tests.serving.toy", "tests.transform.uncached"
+)
 
 
 @pytest.hookimpl(tryfirst=True)

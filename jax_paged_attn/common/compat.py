@@ -23,6 +23,14 @@ def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
     return dtype
 
 
+def scan_operand_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a `scan` equation's operands are constants, and how many after those a carry."""
+    if "num_consts" in params:  # Before jax 0.11.
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
 def is_tracing() -> bool:
     """Whether this is under a transformation, even if the values at hand are constants."""
     from jax._src import core

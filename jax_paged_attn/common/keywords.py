@@ -53,6 +53,7 @@ def shows_options(function: Function) -> Function:
     signature = inspect.signature(function)
     *named, options = signature.parameters.values()
     declared = declared_in(*typing.get_args(options.annotation))
+    declared = {name: x for name, x in declared.items() if name not in signature.parameters}
     named += [
         inspect.Parameter(name, options.KEYWORD_ONLY, default=keyword.default, annotation=kind)
         for name, (kind, keyword) in declared.items()

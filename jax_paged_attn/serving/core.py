@@ -25,6 +25,7 @@ from jax_paged_attn.serving.loop import EngineLoop, Receipt
 from jax_paged_attn.serving.model import check_model
 from jax_paged_attn.serving.request import RequestOutput, SamplingParams
 from jax_paged_attn.serving.scheduling.continuation import Continuation, Inbox
+from jax_paged_attn.transform.model import PagedModel
 
 
 class Submission:
@@ -184,6 +185,8 @@ class EngineCore:
             self.loop.runner.ensure_pool()
 
     def update_weights(self, state: Any) -> None:
+        if isinstance(self.model, PagedModel):
+            state = self.model.state_of(state)
         self.loop.runner.weights.replace_deleted(state)
         self._follow_structure()
         weights = self.loop.runner.weights

@@ -50,7 +50,7 @@ class Engine:
             `config.max_position_embeddings`, or what the pool holds if that is less.
         eos_token_ids: Tokens that end a request.
         sliding_window: A promise that no layer looks further back, so that older pages can be
-            freed. A `Decoder` needs none: its own is used.
+            freed. A `Decoder`, or a model from `paged`, needs none: its own is used.
         cache_options: More keywords for `model.init_caches`, such as an 8-bit `dtype` and scales.
         memory_fraction: The default pool's share of free memory: 0.8, or 0.05 on a CPU.
         enable_prefix_caching: Whether requests reuse the pages of prefixes seen before.
@@ -206,6 +206,8 @@ class Engine:
 
     def update_weights(self, state: Any) -> None:
         """Swaps in `state`, all or part of an `nnx.state(model)`, without recompiling.
+
+        A model from `paged` also takes all or part of the tree that it was made with.
 
         The prefix cache is emptied, and unfinished requests go on as if the new weights had read
         their tokens so far. The model object is left as it is. Float32 master weights are rounded

@@ -46,7 +46,7 @@ def check_model(model: Any) -> None:
         is_linen = any(base.__module__ == "flax.linen.module" for base in type(model).__mro__)
         raise TypeError(
             f"model must be an nnx.Module, but {kind} is a Linen module, which holds no weights; "
-            "wrap it in an nnx.Module that keeps its parameters and calls its apply"
+            "give its apply to paged, or wrap it in an nnx.Module that keeps its parameters"
             if is_linen
             else f"model must be an nnx.Module, got {kind}"
         )

@@ -10,9 +10,10 @@ from jax_paged_attn.backends.operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.common import checks
 from jax_paged_attn.serving.caches import kv_caches
-from jax_paged_attn.serving.config.sizing import window_of
+from jax_paged_attn.serving.config.sizing import trained_length, window_of
 from jax_paged_attn.serving.execution.model_watch import AttributeWatch
 from jax_paged_attn.serving.model import Model, check_model, forward
+from jax_paged_attn.transform.model import PagedModel, check_length
 
 
 def make_step(model: Model, *, sliding_window: int | None = None) -> "Step":
@@ -52,6 +53,7 @@ class Step:
         if len(self._by_structure) > 1:
             jitted = self._by_structure.get(jax.tree.structure(state), jitted)
         checks.instance("batch", batch, Batch)
+        check_length(batch, self._max_len)
         if not hasattr(token_ids, "shape"):
             token_ids = checks.int_array("token_ids", token_ids, 1)
         if logit_rows is not None:
@@ -72,6 +74,7 @@ class Step:
     def _follow(self, model: Any) -> None:
         window = window_of(model, self._sliding_window)
         self._window = None if window is None else (window - 1, window - 1)
+        self._max_len = trained_length(model) if isinstance(model, PagedModel) else None
         graph, state = nnx.split(model)
         if graph != self._graph:
             self._jitted = self._by_structure[jax.tree.structure(state)] = _jit_step(graph)

@@ -19,6 +19,8 @@ def marks(page, code):
         # Each of these compiles a real model, so CI runs only the README's.
         tier = pytest.mark.slow if page.stem == "README" else pytest.mark.exhaustive
         return [tier, pytest.mark.optimized]
+    if "jpa.paged(" in code:  # Each compiles an engine's steps.
+        return [pytest.mark.slow if page.stem == "README" else pytest.mark.exhaustive]
     return [] if page.stem in ("README", "concepts", "layers") else [pytest.mark.slow]
 
 

@@ -20,6 +20,7 @@ LAYERS = [
     "jax_paged_attn.serving",
     "jax_paged_attn.models jax_paged_attn.linen",
     "jax_paged_attn.nn",
+    "jax_paged_attn.transform",
     "jax_paged_attn.comparison",
     "jax_paged_attn.ops jax_paged_attn.masks",
     "jax_paged_attn.backends",

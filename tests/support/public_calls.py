@@ -22,6 +22,7 @@ from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.diagnostics import report
 from tests.serving import words
 from tests.support import tiny
+from tests.transform import uncached
 
 X, ROWS = np.ones((2, 2, 8), np.float32), np.ones((2, 8), np.float32)
 PAGES = np.ones((2, 2, 4, 8), np.float32)
@@ -175,6 +176,7 @@ def operations():
             jpa.mla_attention, ATTENTION, q_latent=X, q_rope=X, scale=1, **latent
         ),
         "ragged_attention": call(jpa.ragged_attention, ATTENTION, **unpaged),
+        "dot_product_attention": call(jpa.dot_product_attention, query=X, key=X, value=X),
         "attention_weights": call(jpa.attention_weights, no_backend, q=X, keys=kv, batch=batch()),
         "lightning_index": call(
             jpa.lightning_index, q=X, weights=X[..., 0], cache=keys, batch=batch(), top_k=1
@@ -334,6 +336,7 @@ def serving():
     return {
         "SamplingParams": eager(jpa.SamplingParams),
         "Prompt": eager(jpa.Prompt, {}, add, token_ids=[3, 4], embeds=ROWS),
+        "paged": eager(jpa.paged, forward=uncached.tiny, params=uncached.tiny_params()),
         "make_step": eager(jpa.make_step, model=model),
         "make_step()": call(jpa.make_step(model), caches=np.zeros(2, np.float32), **step),
         "rollout": call(jpa.rollout, model=model, params=params, **tokens),

@@ -14,6 +14,7 @@ from jax_paged_attn.models import Decoder
 from jax_paged_attn.serving.caches import bytes_on_each_device
 from jax_paged_attn.serving.config.limits import MAX_DRAFTS, MAX_PAGES, Limits
 from jax_paged_attn.serving.config.memory import free_bytes
+from jax_paged_attn.transform.model import PagedModel
 
 _DEFAULT_TOKENS = 16384  # In a pool or a request, where nothing else gives a size.
 _UNKNOWN = 2**63  # Free bytes, where no device says. It is never the least over hosts.
@@ -131,9 +132,9 @@ def trained_length(model: Any) -> int | None:
 
 
 def window_of(model: Any, asked: int | None) -> int | None:
-    """How far back the model's widest layer looks, by the caller's word or a `Decoder`'s own."""
+    """How far back the model's widest layer looks, by the caller's word or the model's own."""
     asked = _optional("sliding_window", asked)
-    if not isinstance(model, Decoder):
+    if not isinstance(model, Decoder | PagedModel):
         return asked
     own = model.sliding_window
     if asked and not own:

@@ -37,7 +37,7 @@ class Rollout(NamedTuple):
 class Rows(NamedTuple):
     """What is fixed for each row of the result."""
 
-    index: Int[Array, " rows"]  # Among those of all replicas.
+    ids: Int[Array, " rows"]  # Its index among those of all replicas.
     seed: Int[Array, "rows 2"]
     room: Int[Array, " rows"]  # The most tokens that it may draw.
 
@@ -134,7 +134,7 @@ class Loop:
         alike = jax.tree.map(lambda x: jnp.broadcast_to(x, (plan.slots, *x.shape)), self.sampling)
         sampling = alike._replace(seed=rows.seed)
         logits = whole_logits(self._model().logits(carry.hidden), carry.caches)
-        context = so_far.tokens, so_far.lengths, rows.index
+        context = so_far.tokens, so_far.lengths, rows.ids
         draws = as_on_one_device(sample_processed, self.processor, logits, sampling, *context)
 
         row = jnp.where(carry.running, carry.row, plan.rows)

@@ -1,0 +1,1 @@
+"""Paging as a transformation: a training forward pass in, a model to serve out."""
