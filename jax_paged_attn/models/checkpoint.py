@@ -17,8 +17,8 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.models import files, hub
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.decoder import Decoder
-from jax_paged_attn.models.families import decoder_config, described
-from jax_paged_attn.models.names import tensors_of
+from jax_paged_attn.models.families import FAMILIES, decoder_config, described, model_type
+from jax_paged_attn.models.names import is_transposed, tensor_names, tensors_of
 from jax_paged_attn.models.tensors import Joined, Stored, same_values
 from jax_paged_attn.nn.parallel import placements
 from jax_paged_attn.nn.placement import Placement
@@ -36,9 +36,9 @@ def from_pretrained(
     param_dtype: DTypeLike | None = None,
     remat: bool = False,
 ) -> Decoder:
-    """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3 or Gemma 3 checkpoint in safetensors.
+    """Loads a Llama, SmolLM2, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 3 or Gemma 4 checkpoint.
 
-    Of a multimodal Gemma 3, it loads the text tower.
+    Of a multimodal model, it loads the text tower.
 
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder.
@@ -61,13 +61,12 @@ def from_pretrained(
         name_or_folder, dtype, implementation, mesh, revision=revision, **options
     )
     folder = files.fetch_weights(name_or_folder, revision)
-    is_gemma, mesh_axis = model.config.post_norms, MeshAxis.of(mesh, head_axis)
-    if is_gemma and model.dtype == jnp.float16:
-        warnings.warn(
-            "Gemma 3's activations can overflow float16, and then its logits are NaN; "
-            "use dtype='bfloat16' or 'float32'",
-            stacklevel=2,
-        )
+    family, mesh_axis = (
+        FAMILIES[model_type(model.config, model.origin)],
+        MeshAxis.of(mesh, head_axis),
+    )
+    if family.warning_in_float16 and model.dtype == jnp.float16:
+        warnings.warn(family.warning_in_float16, stacklevel=2)
 
     (graph, state), placed = nnx.split(model), placements(model)
     params = dict(nnx.to_flat_state(state))
@@ -75,8 +74,8 @@ def from_pretrained(
     for (path, param), tensors in zip(params.items(), stored, strict=True):
         placement = mesh_axis and placed.get(path, Placement(mesh_axis, param.shape))
         shape = placement.plain_shape if placement else param.shape
-        value: Any = Joined(tensors, shape, param.dtype, transposed=path[-1] == "kernel")
-        if is_gemma and path[-1] == "scale":  # Gemma stores a norm's scale minus 1.
+        value: Any = Joined(tensors, shape, param.dtype, transposed=is_transposed(path))
+        if family.is_scale_minus_one(next(iter(tensor_names(path, model.config)))):
             value = value[(slice(None),)] + np.float32(1)
         if placement:
             param.set_value(placement.load(value, param.dtype))

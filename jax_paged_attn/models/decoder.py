@@ -1,4 +1,4 @@
-"""One decoder for Llama, SmolLM2, Mistral, Qwen2, Qwen3 and Gemma 3."""
+"""One decoder for every family, composed of the layer kinds that its config lists."""
 
 import functools
 from collections.abc import Sequence
@@ -13,80 +13,100 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import KVCache, Scales
+from jax_paged_attn.cache import KVCache, Scales, StateCache
 from jax_paged_attn.common import checks, limits
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.models.block import Block, LayerEmbed
 from jax_paged_attn.models.config import DecoderConfig, Origin
+from jax_paged_attn.models.gated_delta import GatedDelta
+from jax_paged_attn.models.kinds import GatedDeltaLayer
+from jax_paged_attn.models.parts import Parts
 from jax_paged_attn.nn.arguments import check_matrices, check_rngs
-from jax_paged_attn.nn.attention import PagedAttention
 from jax_paged_attn.nn.head import vocabulary_logits
 from jax_paged_attn.nn.interception import keeps_adapters
-from jax_paged_attn.nn.linear import column_parallel, project, project_out, projection, row_parallel
 from jax_paged_attn.nn.logprobs import chunked_logprobs
-from jax_paged_attn.nn.parallel import VocabParallelEmbed, replicate_the_rest
-from jax_paged_attn.nn.placement import Part
+from jax_paged_attn.nn.parallel import replicate_the_rest
 from jax_paged_attn.nn.remat import rematerialized
-from jax_paged_attn.sharding.axis import Mesh, MeshAxis, cache_mesh
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis
+
+_Block = Block  # Its name in older pickles.
 
 
-def _norm(
-    config: DecoderConfig,
-    dtype: DTypeLike,
-    param_dtype: DTypeLike,
-    rngs: nnx.Rngs,
-    size: int | None = None,
-) -> nnx.RMSNorm:
-    options: Any = {"param_dtype": param_dtype}
-    if config.float32_norms:
-        options = {"param_dtype": jnp.float32, "promote_dtype": _with_float32_factor}
-    return nnx.RMSNorm(
-        size or config.hidden_size, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs, **options
-    )
-
-
-def _with_float32_factor(operands: Any, *, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    """Flax would round the factor to `dtype`, and 1 + 7/2048 is 1 in bfloat16."""
-    x, factor = operands
-    return jnp.asarray(x, dtype), jnp.asarray(factor, jnp.float32)
-
-
-def _with_embeds(x: jax.Array, embeds: jax.Array | None, mask: jax.Array | None) -> jax.Array:
+def _embedded_rows(x: jax.Array, embeds: jax.Array | None, mask: jax.Array | None) -> Any:
+    """Which rows take their input from `embeds`; None without any."""
     if embeds is None:
         if mask is not None:
             raise ValueError("embed_mask chooses rows of embeds, but embeds is None")
-        return x
+        return None
     checks.float_array("embeds", embeds, tokens=len(x), hidden=x.shape[1])
     chosen = np.ones(len(x), bool) if mask is None else checks.bool_array("embed_mask", mask, 1)
     if len(chosen) != len(x):
         raise ValueError(f"embed_mask has {len(chosen)} rows, but the batch has {len(x)}")
-    return jnp.where(chosen[:, None], embeds.astype(x.dtype), x)
+    return chosen
 
 
 def _check_size(config: DecoderConfig, dtype: jnp.dtype) -> None:
     hidden, inner = config.hidden_size, config.intermediate_size
     check_matrices(embed=(config.vocab_size, hidden), gate_up=(hidden, 2 * inner))
+
+    def columns(index: int) -> int:
+        """Of a layer's large matrices, whose other side is `hidden`."""
+        kind, mlp = config._attention(index), 3 * config._layer(index).intermediate_size
+        if isinstance(kind, GatedDeltaLayer):
+            return mlp + sum(kind._columns) + kind.num_value_heads * kind.value_dim
+        return mlp + 2 * (config.num_heads + kind.num_kv_heads) * kind.head_dim
+
     tables = config.vocab_size * (1 if config.tie_embeddings else 2)
-    layer = 3 * inner + 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    weights = hidden * (tables + config.num_layers * layer)
+    weights = hidden * (tables + sum(map(columns, range(config.num_layers))))
+    weights += config.vocab_size * config.num_layers * (config.layer_embed_dim or 0)
     limits.check_fits("the model's weights", weights * dtype.itemsize)
 
 
-def _check_caches(caches: Any, layers: int) -> None:
+def _is_recurrent(layer: Block) -> bool:
+    return isinstance(layer.attention, GatedDelta)
+
+
+def _check_caches(caches: Any, layers: Any) -> None:
     if isinstance(caches, KVCache) and caches.num_layers is not None:
-        if caches.num_layers != layers:
+        if caches.num_layers != len(layers):
             raise ValueError(
-                f"caches stacks {caches.num_layers} layers, but the model has {layers}"
+                f"caches stacks {caches.num_layers} layers, but the model has {len(layers)}"
             )
+        _check_stackable(layers)
         return
     if not isinstance(caches, Sequence):
         raise TypeError(
             f"caches must be the list from init_caches, got {type(caches).__name__}; "
             "one KVCache will do only if it is stacked"
         )
-    for i, cache in enumerate(caches):
-        checks.instance(f"caches[{i}]", cache, KVCache)
-    if len(caches) != layers:
-        raise ValueError(f"caches has {len(caches)} entries for {layers} layers")
+    for i, (cache, layer) in enumerate(zip(caches, layers, strict=False)):
+        if layer.source is None:
+            checks.instance(f"caches[{i}]", cache, StateCache if _is_recurrent(layer) else KVCache)
+        elif cache is not None:
+            raise TypeError(f"caches[{i}] must be None: that layer reads caches[{layer.source}]")
+    if len(caches) != len(layers):
+        raise ValueError(f"caches has {len(caches)} entries for {len(layers)} layers")
+
+
+def _check_stackable(layers: Any) -> None:
+    def heads(layer: Block) -> tuple[int, int] | None:
+        has_pages = layer.source is None and not _is_recurrent(layer)
+        return (layer.attention.num_kv_heads, layer.attention.head_dim) if has_pages else None
+
+    for i, layer in enumerate(layers):
+        if heads(layer) is None or heads(layer) != heads(layers[0]):
+            raise ValueError(
+                "a stacked cache needs K and V of one shape in every layer, but layer "
+                f"{i} has {'none of its own' if heads(layer) is None else 'other heads'}; "
+                "use the list that init_caches gives by default"
+            )
+
+
+def _layer_scales(name: str, scale: Scales, index: int, layers: Any) -> Any:
+    """One layer's row of an 8-bit cache's scales."""
+    if scale is None:
+        return None
+    return checks.scales(name, scale, layers[index].attention.num_kv_heads, len(layers))[index]
 
 
 def _check_hidden(hidden: Any, config: DecoderConfig) -> None:
@@ -94,67 +114,8 @@ def _check_hidden(hidden: Any, config: DecoderConfig) -> None:
     checks.float_array("hidden", hidden, **leading, hidden_size=config.hidden_size)
 
 
-class _Block(nnx.Module):
-    def __init__(
-        self,
-        config: DecoderConfig,
-        window: int | None,
-        dtype: DTypeLike,
-        param_dtype: DTypeLike,
-        implementation: Implementation,
-        mesh_axis: MeshAxis | None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        hidden, inner = config.hidden_size, config.intermediate_size
-        norm = functools.partial(_norm, config, dtype, param_dtype, rngs)
-        self.attention_norm = norm()
-        self.attention = PagedAttention(
-            hidden,
-            num_heads=config.num_heads,
-            num_kv_heads=config.num_kv_heads,
-            head_dim=config.head_dim,
-            use_bias=config.qkv_bias,
-            use_out_bias=config.out_bias,
-            qk_norm=config.qk_norm,
-            norm_epsilon=config.norm_epsilon,
-            rope_base=config.rope_base,
-            rope_frequencies=(window and config.window_rope_frequencies) or config.rope_frequencies,  # type: ignore[arg-type]
-            scale=config.attention_scale,
-            sliding_window=window,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            implementation=implementation,
-            rngs=rngs,
-            **cache_mesh(mesh_axis, None, None),
-        )
-        if config.qk_norm and config.float32_norms:
-            self.attention.q_norm = norm(config.head_dim)
-            self.attention.k_norm = norm(config.head_dim)
-        self.mlp_norm = norm()
-        gate_up = projection(hidden, 2 * inner, config.mlp_bias, dtype, param_dtype, rngs)
-        self._mesh_axis, self._parts = mesh_axis, (Part(inner, 1),) * 2
-        self.gate_up = column_parallel(gate_up, mesh_axis, self._parts)
-        self.down = row_parallel(
-            projection(inner, hidden, config.mlp_bias, dtype, param_dtype, rngs), mesh_axis
-        )
-        self.activation = jax.nn.gelu if config.activation == "gelu" else jax.nn.silu
-        self.attention_out_norm = norm() if config.post_norms else None
-        self.mlp_out_norm = norm() if config.post_norms else None
-
-    def __call__(self, x: jax.Array, cache: KVCache | None, batch: Batch, **options: Any) -> Any:
-        def add(x: jax.Array, change: jax.Array, norm: nnx.RMSNorm | None) -> jax.Array:
-            # An adapter's float32 product would otherwise widen all that follows it.
-            return x + (change if norm is None else norm(change)).astype(x.dtype)
-
-        attended, cache = self.attention(self.attention_norm(x), cache, batch, **options)
-        x = add(x, attended, self.attention_out_norm)
-        gate, up = project("gate_up", self.gate_up, self.mlp_norm(x), self._parts, self._mesh_axis)
-        change = project_out(self.down, self.activation(gate) * up, self._mesh_axis)
-        return add(x, change, self.mlp_out_norm), cache
-
-
 class Decoder(nnx.Module):
-    """A pre-norm transformer with RoPE and a gated MLP. `from_pretrained` loads weights.
+    """A pre-norm transformer with a gated MLP in each layer. `from_pretrained` loads weights.
 
     Args:
         config: The architecture.
@@ -195,20 +156,14 @@ class Decoder(nnx.Module):
         mesh_axis = MeshAxis.of(mesh, head_axis)
         if mesh_axis is not None:
             mesh_axis.check(**config._sharded_sizes)
-
-        def table() -> nnx.Embed | VocabParallelEmbed:
-            embed = nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=stored, rngs=rngs)
-            divides = mesh_axis is not None and not config.vocab_size % mesh_axis.size
-            return VocabParallelEmbed(embed, mesh_axis) if mesh_axis and divides else embed
-
-        self.embed = table()
-        windows = config.sliding_windows or (None,) * config.num_layers
-        self.layers = nnx.List(
-            [_Block(config, w, dtype, stored, implementation, mesh_axis, rngs) for w in windows]
-        )
-        self.norm = _norm(config, dtype, stored, rngs)
+        parts = Parts(config, dtype, stored, implementation, mesh_axis, rngs)
+        self.embed = parts.table(config.hidden_size)
+        self.layers = nnx.List([Block(parts, i) for i in range(config.num_layers)])
+        self.norm = parts.norm()
         # As data even if None, so that a tied model can be given a head of its own.
-        self.unembed = nnx.data(None if config.tie_embeddings else table())
+        self.unembed = nnx.data(None if config.tie_embeddings else parts.table(config.hidden_size))
+        if config.layer_embed_dim:
+            self.layer_embed = LayerEmbed(parts, config.layer_embed_dim)
         if mesh_axis is not None:
             replicate_the_rest(self, mesh_axis)
 
@@ -220,7 +175,8 @@ class Decoder(nnx.Module):
     @property
     def sliding_window(self) -> int | None:
         """How many keys its widest layer sees, or None if that has no window."""
-        windows: Any = self.config.sliding_windows or [None]
+        kinds = map(self.config._attention, range(self.config.num_layers))
+        windows: Any = [getattr(kind, "sliding_window", None) for kind in kinds]
         return None if None in windows else max(windows)
 
     def init_caches(
@@ -234,9 +190,12 @@ class Decoder(nnx.Module):
         mesh: Mesh | None = None,
         head_axis: str | None = None,
         stacked: bool = False,
+        num_states: int | None = None,
     ) -> Any:
         """A list with an empty cache for each layer, in the model's dtype by default.
 
+        A recurrent layer's is a `StateCache` for `num_states` requests, which `dtype` does not
+        change. A layer that shares another's K and V has None.
         With `stacked` it is one `KVCache` for all layers, which is fewer arrays for a loop to carry
         and takes one `copy_pages`.
         A scale is a scalar, one for each KV head, or `[num_layers, num_kv_heads]`.
@@ -244,26 +203,36 @@ class Decoder(nnx.Module):
         """
         options: Any = {"num_pages": num_pages, "page_size": page_size, "dtype": dtype}
         options |= {"mesh": mesh, "head_axis": head_axis}
+        scales = {"k_scale": k_scale, "v_scale": v_scale}
+        if num_states is not None:
+            checks.integer("num_states", num_states)
         if checks.flag("stacked", stacked):
+            _check_stackable(self.layers)
             return self.layers[0].attention.init_cache(
-                **options, k_scale=k_scale, v_scale=v_scale, num_layers=len(self.layers)
+                **options, **scales, num_layers=len(self.layers)
             )
-        sizes = self.config.num_kv_heads, len(self.layers)
-        k, v = (
-            [None] * len(self.layers) if scale is None else checks.scales(name, scale, *sizes)
-            for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
-        )
-        return [
-            layer.attention.init_cache(**options, k_scale=k[i], v_scale=v[i])
-            for i, layer in enumerate(self.layers)
-        ]
+
+        def cache(i: int, layer: Block) -> KVCache | StateCache | None:
+            if layer.source is not None:
+                return None
+            if not _is_recurrent(layer):
+                own = {name: _layer_scales(name, x, i, self.layers) for name, x in scales.items()}
+                return layer.attention.init_cache(**options, **own)
+            if num_states is None:
+                raise TypeError(
+                    f"init_caches needs num_states, since layer {i} is recurrent: how many "
+                    "requests' states to hold"
+                )
+            return layer.attention.init_cache(num_states=num_states)
+
+        return [cache(i, layer) for i, layer in enumerate(self.layers)]
 
     @keeps_adapters
     @standard_modes()
     def __call__(
         self,
         token_ids: Int[Array, " T"],
-        caches: Sequence[KVCache] | KVCache | None,
+        caches: Sequence[KVCache | StateCache | None] | KVCache | None,
         batch: Batch,
         *,
         embeds: Float[Array, "T hidden"] | None = None,
@@ -284,26 +253,37 @@ class Decoder(nnx.Module):
             real = ids[: np.asarray(batch.cu_q_lens)[-1]]
             checks.below("token_ids", real, self.config.vocab_size, "the model's tokens")
         if caches is not None:
-            _check_caches(caches, len(self.layers))
+            _check_caches(caches, self.layers)
+        if mask is not None and any(map(_is_recurrent, self.layers)):
+            raise ValueError("mask is not for a model with recurrent layers, which see every token")
         x = self.embed(ids).astype(self.dtype)
         if self.config.embed_scale is not None:
             x *= jnp.asarray(self.config.embed_scale, x.dtype)
-        x = _with_embeds(x, embeds, embed_mask)
-        if caches is None:
-            x = jnp.where(
-                batch.token_mask[:, None], x, 0
-            )  # Padding's NaN would reach the gradients.
-            for layer in self.layers:
-                call = functools.partial(rematerialized, layer) if self.remat else layer
-                x, _ = call(x, None, batch, mask=mask)
-        elif isinstance(caches, KVCache):
-            for i, layer in enumerate(self.layers):
-                x, caches = layer(x, caches, batch, layer=i, mask=mask)
-        else:
-            caches = list(caches)
-            for i, layer in enumerate(self.layers):
-                x, caches[i] = layer(x, caches[i], batch, mask=mask)
+        if (chosen := _embedded_rows(x, embeds, embed_mask)) is not None:
+            x = jnp.where(chosen[:, None], jnp.asarray(embeds, x.dtype), x)
+            ids = jnp.where(chosen, 0, ids)  # For per-layer embeddings: Gemma 4's padding token.
+        if caches is None:  # Padding's NaN would reach the gradients.
+            x, ids = jnp.where(batch.token_mask[:, None], x, 0), jnp.where(batch.token_mask, ids, 0)
+        x, caches = self._run_layers(x, ids, caches, batch, mask)
         return self.norm(x), caches
+
+    def _run_layers(self, x: jax.Array, ids: Any, caches: Any, batch: Batch, mask: Any) -> Any:
+        embeddings = self.layer_embed(ids, x) if self.config.layer_embed_dim else None
+        sources = {layer.source for layer in self.layers}
+        is_stacked = isinstance(caches, KVCache)
+        each = [None] * len(self.layers) if caches is None or is_stacked else list(caches)
+        for i, layer in enumerate(self.layers):
+            options: Any = {} if mask is None else {"mask": mask}
+            if embeddings is not None:
+                options["embedding"] = embeddings[:, i]
+            if is_stacked:
+                x, caches = layer(x, caches, batch, layer=i, **options)
+                continue
+            remat = self.remat and caches is None
+            call = functools.partial(rematerialized, layer) if remat else layer
+            read = each[i if layer.source is None else layer.source]
+            x, each[i] = call(x, read, batch, keeps_kv=i in sources, **options)
+        return x, caches if caches is None or is_stacked else each
 
     @keeps_adapters
     @standard_modes()

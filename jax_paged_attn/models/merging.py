@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jax_paged_attn.models.block import Block
 from jax_paged_attn.models.decoder import Decoder
+from jax_paged_attn.models.gated_delta import GatedDelta
 from jax_paged_attn.nn import interception
 from jax_paged_attn.nn.linear import has_stock_matmul
 from jax_paged_attn.nn.parallel import (
@@ -39,7 +41,7 @@ class MergedWeights:
         if name == "bias":
             while type(self._at(module)) is nnx.LoRA:
                 module = (*module, "base_module")
-        elif type(self._at(module)) not in (nnx.RMSNorm, *_TABLES):
+        elif type(self._at(module)) not in (nnx.RMSNorm, Block, GatedDelta, *_TABLES):
             raise self._unknown(module)
         return self._read((*module, name))
 

@@ -29,6 +29,14 @@ def scaled_rope(head_dim: int, rope: Mapping[str, Any], positions: int) -> Rope:
     )
 
 
+def proportional_rope(head_dim: int, rope: Mapping[str, Any]) -> tuple[float, ...]:
+    """Gemma 4's frequencies: the fastest pairs turn as in plain RoPE, and the others not at all."""
+    rope = {"factor": 1, "partial_rotary_factor": 1, **rope}
+    speeds = rope_frequencies(head_dim, _number(rope, "rope_theta")) / _number(rope, "factor")
+    speeds[int(_number(rope, "partial_rotary_factor") * head_dim // 2) :] = 0
+    return tuple(speeds.tolist())
+
+
 def context_length(rope: Mapping[str, Any], positions: int) -> int:
     """The longest sequence that a config allows, after RoPE's scaling.
 

@@ -18,8 +18,9 @@ from jax_paged_attn.models import files, hub
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.decoder import Decoder
 from jax_paged_attn.models.export import write_config
+from jax_paged_attn.models.families import FAMILIES, model_type
 from jax_paged_attn.models.merging import MergedWeights
-from jax_paged_attn.models.names import tensor_names
+from jax_paged_attn.models.names import is_transposed, tensor_names
 from jax_paged_attn.models.tensors import rounded
 
 MAX_SHARD_BYTES = 5 * 10**9
@@ -79,7 +80,7 @@ def _checked_folder(folder: str | os.PathLike[str]) -> Path:
 
 def _tensors(model: Decoder, config: DecoderConfig, dtype: jnp.dtype) -> Tensors:
     plain = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
-    weights = MergedWeights(model)
+    weights, family = MergedWeights(model), FAMILIES[model_type(config, model.origin)]
     for path, param in nnx.to_flat_state(nnx.state(plain)):
         value, names = weights[path], tensor_names(path, config)
         if value.shape != param.shape:
@@ -87,18 +88,12 @@ def _tensors(model: Decoder, config: DecoderConfig, dtype: jnp.dtype) -> Tensors
                 f"the model has {'.'.join(map(str, path))} as {list(value.shape)}, but its config "
                 f"implies {list(param.shape)}"
             )
-        if config.post_norms and path[-1] == "scale":  # Gemma stores a norm's scale minus 1.
-            value = value - 1
-        parts = np.split(value.T if path[-1] == "kernel" else value, _cuts(path[-2], config))
+        outputs = [count or 0 for count in names.values()]
+        parts = np.split(value.T if is_transposed(path) else value, np.cumsum(outputs)[:-1])
         for name, part in zip(names, parts, strict=True):
-            yield name, np.ascontiguousarray(rounded(name, part, param.dtype))
+            stored = part - 1 if family.is_scale_minus_one(name) else part
+            yield name, np.ascontiguousarray(rounded(name, stored, param.dtype))
     weights.check_all_read()
-
-
-def _cuts(module: str, config: DecoderConfig) -> list[int]:
-    """Where a fused projection's outputs divide into the checkpoint's tensors."""
-    q, k = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    return {"qkv": [q, q + k], "gate_up": [config.intermediate_size]}.get(module, [])
 
 
 def _shards(tensors: Tensors) -> Iterator[dict[str, np.ndarray]]:
@@ -120,7 +115,7 @@ def _write_weights(folder: Path, tensors: Tensors) -> None:
     if len(contents) == 1:
         (folder / "0").rename(folder / files.WHOLE)
         return
-    homes = {}
+    homes: dict[str, str] = {}
     for i, names in enumerate(contents):
         file = f"model-{i + 1:05}-of-{len(contents):05}.safetensors"
         (folder / str(i)).rename(folder / file)

@@ -239,11 +239,11 @@ class PagedAttention(nnx.Module):
         `ragged_attention`, and override the layer's.
         """
         x = self._checked(x, cache, batch, writes=True)
-        q, *kv = self._project(x)
-        qkv = (self._heads(q, self.q_norm), *self._kv_heads(*kv))
+        queries, *kv = self._project(x)
+        qkv = (self._q_heads(queries), *self._kv_heads(*kv))
         implementation = options.get("implementation", self.implementation)
         q, written = self._rope_and_store(qkv, cache, batch, layer, rope_tables, implementation)
-        y = self._read(q, written, batch, layer, dict(options))
+        y = self._output(self._read(q, written, batch, layer, dict(options)), queries)
         return y, None if cache is None else written
 
     @keeps_adapters
@@ -262,7 +262,7 @@ class PagedAttention(nnx.Module):
         With `cache=None` it returns the packed `(k, v)`, which `attend` also takes.
         """
         x = self._checked(x, cache, batch, writes=True)
-        kv = self._kv_heads(*self._project(x, range(1, 3)))
+        kv = self._kv_heads(*self._project(x, range(1, len(self._parts))))
         return self._store(kv, cache, batch, layer, rope_tables, self.implementation)
 
     @shows_options
@@ -285,9 +285,9 @@ class PagedAttention(nnx.Module):
         x = self._checked(x, cache, batch, writes=False)
         if not isinstance(cache, KVCache) and not (isinstance(cache, tuple) and len(cache) == 2):
             raise TypeError(f"cache must be a KVCache, or the (k, v) from write; got {cache!r}")
-        (q,) = self._project(x, range(1))
-        q = self._rope(self._heads(q, self.q_norm), batch, rope_tables)
-        return self._read(q, cache, batch, layer, dict(options))
+        (queries,) = self._project(x, range(1))
+        q = self._rope(self._q_heads(queries), batch, rope_tables)
+        return self._output(self._read(q, cache, batch, layer, dict(options)), queries)
 
     def _checked(self, x: jax.Array, cache: Any, batch: Batch, *, writes: bool) -> jax.Array:
         if writes and self.shares_kv:
@@ -362,11 +362,12 @@ class PagedAttention(nnx.Module):
             mesh = cache_mesh(self._mesh_axis, overrides.get("mesh"), overrides.get("head_axis"))
             out = shielded(ragged_attention)(q, *keys, batch, **options | mesh)
             is_sharded = mesh["mesh"] is not None
-        if is_sharded and self._mesh_axis is None:
-            out = gathered(out)
-        return project_out(
-            self.out, out.reshape(len(q), q.shape[1] * self.v_head_dim), self._mesh_axis
-        )
+        return gathered(out) if is_sharded and self._mesh_axis is None else out
+
+    def _output(self, heads: jax.Array, queries: jax.Array) -> jax.Array:
+        """The output projection. `queries` is Q's projection, for a subclass that gates by it."""
+        merged = heads.reshape(len(heads), heads.shape[1] * self.v_head_dim)
+        return project_out(self.out, merged, self._mesh_axis)
 
     def _dropout(self, overrides: dict[str, Any], *, cached: bool) -> dict[str, Any]:
         """Pops `dropout_rate` and `dropout_rng` from `overrides`, and returns those to pass on.
@@ -394,6 +395,9 @@ class PagedAttention(nnx.Module):
     def _heads(self, x: jax.Array, norm: Any) -> jax.Array:
         x = _in_heads(x, self.head_dim)
         return x if norm is None else norm(x)
+
+    def _q_heads(self, queries: jax.Array) -> jax.Array:
+        return self._heads(queries, self.q_norm)
 
     def _kv_heads(self, k: jax.Array, v: jax.Array) -> Packed:
         return self._heads(k, self.k_norm), _in_heads(v, self.v_head_dim)

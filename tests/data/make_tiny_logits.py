@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.support import tiny
+from tests.support import tiny, tiny_mixed
 
 ROWS = [0, 11, 23]
 
@@ -25,6 +25,9 @@ def logits_of(save, *args, rows=ROWS, **options):
 
 
 logits = {name: logits_of(tiny.save, name) for name in tiny.CONFIGS}
+for name in tiny_mixed.CONFIGS:
+    logits[name] = logits_of(tiny_mixed.save, name)
+    assert logits[name] == logits_of(tiny_mixed.save, name, multimodal=True)
 last = {
     variant: logits_of(tiny.save, name, rows=-1, **overrides)
     for variant, (name, overrides) in tiny.VARIANTS.items()

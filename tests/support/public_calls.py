@@ -294,6 +294,11 @@ def models():
     step = {"token_ids": np.arange(2), "caches": model.init_caches(**POOL), "batch": batch()}
     return {
         "models.DecoderConfig": eager(jpa.models.DecoderConfig, **CONFIG),
+        "models.AttentionLayer": eager(jpa.models.AttentionLayer),
+        "models.SharedKVLayer": eager(jpa.models.SharedKVLayer, source=0),
+        "models.GatedDeltaLayer": eager(
+            jpa.models.GatedDeltaLayer, num_key_heads=1, num_value_heads=2, key_dim=4, value_dim=4
+        ),
         "models.Decoder": eager(jpa.models.Decoder, **made),
         "models.Decoder.init_caches": call(model.init_caches, **POOL),
         "models.Decoder.__call__": call(model.__call__, **step),
