@@ -24,6 +24,7 @@ from benchmarks.cpu.clock import timed
 from benchmarks.sizes import MODELS
 from benchmarks.worker import Worker
 from jax_paged_attn.diagnostics import chips
+from jax_paged_attn.serving.config.limits import Limits, Pool
 from jax_paged_attn.serving.execution import inputs, records, runner
 from jax_paged_attn.serving.sampling import SamplingTensors, bisection, draw
 
@@ -80,11 +81,18 @@ def engine_step(mode: str) -> Graphs:
     model, caches = _model_and_caches()
     graph, state = nnx.split(model)
     weights: Any = types.SimpleNamespace(model=functools.partial(nnx.merge, graph))
-    shape = inputs.StepShape(mode == "decode", TOKENS[mode], SEQS, SEQS, PAGES)
+    shape = inputs.StepShape(mode == "decode", TOKENS[mode], SEQS, SEQS, PAGES, 1, False)
+    limits = Limits(
+        pools=(Pool(window=None, span=None, num_pages=SEQS * PAGES, page_size=PAGE_SIZE),),
+        page_size=PAGE_SIZE,
+        max_seqs=SEQS,
+        max_tokens=TOKENS[mode],
+        max_len=PAGES * PAGE_SIZE,
+    )
     pool, structure = jax.tree.flatten((caches, np.zeros((SEQS, PAGES), np.int32)))
     draws = records.as_words(np.zeros(SEQS, inputs.DRAW))
     words = records.as_words(np.zeros((), inputs.inputs_dtype(shape)))
-    step = functools.partial(runner._step, [weights], structure, PAGE_SIZE, None, shape)
+    step = functools.partial(runner._step, [weights], structure, limits, None, shape)
     return cuda_graphs(CHIP, jax.jit(step, donate_argnums=1), state, pool, draws, words, {})
 
 

@@ -13,7 +13,7 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 from jax_paged_attn.nn.parallel import placements
-from jax_paged_attn.serving.caches import bytes_on_each_device
+from jax_paged_attn.serving.caches import Footprint
 from jax_paged_attn.serving.config.sizing import ACCELERATOR_SHARE
 
 _8B = jpa.models.DecoderConfig(
@@ -54,7 +54,7 @@ def _per_chip(config: jpa.models.DecoderConfig, chips: int) -> tuple[int, int, i
         page = jax.eval_shape(
             lambda: model.init_caches(num_pages=1, page_size=_PAGE_SIZE, dtype=dtype)
         )
-        return config.num_layers * bytes_on_each_device(page) // _PAGE_SIZE
+        return config.num_layers * Footprint.of(page).page_bytes[None] // _PAGE_SIZE
 
     return weights, token("bfloat16"), token("float8_e4m3fn")
 

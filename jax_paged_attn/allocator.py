@@ -1,8 +1,9 @@
 """`PageAllocator`: a page table and its free pages as arrays, for loops under `jit`."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +14,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from jax_paged_attn.batch import Batch, Ints, Mode, layout
-from jax_paged_attn.common import checks, limits
+from jax_paged_attn.common import checks, limits, windows
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow, SlidingWindow
 from jax_paged_attn.sharding.varying import as_on_one_device
 
 _NO_PAGE = -1  # As `Batch` pads a table, and as `copy_pages` takes padding.
@@ -29,38 +31,46 @@ class PageAllocator:
     holds no K or V, so one allocator serves the caches of all layers.
 
     Attributes:
-        page_table: Each sequence's pages, and then -1.
         kv_lens: How many tokens each sequence has.
     """
 
-    page_table: Int[Array, "max_seqs max_pages"]
     kv_lens: Int[Array, " max_seqs"]
-    _free: "_FreePages" = dataclasses.field(repr=False)
+    _pools: tuple["_Pool", ...] = dataclasses.field(repr=False)  # Widest window first.
     page_size: int = dataclasses.field(metadata={"static": True})
+    _by_window: bool = dataclasses.field(repr=False, metadata={"static": True})
 
     @classmethod
     def create(
-        cls, *, num_pages: int, page_size: int, max_seqs: int, max_pages: int
+        cls, *, num_pages: int | ByWindow[int], page_size: int, max_seqs: int, max_pages: int
     ) -> "PageAllocator":
         """With every sequence empty.
 
         `num_pages` and `page_size` are the caches'. `max_pages` is the most for one sequence.
+
+        If `num_pages` is a dict from `sliding_window` to a size, each window gets a pool and a page
+        table of its own, and pages behind it are free again. `num_pages`, `num_free_pages` and
+        `fork`'s copies are then such dicts too.
         """
-        num_pages = checks.integer("num_pages", num_pages, maximum=limits.MAX_TABLE_ENTRIES)
+        given: Any = num_pages if isinstance(num_pages, Mapping) else {None: num_pages}
+        sizes = {
+            window: checks.integer("num_pages", size, maximum=limits.MAX_TABLE_ENTRIES)
+            for window, size in windows.ordered("num_pages", given).items()
+        }
         page_size = checks.integer("page_size", page_size, maximum=limits.MAX_KV_LEN)
         max_seqs = checks.integer("max_seqs", max_seqs, maximum=limits.MAX_SEQS)
         max_pages = checks.integer("max_pages", max_pages, maximum=limits.MAX_KV_LEN // page_size)
         limits.check_table(max_seqs, max_pages)
-        return cls(
-            jnp.full((max_seqs, max_pages), _NO_PAGE, jnp.int32),
-            jnp.zeros(max_seqs, jnp.int32),
-            _FreePages.whole_pool(num_pages),
-            page_size,
-        )
+        pools = tuple(_Pool.empty(size, key, (max_seqs, max_pages)) for key, size in sizes.items())
+        return cls(jnp.zeros(max_seqs, jnp.int32), pools, page_size, given is num_pages)
 
     @property
-    def num_pages(self) -> int:
-        return self._free.stack.shape[-1]
+    def page_table(self) -> Int[Array, "max_seqs max_pages"]:
+        """Each sequence's pages, and then -1. Of several windows, it is the widest's."""
+        return self._pools[0].table
+
+    @property
+    def num_pages(self) -> Any:
+        return self._for_each([pool.stack.shape[-1] for pool in self._pools])
 
     @property
     def max_seqs(self) -> int:
@@ -71,8 +81,32 @@ class PageAllocator:
         return self.page_table.shape[-1]
 
     @property
-    def num_free_pages(self) -> Int[Array, ""]:
-        return self._free.count
+    @standard_modes()
+    def num_free_pages(self) -> Any:
+        """An int32 scalar."""
+        pools = (self._collected(pool) if pool.window else pool for pool in self._pools)
+        return self._for_each([pool.num_free for pool in pools])
+
+    def _for_each(self, values: list[Any]) -> Any:
+        """One value for each pool, in the form in which `create` got their sizes."""
+        keys = (pool.window for pool in self._pools)
+        by_window = collections.OrderedDict(zip(keys, values, strict=True))
+        return by_window if self._by_window else values[0]
+
+    def _collected(self, pool: "_Pool") -> "_Pool":
+        """With every page free that is unlisted, or behind its sequence's window.
+
+        The window is measured from the start of the last page, to which `fork` may cut back.
+        """
+        if pool.window is None:
+            return pool.with_table(pool.table)
+        size = self.page_size
+        first = (self.kv_lens // size * size - pool.window + 1) // size
+        is_behind = np.arange(self.max_pages, dtype=np.int32)[None] < first[:, None]
+        return pool.with_table(jnp.where(is_behind, _NO_PAGE, pool.table))
+
+    def _with(self, kv_lens: jax.Array, pools: Any) -> "PageAllocator":
+        return dataclasses.replace(self, kv_lens=kv_lens, _pools=tuple(pools))
 
     @standard_modes()
     def extend(
@@ -99,7 +133,7 @@ class PageAllocator:
         return pages, Batch.from_arrays(
             cu_q_lens,
             pages.kv_lens,
-            pages.page_table,
+            pages._for_each([pool.table for pool in pages._pools]),
             page_size=self.page_size,
             max_tokens=max_tokens,
             mode=mode,
@@ -113,14 +147,13 @@ class PageAllocator:
         return _run(_release, (), self, done)
 
     @standard_modes()
-    def fork(
-        self, parents: Ints
-    ) -> tuple["PageAllocator", Int[Array, " max_seqs"], Int[Array, " max_seqs"]]:
+    def fork(self, parents: Ints) -> tuple["PageAllocator", Any, Any]:
         """Replaces each sequence `i` by what `parents[i]` was. With `parents[i] == i` it stays.
 
         Full pages are shared. A last page that is partly filled stays with the parent, or passes to
         its first child if the parent is replaced, and the other children get new pages. So the
         result is `(pages, src, dst)`, and `copy_pages(cache, src, dst)` must run on every cache.
+        A `StateCache` takes `state.fork(parents)`.
 
         Too few free pages for those copies are a `ValueError`. Under `jit`, a child that gets none
         keeps only the full pages, as its `kv_lens` shows, and one whose parent is out of range
@@ -135,36 +168,43 @@ class PageAllocator:
                 f"parents needs copies of partly filled pages, for which the pool of "
                 f"{self.num_pages} is {missing} short; release sequences first, or raise num_pages"
             )
-        return pages, src, dst
+        return pages, self._for_each(src), self._for_each(dst)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class _FreePages:
-    """The free pages of one pool: the first `count` of `stack`, with the lowest id on top."""
+class _Pool:
+    """One page table, and its free pages: the first `num_free` of `stack`, lowest id on top."""
 
+    table: Int[Array, "max_seqs max_pages"]
     stack: Int[Array, " num_pages"]
-    count: Int[Array, ""]
+    num_free: Int[Array, ""]
+    window: SlidingWindow = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def whole_pool(cls, num_pages: int) -> "_FreePages":
-        return cls(jnp.arange(num_pages, dtype=jnp.int32)[::-1], jnp.int32(num_pages))
+    def empty(cls, num_pages: int, window: SlidingWindow, shape: tuple[int, int]) -> "_Pool":
+        stack = jnp.arange(num_pages, dtype=jnp.int32)[::-1]
+        return cls(jnp.full(shape, _NO_PAGE, jnp.int32), stack, jnp.int32(num_pages), window)
 
-    def take(self, wanted: Bool[Array, " n"]) -> tuple["_FreePages", Int[Array, " n"]]:
-        """A page for each true entry, as long as they last."""
-        place = self.count - jnp.cumsum(wanted, dtype=jnp.int32)
-        pages = jnp.where(wanted & (place >= 0), self.stack[place], _NO_PAGE)
-        return _FreePages(self.stack, jnp.maximum(place[-1], 0)), pages
+    def take(
+        self, wanted: Bool[Array, " n"], seqs: Any, columns: jax.Array
+    ) -> tuple["_Pool", Int[Array, " n"]]:
+        """Lists a new page at each entry of the table that is `wanted`. There must be enough."""
+        place = self.num_free - jnp.cumsum(wanted, dtype=jnp.int32)
+        pages = jnp.where(wanted, self.stack[place], _NO_PAGE)
+        columns = jnp.where(wanted, columns, self.table.shape[1])
+        table = self.table.at[seqs, columns].set(pages, mode="drop")
+        return _Pool(table, self.stack, place[-1], self.window), pages
 
-    def all_but(self, table: Int[Array, "seqs pages"]) -> "_FreePages":
-        """Every page that `table` does not list. So there are no reference counts to keep right."""
+    def with_table(self, table: Int[Array, "max_seqs max_pages"]) -> "_Pool":
+        """Every page that `table` does not list is free. So there are no reference counts."""
         num_pages = len(self.stack)
         listed = jnp.where(table == _NO_PAGE, num_pages, table)
         is_free = jnp.ones(num_pages, bool).at[listed].set(False, mode="drop")
         rank = jnp.cumsum(is_free, dtype=jnp.int32)
         place = jnp.where(is_free, rank[-1] - rank, num_pages)
-        ids = jnp.arange(num_pages, dtype=jnp.int32)
-        return _FreePages(self.stack.at[place].set(ids, mode="drop"), rank[-1])
+        stack = self.stack.at[place].set(jnp.arange(num_pages, dtype=jnp.int32), mode="drop")
+        return _Pool(table, stack, rank[-1], self.window)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -181,16 +221,22 @@ def _extend(
     room = jnp.minimum(pages.max_pages * size - old, longest)
     q_lens = jnp.where((q_lens > 0) & (q_lens <= room), q_lens, 0)
     new_pages = (old + q_lens - 1) // size - (old - 1) // size
-    supply = jnp.stack([jnp.int32(max_tokens), pages.num_free_pages])
+
+    def topped_up(pool: _Pool) -> _Pool:
+        """Only when it runs short, since that takes time in proportion to the table."""
+        is_short = new_pages.astype(jnp.float32).sum() >= pool.num_free  # int32 could overflow.
+        return lax.cond(is_short, pages._collected, lambda pool: pool, pool)
+
+    pools = [topped_up(pool) if pool.window else pool for pool in pages._pools]
+    fewest = functools.reduce(jnp.minimum, (pool.num_free for pool in pools))
+    supply = jnp.stack([jnp.int32(max_tokens), fewest])
     q_lens = jnp.where(_first_fit(jnp.stack([q_lens, new_pages], axis=1), supply), q_lens, 0)
 
     cu_q_lens, kv_lens = layout.offsets(q_lens).astype(jnp.int32), old + q_lens
     rows = layout.TokenRows.of(cu_q_lens, kv_lens, max_tokens)
     starts_page = rows.real & (rows.positions % size == 0)
-    free, taken = pages._free.take(starts_page)
-    column = jnp.where(starts_page, rows.positions // size, pages.max_pages)
-    table = pages.page_table.at[rows.seq_ids, column].set(taken, mode="drop")
-    return PageAllocator(table, kv_lens, free, size), cu_q_lens
+    pools = [pool.take(starts_page, rows.seq_ids, rows.positions // size)[0] for pool in pools]
+    return pages._with(kv_lens, pools), cu_q_lens
 
 
 def _first_fit(needs: Int[Array, "seqs kinds"], supply: Int[Array, " kinds"]) -> jax.Array:
@@ -212,27 +258,35 @@ def _first_fit(needs: Int[Array, "seqs kinds"], supply: Int[Array, " kinds"]) ->
 
 
 def _release(pages: PageAllocator, done: jax.Array) -> PageAllocator:
-    table = jnp.where(done[:, None], _NO_PAGE, pages.page_table)
-    kv_lens = jnp.where(done, 0, pages.kv_lens)
-    return PageAllocator(table, kv_lens, pages._free.all_but(table), pages.page_size)
+    tables = (jnp.where(done[:, None], _NO_PAGE, pool.table) for pool in pages._pools)
+    pools = map(_Pool.with_table, pages._pools, tables)
+    return pages._with(jnp.where(done, 0, pages.kv_lens), pools)
 
 
 def _fork(
     pages: PageAllocator, parents: jax.Array
-) -> tuple[PageAllocator, jax.Array, jax.Array, jax.Array]:
-    """The new allocator, `src`, `dst`, and how many of the copies found no page."""
+) -> tuple[PageAllocator, list[jax.Array], list[jax.Array], jax.Array]:
+    """The new allocator, each pool's `src` and `dst`, and how many children found no page."""
     seqs = np.arange(pages.max_seqs, dtype=np.int32)
     parents = jnp.where((parents >= 0) & (parents < pages.max_seqs), parents, seqs)
-    table, kv_lens = pages.page_table[parents], pages.kv_lens[parents]
+    forked = (dataclasses.replace(pool, table=pool.table[parents]) for pool in pages._pools)
+    pages = pages._with(pages.kv_lens[parents], forked)
+    collected = [pages._collected(pool) for pool in pages._pools]
 
     first_child = jnp.full_like(parents, pages.max_seqs).at[parents].min(seqs)
     heir = jnp.where(parents == seqs, seqs, first_child)  # Of each parent's last page.
-    column, filled = jnp.divmod(kv_lens, pages.page_size)
+    column, filled = jnp.divmod(pages.kv_lens, pages.page_size)
     needs_copy = (filled > 0) & (heir[parents] != seqs)
-    free, dst = pages._free.all_but(table).take(needs_copy)
-    src = jnp.where(dst == _NO_PAGE, _NO_PAGE, table[seqs, column])
-    table = table.at[seqs, jnp.where(needs_copy, column, pages.max_pages)].set(dst, mode="drop")
+    fewest = functools.reduce(jnp.minimum, (pool.num_free for pool in collected))
+    missing = needs_copy & (jnp.cumsum(needs_copy, dtype=jnp.int32) > fewest)
 
-    missing = needs_copy & (dst == _NO_PAGE)
-    kv_lens -= jnp.where(missing, filled, 0)
-    return PageAllocator(table, kv_lens, free, pages.page_size), src, dst, missing.sum()
+    pools, sources, targets = [], [], []
+    for pool in collected:
+        sources.append(jnp.where(needs_copy & ~missing, pool.table[seqs, column], _NO_PAGE))
+        cut = pool.table.at[seqs, jnp.where(missing, column, pages.max_pages)]
+        shortened = dataclasses.replace(pool, table=cut.set(_NO_PAGE, mode="drop"))
+        with_copies, dst = shortened.take(needs_copy & ~missing, seqs, column)
+        pools.append(with_copies)
+        targets.append(dst)
+    kv_lens = pages.kv_lens - jnp.where(missing, filled, 0)
+    return pages._with(kv_lens, pools), sources, targets, missing.sum()

@@ -86,7 +86,7 @@ class Machine:
         assert all(len(is_full) == 1 or all(is_full) for is_full in holders.values())
 
         # Each page is either held or free, and is free only once.
-        free = pages._free.stack[: pages.num_free_pages].tolist()
+        free = pages._pools[0].stack[: pages.num_free_pages].tolist()
         assert sorted([*holders, *free]) == list(range(pages.num_pages))
         self.pool[free] = -1
 

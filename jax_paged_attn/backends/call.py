@@ -10,7 +10,7 @@ from jax import lax
 from jax.tree import static
 from jaxtyping import Array, Float, Int, Shaped
 
-from jax_paged_attn.backends.operands import check_operands
+from jax_paged_attn.backends.operands import check_operands, check_within_window, for_backends
 from jax_paged_attn.backends.target import Target, target_of
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
@@ -180,7 +180,9 @@ def describe_call(
             if name in options:
                 options[name] = _for_this_device(mesh_axis, options[name], heads, dim)
 
+    plain_cache, batch = for_backends(cache, batch)
     fields = check_options(Sizes(heads, batch), options)
+    check_within_window(cache, fields.get("local_window_size"))
     if q.dtype == jnp.int8 and "q_scale" not in fields:
         raise TypeError("q must be bfloat16, float16 or float32, or else int8 with a q_scale")
     q = _widened(q, cache)
@@ -194,7 +196,7 @@ def describe_call(
         fields["precision"] = lax.Precision.DEFAULT
     scale = cache.head_dim**-0.5 if scale is None else checks.positive_number("scale", scale)
     return_lse = checks.flag("return_lse", return_lse)
-    return Call(q, cache, batch, layer, scale, return_lse, target, **fields)
+    return Call(q, plain_cache, batch, layer, scale, return_lse, target, **fields)
 
 
 def _for_this_device(mesh_axis: MeshAxis, x: Any, heads: int, dim: int) -> Any:

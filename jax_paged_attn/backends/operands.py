@@ -1,5 +1,6 @@
 """Checks of a cache, a batch and a layer against each other."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
         raise ValueError("batch has no page table: give it one with batch.with_page_table")
     if batch.page_size != cache.page_size:
         raise ValueError(f"batch has page_size {batch.page_size}, but cache has {cache.page_size}")
+    own_batch(cache, batch)
     if cache.num_layers is None:
         if layer is not None:
             raise ValueError("layer is only for a cache made with num_layers; this one holds one")
@@ -32,6 +34,40 @@ def check_operands(cache: KVCache, batch: Batch, layer: Any) -> Any:
     if checks.is_concrete(layer) and not 0 <= layer < cache.num_layers:
         raise ValueError(f"layer is {layer}, but the cache has layers 0 to {cache.num_layers - 1}")
     return layer
+
+
+def own_batch(cache: KVCache, batch: Batch) -> Batch:
+    """The batch with the page table and the slots that are meant for this cache."""
+    if cache.storage.has_own_table and not batch._windows:
+        raise ValueError(
+            f"batch has a single page table, but the cache's sliding_window={cache.sliding_window} "
+            "has a pool of its own; give page_table as a dict by window, or make the cache with "
+            "sliding_window=None"
+        )
+    return batch.for_window(cache.sliding_window)
+
+
+def check_within_window(cache: KVCache, window: Window | None) -> None:
+    """Pages behind the cache's window may hold another sequence's keys."""
+    back = None if window is None else window[0]
+    if cache.sliding_window is not None and (back is None or back >= cache.sliding_window):
+        sees = "every earlier key" if back is None else f"{back + 1} keys"
+        raise ValueError(
+            f"the query sees {sees}, but the cache keeps only sliding_window="
+            f"{cache.sliding_window}; give attention a sliding_window within that, or make the "
+            "cache with a wider one, or None"
+        )
+
+
+def for_backends(cache: KVCache, batch: Batch) -> tuple[KVCache, Batch]:
+    """One pool and its table, with no trace of any other."""
+    if batch._windows or batch._states:
+        batch = dataclasses.replace(own_batch(cache, batch), _windows=(), _states=None)
+    return cache if cache.sliding_window is None else without_window(cache), batch
+
+
+def without_window(cache: KVCache) -> KVCache:
+    return KVCache(dataclasses.replace(cache.storage, sliding_window=None, has_own_table=False))
 
 
 def check_heads_whole(name: str, x: Any, cache: KVCache) -> None:

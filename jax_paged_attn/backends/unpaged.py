@@ -65,4 +65,5 @@ def _paged(k: jax.Array, v: jax.Array, batch: Batch) -> tuple[KVCache, Batch]:
     paged = dataclasses.replace(
         batch, kv_lens=kv_lens, page_table=table, page_size=page_size, slots=None, mode="extend"
     )
+    paged = dataclasses.replace(paged, _windows=(), _narrower=())
     return KVCache(PageStorage(pool(k), pool(v), form)), paged

@@ -1,7 +1,7 @@
 """`Batch`: which rows of a step belong to which sequence, and where their pages are."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jax_paged_attn.batch import layout
-from jax_paged_attn.common import checks
+from jax_paged_attn.common import checks, windows
 from jax_paged_attn.common.limits import MAX_KV_LEN, MAX_SEQS, MAX_TOKENS
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow, SlidingWindow
 
 Mode = Literal["mixed", "decode", "extend"]
 Ints = ArrayLike | Sequence[int]
@@ -27,6 +28,9 @@ class Batch:
 
     Lengths are data and shapes are static, so all batches of the same padded sizes and `mode`
     share an executable. Make one with `create`, `from_arrays`, `from_padded` or `unpaged`.
+
+    Their `page_table` may be a dict from a cache's `sliding_window` to its table. Each cache then
+    finds its own, and `page_table` and `slots` are the widest window's.
     """
 
     cu_q_lens: Int[Array, " seqs+1"]
@@ -40,13 +44,16 @@ class Batch:
     mode: Mode = dataclasses.field(metadata={"static": True})
     _custom_positions: bool = dataclasses.field(metadata={"static": True})
     _states: tuple[Int[Array, " seqs"], ...] | None = None  # `state_rows` and `state_sources`.
+    # If the tables came as a dict: its windows, and the table and slots of all but the first.
+    _windows: tuple[SlidingWindow, ...] = dataclasses.field(default=(), metadata={"static": True})
+    _narrower: tuple[tuple[Any, Any], ...] = ()
 
     @classmethod
     def create(
         cls,
         q_lens: Ints,
         kv_lens: Ints,
-        page_table: Table,
+        page_table: Table | ByWindow[Table],
         *,
         page_size: int,
         max_tokens: int | None = None,
@@ -69,7 +76,9 @@ class Batch:
         page_size = _page_size(page_size)
         tokens = layout.total(q) if max_tokens is None else _max_tokens(max_tokens)
         seqs = layout.padded_size("max_seqs", max_seqs, len(q), "sequences", MAX_SEQS)
-        table = layout.rectangular_table(page_table, kv, page_size, seqs, max_pages)
+        table = _for_each(
+            page_table, lambda x: layout.rectangular_table(x, kv, page_size, seqs, max_pages)
+        )
         q, kv = (np.pad(x, (0, seqs - len(x))) for x in (q, kv))
         return cls.from_arrays(
             layout.offsets(q),
@@ -86,7 +95,7 @@ class Batch:
         cls,
         cu_q_lens: Ints,
         kv_lens: Ints,
-        page_table: Table,
+        page_table: Table | ByWindow[Table],
         *,
         page_size: int,
         max_tokens: int,
@@ -123,7 +132,7 @@ class Batch:
         cls,
         valid: ArrayLike,
         kv_lens: Ints | None = None,
-        page_table: Table | None = None,
+        page_table: Table | ByWindow[Table] | None = None,
         page_size: int | None = None,
     ) -> "Batch":
         """The true entries of `valid [B, S]`, padded on either side, as `B * S` rows.
@@ -168,19 +177,27 @@ class Batch:
         tokens = _max_tokens(max_tokens)
         cu, kv = layout.sequences(cu_q_lens, kv_lens, tokens, decode_only=mode == "decode")
         rows = layout.TokenRows.of(cu, kv, tokens)
-        table = None
-        if page_size is not None:
-            page_size = _page_size(page_size)
-            table = page_table if is_own_table else layout.table(page_table, kv, page_size)
+        page_size = None if page_size is None else _page_size(page_size)
+
+        def with_slots(table: Any) -> tuple[Any, Any]:
+            if page_size is None:
+                return None, None
+            table = table if is_own_table else layout.table(table, kv, page_size)
             layout.check_covers(table, kv, page_size)
-            slots = (
-                rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
-            )
+            own = rows.slots(table, page_size) if slots is None else rows.given("slots", slots, -1)
+            return table, own
+
+        if isinstance(page_table, Mapping) and slots is not None:
+            raise ValueError("slots lie in one pool, but page_table has one for each window")
+        tables = _for_each(page_table, with_slots)
+        named = tuple(tables) if isinstance(tables, Mapping) else ()
+        widest, *narrower = tables.values() if named else [tables]
         rope_positions = rows.positions
         if positions is not None:
             rope_positions = rows.given("positions", checks.positions("positions", positions), 0)
-        arrays = jax.device_put((cu, kv, table, rope_positions, slots, rows.seq_ids, valid))
-        return cls(*arrays, page_size, mode, positions is not None)  # type: ignore[call-arg]
+        arrays = cu, kv, widest[0], rope_positions, widest[1], rows.seq_ids, valid
+        is_custom = positions is not None
+        return jax.device_put(cls(*arrays, page_size, mode, is_custom, None, named, (*narrower,)))
 
     @property
     def max_tokens(self) -> int:
@@ -203,6 +220,25 @@ class Batch:
     def last_tokens(self) -> Int[Array, " seqs"]:
         """The row of each sequence's last query; 0 if it has none."""
         return jnp.where(self.q_lens > 0, self.cu_q_lens[1:] - 1, 0)
+
+    def for_window(self, sliding_window: SlidingWindow) -> "Batch":
+        """The step as a cache with that window sees it: with its `page_table` and `slots`.
+
+        A batch with a single table serves every window.
+        """
+        window = windows.checked("sliding_window", sliding_window)
+        if not self._windows or self._windows == (window,):
+            return self
+        table, slots = windows.entry("the batch's page_table", self._tables, window)
+        return dataclasses.replace(
+            self, page_table=table, slots=slots, _windows=(window,), _narrower=()
+        )
+
+    @property
+    def _tables(self) -> dict[SlidingWindow, tuple[Any, Any]]:
+        """Each window's table and slots; none if the batch has a single table."""
+        tables = (self.page_table, self.slots), *self._narrower
+        return dict(zip(self._windows, tables, strict=False))
 
     @property
     def state_rows(self) -> Int[Array, " seqs"]:
@@ -252,7 +288,7 @@ class Batch:
         batch = self._build(
             layout.offsets(step),
             xp.asarray(self.kv_lens) + step,
-            self.page_table,
+            {window: table for window, (table, _) in self._tables.items()} or self.page_table,
             self.page_size,
             self.max_tokens,
             self.mode,
@@ -269,8 +305,8 @@ class Batch:
     def with_page_table(self, table: Table, page_size: int | None = None) -> "Batch":
         """The same step in other pages, for layers with a pool of their own.
 
-        `table` is padded to this batch's sizes. Slots follow the new table, even where `slots=`
-        chose the old ones, but a row that was not written stays so.
+        It serves every cache. `table` is padded to this batch's sizes. Slots follow the new table,
+        even where `slots=` chose the old ones, but a row that was not written stays so.
         """
         page_size = _page_size(self.page_size if page_size is None else page_size)
         width = (
@@ -332,6 +368,13 @@ class Batch:
             fields += [f"max_pages={self.page_table.shape[-1]}", f"page_size={self.page_size}"]
         nbytes = sum(x.size * x.dtype.itemsize for x in leaves)
         return f"Batch({', '.join(fields)}, mode={self.mode!r}, {nbytes:,} bytes)"
+
+
+def _for_each(page_table: Any, function: Callable[[Any], Any]) -> Any:
+    """`function` of a table, or of each in a dict by window."""
+    if not isinstance(page_table, Mapping):
+        return function(page_table)
+    return {key: function(x) for key, x in windows.ordered("page_table", page_table).items()}
 
 
 def _page_size(value: Any) -> int:

@@ -39,6 +39,11 @@ class PagedCache:
         return self.storage.num_layers
 
     @property
+    def sliding_window(self) -> int | None:
+        """The most keys that a query may see, or None for all."""
+        return self.storage.sliding_window
+
+    @property
     def k_scale(self) -> jax.Array | None:
         return self.storage.k_scale
 
@@ -74,6 +79,7 @@ class PagedCache:
             return f"{name}({', '.join(map(repr, leaves))})"
         layers = () if self.num_layers is None else ("num_layers",)
         sizes = *layers, "num_pages", "page_size", *head_sizes, "dtype"
+        sizes += () if self.sliding_window is None else ("sliding_window",)
         devices = f" over {storage.num_shards} devices" if storage.num_shards > 1 else ""
         listed = ", ".join(f"{size}={getattr(self, size)}" for size in sizes)
         return f"{name}({listed}, {in_units(self.nbytes)}{devices})"

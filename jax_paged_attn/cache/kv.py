@@ -13,6 +13,7 @@ from jax_paged_attn.cache.storage import Scales
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_HEAD_DIM, MAX_HEADS
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis
 from pallas_kernels.pages import PageFormat
 
@@ -32,7 +33,7 @@ class KVCache(PagedCache):
     def create(
         cls,
         *,
-        num_pages: int,
+        num_pages: int | ByWindow[int],
         page_size: int,
         num_kv_heads: int,
         head_dim: int,
@@ -41,6 +42,7 @@ class KVCache(PagedCache):
         k_scale: Scales = None,
         v_scale: Scales = None,
         num_layers: int | None = None,
+        sliding_window: int | None = None,
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> "KVCache":
@@ -49,6 +51,10 @@ class KVCache(PagedCache):
         `dtype` may also be float8_e4m3fn, float8_e5m2 or int8. Writes divide by the scales, which
         are scalars or one per KV head (or `[num_layers, Hkv]`). They default to 1 for float8, and
         int8 needs them.
+
+        `sliding_window` says that no query sees more keys, so older pages can be freed; one that
+        looks further back is refused. If `num_pages` is a dict by window, the cache takes its own
+        entry.
 
         With `mesh`, the KV heads are sharded over its `head_axis`, and operations on the cache run
         on each device's own heads. With more devices than KV heads, each head is on several.
@@ -62,7 +68,8 @@ class KVCache(PagedCache):
             ),
             checks.stored_dtype("dtype", dtype),
         )
-        storage = pools.zeros(form, num_pages, num_layers, MeshAxis.of(mesh, head_axis))
+        mesh_axis = MeshAxis.of(mesh, head_axis)
+        storage = pools.zeros(form, num_pages, num_layers, mesh_axis, sliding_window)
         return cls(pools.with_initial_scales(storage, k_scale, v_scale))
 
     @classmethod
@@ -75,6 +82,7 @@ class KVCache(PagedCache):
         k_scale: Scales = None,
         v_scale: Scales = None,
         *,
+        sliding_window: int | None = None,
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> "KVCache":
@@ -82,7 +90,7 @@ class KVCache(PagedCache):
 
         `"HND"` is `[pages, kv_heads, page_size, dim]` and `"NHD"` is
         `[pages, page_size, kv_heads, dim]`. A further leading axis gives a stacked cache.
-        `mesh` and `head_axis` are as in `create`.
+        `sliding_window`, `mesh` and `head_axis` are as in `create`.
         """
         checks.one_of("layout", layout, ("HND", "NHD"))
         stacked = getattr(k_pages, "ndim", None) == 5
@@ -97,7 +105,9 @@ class KVCache(PagedCache):
             raise ValueError(f"k_pages {k_pages.shape} or v_pages {v_pages.shape} is empty")
         if layout == "HND":
             k_pages, v_pages = k_pages.swapaxes(-2, -3), v_pages.swapaxes(-2, -3)
-        storage = pools.from_pages(k_pages, v_pages, mesh_axis=MeshAxis.of(mesh, head_axis))
+        storage = pools.from_pages(
+            k_pages, v_pages, mesh_axis=MeshAxis.of(mesh, head_axis), sliding_window=sliding_window
+        )
         return cls(pools.with_initial_scales(storage, k_scale, v_scale))
 
     def to_pages(self, layout: Layout = "HND") -> tuple[jax.Array, jax.Array]:

@@ -13,6 +13,7 @@ from jax_paged_attn.cache.storage import PageStorage
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_HEAD_DIM
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis
 from pallas_kernels.pages import PageFormat
 
@@ -32,7 +33,7 @@ class LatentCache(PagedCache):
     def create(
         cls,
         *,
-        num_pages: int,
+        num_pages: int | ByWindow[int],
         page_size: int,
         latent_dim: int,
         rope_dim: int,
@@ -40,6 +41,7 @@ class LatentCache(PagedCache):
         k_scale: Scale = None,
         v_scale: Scale = None,
         num_layers: int | None = None,
+        sliding_window: int | None = None,
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> "LatentCache":
@@ -59,7 +61,8 @@ class LatentCache(PagedCache):
             checks.stored_dtype("dtype", dtype),
             latent=True,
         )
-        storage = pools.zeros(form, num_pages, num_layers, MeshAxis.of(mesh, head_axis))
+        mesh_axis = MeshAxis.of(mesh, head_axis)
+        storage = pools.zeros(form, num_pages, num_layers, mesh_axis, sliding_window)
         return cls._scaled(storage, k_scale, v_scale)
 
     @classmethod
@@ -71,6 +74,7 @@ class LatentCache(PagedCache):
         k_scale: Scale = None,
         v_scale: Scale = None,
         *,
+        sliding_window: int | None = None,
         mesh: Mesh | None = None,
         head_axis: str = "model",
     ) -> "LatentCache":
@@ -93,6 +97,7 @@ class LatentCache(PagedCache):
             latent_pages[..., None, :],
             latent=True,
             mesh_axis=MeshAxis.of(mesh, head_axis),
+            sliding_window=sliding_window,
         )
         return cls._scaled(storage, k_scale, v_scale)
 

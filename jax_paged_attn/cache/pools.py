@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,22 +12,32 @@ from jax import lax
 
 from jax_paged_attn.cache.shards import map_heads, map_shards
 from jax_paged_attn.cache.storage import PageStorage, Scales, to_rows
-from jax_paged_attn.common import checks, compat
+from jax_paged_attn.common import checks, compat, windows
 from jax_paged_attn.common.limits import MAX_LAYERS, check_fits
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis
 from pallas_kernels.pages import PageFormat, Pair
 
 
 def zeros(
-    form: PageFormat, num_pages: int, num_layers: int | None, mesh_axis: MeshAxis | None
+    form: PageFormat,
+    num_pages: int | ByWindow[int],
+    num_layers: int | None,
+    mesh_axis: MeshAxis | None,
+    sliding_window: int | None = None,
 ) -> PageStorage:
     """A storage of zeros. `form` has all the heads, on a mesh too."""
+    window, has_own_table = windows.checked("sliding_window", sliding_window), False
+    if isinstance(num_pages, Mapping):
+        has_own_table = window != next(iter(windows.ordered("num_pages", num_pages)))
+        num_pages = windows.entry("num_pages", num_pages, window)
     if num_layers is not None:
         num_layers = checks.integer("num_layers", num_layers, maximum=MAX_LAYERS)
     pages = checks.integer("num_pages", num_pages) * (num_layers or 1)
     _check_slots(pages, form.page_size)
     storage = PageStorage.without_pools(form, num_layers, mesh_axis)
+    storage = dataclasses.replace(storage, sliding_window=window, has_own_table=has_own_table)
     if mesh_axis is None or _is_one_host(mesh_axis.mesh):
         row = (storage.format.k_width + storage.format.v_width) * form.dtype.itemsize
         nbytes = pages * form.page_size * row * (mesh_axis.size if mesh_axis else 1)
@@ -35,7 +46,12 @@ def zeros(
 
 
 def from_pages(
-    k_pages: Any, v_pages: Any, *, latent: bool = False, mesh_axis: MeshAxis | None = None
+    k_pages: Any,
+    v_pages: Any,
+    *,
+    latent: bool = False,
+    mesh_axis: MeshAxis | None = None,
+    sliding_window: int | None = None,
 ) -> PageStorage:
     """A storage with a copy of the pages, which are already checked, in NHD, with all the heads."""
     *leading, page_size, kv_heads, head_dim = k_pages.shape
@@ -43,6 +59,8 @@ def from_pages(
     dtype = jax.dtypes.canonicalize_dtype(k_pages.dtype)
     form = PageFormat(page_size, kv_heads, head_dim, v_pages.shape[-1], dtype, latent)
     storage = PageStorage.without_pools(form, leading[0] if len(leading) == 2 else None, mesh_axis)
+    window = windows.checked("sliding_window", sliding_window)
+    storage = dataclasses.replace(storage, sliding_window=window)
     k, v = (x.reshape(math.prod(leading), *x.shape[-3:]) for x in (k_pages, v_pages))
     if mesh_axis is None:
         return storage.with_pools(_pools_of(storage, (jnp.array(k), jnp.array(v))))

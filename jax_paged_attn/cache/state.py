@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ class StateCache:
     # Each leaf is [layers * states, ...]: as in a pool, choosing a layer only offsets the rows.
     _arrays: Any
     num_layers: int | None = static(default=None)
+    # In an engine a sequence may read one row and write another, so reads must come first.
+    _in_engine: Literal["unwritten", "written"] | None = static(default=None)
 
     @classmethod
     @standard_modes()
@@ -71,6 +73,11 @@ class StateCache:
         row that is out of range reads as NaN.
         """
         checks.instance("batch", batch, Batch)
+        if self._in_engine == "written":
+            raise ValueError(
+                "this StateCache is read after it was written, but a step reads it once and then "
+                "writes it once; give each layer a cache of its own, or use num_layers"
+            )
         rows = self._located(batch.state_sources, batch, layer)
         resumes = (batch.q_lens > 0) & (batch.kv_lens > batch.q_lens)
 
@@ -94,7 +101,9 @@ class StateCache:
         def scatter(old: jax.Array, new: Any) -> jax.Array:
             return old.at[rows].set(jnp.asarray(new).astype(old.dtype), mode="drop")
 
-        return dataclasses.replace(self, _arrays=jax.tree.map(scatter, self._arrays, x))
+        new = dataclasses.replace(self, _arrays=jax.tree.map(scatter, self._arrays, x))
+        is_finished = self._in_engine and self.num_layers is None
+        return dataclasses.replace(new, _in_engine="written") if is_finished else new
 
     @standard_modes()
     def fork(self, parents: Ints) -> Self:
@@ -118,6 +127,11 @@ class StateCache:
     def _located(self, rows: Any, batch: Batch, layer: Any) -> jax.Array:
         """Where a layer's rows lie in the arrays; past their end for idle and for bad ones."""
         states, layers = self.num_states, self.num_layers
+        if self._in_engine and not batch._states:
+            raise ValueError(
+                "batch does not say which states are its sequences'; pass on the batch that the "
+                "model was given, or call with_state_rows with its state_rows and state_sources"
+            )
         if layers is None and layer is not None:
             raise ValueError("layer is only for a cache made with num_layers; this one holds one")
         if layers is not None and layer is None:

@@ -37,6 +37,9 @@ class PageStorage:
     v_scale: jax.Array | None = None
     mesh_axis: MeshAxis | None = static(default=None)
     head_copies: int = static(default=1)  # Devices that hold each KV head.
+    sliding_window: int | None = static(default=None)
+    # Whether its window has a pool of its own, in which another cache's page ids mean nothing.
+    has_own_table: bool = static(default=False)
 
     @classmethod
     def without_pools(

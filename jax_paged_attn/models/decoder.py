@@ -16,6 +16,7 @@ from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, Scales, StateCache
 from jax_paged_attn.common import checks, limits
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.models.block import Block, LayerEmbed
 from jax_paged_attn.models.config import DecoderConfig, Origin
 from jax_paged_attn.models.gated_delta import GatedDelta
@@ -182,7 +183,7 @@ class Decoder(nnx.Module):
     def init_caches(
         self,
         *,
-        num_pages: int,
+        num_pages: int | ByWindow[int],
         page_size: int,
         dtype: DTypeLike | None = None,
         k_scale: Scales = None,
@@ -209,7 +210,7 @@ class Decoder(nnx.Module):
         if checks.flag("stacked", stacked):
             _check_stackable(self.layers)
             return self.layers[0].attention.init_cache(
-                **options, **scales, num_layers=len(self.layers)
+                **options, **scales, num_layers=len(self.layers), sliding_window=self.sliding_window
             )
 
         def cache(i: int, layer: Block) -> KVCache | StateCache | None:

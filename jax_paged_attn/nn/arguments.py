@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,14 @@ def check_matrices(**shapes: tuple[int, int]) -> None:
                 f"most {MAX_WEIGHTS} weights"
             )
     limits.check_fits("the layer's weights", 4 * sum(map(math.prod, shapes.values())))
+
+
+def cache_window(layer: Any, asked: int | Literal["own"] | None) -> Any:
+    """The `sliding_window` of a layer's cache: by default, how far back the layer looks."""
+    if not (isinstance(asked, str) and asked == "own"):
+        return asked
+    back, _ = getattr(layer, "local_window_size", None) or (None, None)
+    return None if back is None else back + 1
 
 
 def check_not_lse(options: Mapping[str, Any]) -> None:

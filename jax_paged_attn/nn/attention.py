@@ -1,7 +1,7 @@
 """The attention layer."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,11 @@ from jax_paged_attn.cache import KVCache, Scales
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.keywords import shows_options, suggests_keywords
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.nn.arguments import (
     MAX_FEATURES,
     CallKeywords,
+    cache_window,
     check_matrices,
     check_not_lse,
     check_rngs,
@@ -192,16 +194,20 @@ class PagedAttention(nnx.Module):
     def init_cache(
         self,
         *,
-        num_pages: int,
+        num_pages: int | ByWindow[int],
         page_size: int,
         dtype: DTypeLike | None = None,
         k_scale: Scales = None,
         v_scale: Scales = None,
         num_layers: int | None = None,
+        sliding_window: int | Literal["own"] | None = "own",
         mesh: Mesh | None = None,
         head_axis: str | None = None,
     ) -> KVCache:
         """An empty cache for this layer or, with `num_layers`, for a stack of layers like it.
+
+        It has the layer's own window. Give a wider `sliding_window`, or None, if a call or another
+        layer will look further back in it.
 
         It is on the layer's mesh. A layer without one takes `mesh`, and then shards attention but
         not its weights.
@@ -216,6 +222,7 @@ class PagedAttention(nnx.Module):
             k_scale=k_scale,
             v_scale=v_scale,
             num_layers=num_layers,
+            sliding_window=cache_window(self, sliding_window),
             **cache_mesh(self._mesh_axis, mesh, head_axis),
         )
 

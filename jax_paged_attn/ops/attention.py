@@ -84,7 +84,7 @@ def paged_attention(
     call = describe_call(
         q, cache, batch, scale=scale, return_lse=return_lse, layer=layer, **options
     )
-    check_reads(cache, batch, window=call.local_window_size)
+    check_reads(call.cache, call.batch, window=call.local_window_size)
     return dispatch.attend(implementation, call)
 
 
@@ -141,8 +141,8 @@ def shared_prefix_attention(
     call = describe_call(
         q, cache, batch, scale=scale, return_lse=return_lse, layer=layer, **options
     )
-    check_reads(cache, batch, window=call.local_window_size)
-    length = check_prefix(batch, prefix_len, call.local_window_size)
+    check_reads(call.cache, call.batch, window=call.local_window_size)
+    length = check_prefix(call.batch, prefix_len, call.local_window_size)
     return dispatch.attend(implementation, call.replace(prefix_len=length))
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from jax_paged_attn.batch import Ints
 from jax_paged_attn.cache import KVCache, LatentCache, PageStorage, pools
 from jax_paged_attn.cache.shards import check_is_shard, map_shards
-from jax_paged_attn.common import checks
+from jax_paged_attn.common import checks, windows
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.sharding.transfers import gathered
 from pallas_kernels.pages import Pair, scatter
 
@@ -19,12 +20,17 @@ Cache = TypeVar("Cache", KVCache, LatentCache)
 
 
 @standard_modes()
-def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) -> Cache:
+def copy_pages(
+    cache: Cache,
+    src: Ints | ByWindow[Ints],
+    dst: Ints | ByWindow[Ints],
+    source: Cache | None = None,
+) -> Cache:
     """A cache whose page `dst[i]` is page `src[i]` of `source`, in every layer.
 
     `source` defaults to `cache`, and outside `jit` may live on another device or mesh. All reads
     precede all writes. A pair with a negative id is padding; so, under `jit`, is one that is out
-    of range.
+    of range. From a dict by window, as `PageAllocator.fork` may give, each cache takes its entry.
     """
     source = cache if source is None else source
     checks.instance("source", source, _checked_kind(cache))
@@ -35,6 +41,8 @@ def copy_pages(cache: Cache, src: Ints, dst: Ints, source: Cache | None = None) 
     scales = [[x.k_scale, x.v_scale] for x in (source, cache)]
     if source is not cache and checks.is_concrete(scales) and not all(map(np.array_equal, *scales)):
         raise ValueError("source has other scales than cache, so its pages would change in value")
+    src = windows.entry("src", src, source.sliding_window)
+    dst = windows.entry("dst", dst, cache.sliding_window)
     src, dst = _pairs("page", src, source.num_pages, dst, cache.num_pages)
     pages = _pages_for(storage, source.storage, src)
     dst = jnp.where((src >= 0) & (src < source.num_pages), dst, -1)

@@ -74,7 +74,7 @@ def lightning_index(
         precision=precision,
         layer=layer,
     )
-    check_reads(call.cache, batch, window=call.local_window_size)
+    check_reads(call.cache, call.batch, window=call.local_window_size)
     return _choose(*lax.stop_gradient((call, jnp.asarray(weights))), top_k)
 
 

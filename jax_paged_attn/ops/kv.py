@@ -19,6 +19,7 @@ from jax_paged_attn.backends.operands import (
     check_operands,
     check_reads,
     check_writes,
+    own_batch,
 )
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
@@ -80,6 +81,7 @@ def write_heads(
     checks.float_array("k", k, **rows, head_dim=cache.head_dim)
     checks.float_array("v", v, **rows, v_head_dim=cache.v_head_dim)
     check_heads_whole("k", k, cache)
+    batch = own_batch(cache, batch)
     check_writes(cache, batch)
     if watcher := _watcher.get():
         if cache.storage.mesh_axis is not None:
@@ -112,23 +114,31 @@ def read_kv(
     """One sequence's K and V, contiguous. From a cache with scales they come as float32.
 
     Where `batch` or `seq` is traced, the length cannot be a shape: the result then has
-    `max_pages * page_size` rows, with zeros from `kv_len` on.
+    `max_pages * page_size` rows, with zeros from `kv_len` on. Where the cache's window has a table
+    of its own, the keys that are behind it for all the sequence's queries are zeros too.
     """
     layer = check_operands(cache, batch, layer)
+    batch = own_batch(cache, batch)
+    window = cache.sliding_window if batch._windows else None
     index = checks.int_array("seq", seq, 0)
     if checks.is_concrete(index) and not 0 <= index < batch.max_seqs:
         raise ValueError(f"seq is {index}, but the batch has sequences 0 to {batch.max_seqs - 1}")
     assert batch.page_table is not None
     if checks.is_concrete(batch, index):
-        check_reads(cache, batch, int(index))
+        check_reads(cache, batch, int(index), None if window is None else (window - 1, 0))
         kv_len = int(np.asarray(batch.kv_lens)[index])
         # A power of two, so that few gathers are compiled.
         width = 1 << (max(kv_len - 1, 0) // cache.page_size).bit_length()
         pages = np.asarray(batch.page_table)[index, :width]
         k, v = map_heads(PageStorage.gather, cache.storage, pages, layer, dim=1)
-        return k[:kv_len], v[:kv_len]
-    k, v = map_heads(
-        PageStorage.gather, cache.storage, jnp.asarray(batch.page_table)[index], layer, dim=1
-    )
-    live = (jnp.arange(len(k)) < batch.kv_lens[index])[:, None, None]
+        k, v = k[:kv_len], v[:kv_len]
+        if window is None:
+            return k, v
+    else:
+        row = jnp.asarray(batch.page_table)[index]
+        k, v = map_heads(PageStorage.gather, cache.storage, row, layer, dim=1)
+    position, stop = jnp.arange(len(k))[:, None, None], batch.kv_lens[index]
+    live = position < stop
+    if window is not None:
+        live &= position > stop - batch.q_lens[index] - window
     return jnp.where(live, k, 0), jnp.where(live, v, 0)

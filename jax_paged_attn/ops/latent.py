@@ -121,7 +121,7 @@ def mla_attention(
     """
     keywords = {"return_lse": return_lse, "layer": layer, **options}
     call = _describe(q_latent, q_rope, cache, batch, scale, indices, keywords)
-    check_reads(call.cache, batch, window=call.local_window_size)
+    check_reads(call.cache, call.batch, window=call.local_window_size)
     return dispatch.attend(implementation, call)
 
 

@@ -135,7 +135,7 @@ def attention_weights(
         if mesh is not None or head_axis != "model":
             raise TypeError("mesh and head_axis are only for packed keys; a cache has its own")
         call = describe_call(q, keys, batch, scale=scale, layer=layer, **options)
-        check_reads(keys, batch, window=call.local_window_size)
+        check_reads(call.cache, call.batch, window=call.local_window_size)
         _check_weights_fit(call)
         return _weights(keys.storage.mesh_axis, call)
     if layer is not None:

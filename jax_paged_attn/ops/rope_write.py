@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jax_paged_attn.backends import dispatch
-from jax_paged_attn.backends.operands import check_operands, check_writes
+from jax_paged_attn.backends.operands import check_operands, check_writes, own_batch
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
@@ -43,6 +43,7 @@ def rope_and_write(
 ) -> tuple[jax.Array, KVCache]:
     """Q rotated, and the cache with the rotated K and with V. A head's two halves are the pairs."""
     layer = check_operands(cache, batch, layer)
+    batch = own_batch(cache, batch)
     check_writes(cache, batch)
     cos, sin = angles_at(frequencies, batch.positions, cache.head_dim // 2)
     return dispatch.rope_and_write(implementation, cache, qkv, (cos, sin), batch.slots, layer)

@@ -1,6 +1,5 @@
 """What an engine does for one thread at a time."""
 
-import functools
 import operator
 import secrets
 import threading
@@ -11,9 +10,9 @@ import numpy as np
 
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.common import checks
-from jax_paged_attn.serving.caches import kv_caches, mesh_of
+from jax_paged_attn.serving.caches import Footprint, mesh_of
 from jax_paged_attn.serving.checks.kernel_check import check_kernels
-from jax_paged_attn.serving.checks.kv_audit import read_page
+from jax_paged_attn.serving.checks.kv_audit import by_pool, read_page
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_EMBED_DIM
 from jax_paged_attn.serving.config.options import EngineOptions
@@ -54,12 +53,13 @@ class EngineCore:
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
         self._options = options
-        self.model, weights = model, Weights(model, mesh_of(options.one_page(model)))
+        one_page = options.one_page(model)
+        self.model, weights = model, Weights(model, mesh_of(one_page))
         self._hosts = hosts = Hosts(weights.replicated)
         self.limits = limits = sizing.choose_limits(
             model,
             weights.replicated.addressable_devices,
-            functools.partial(options.init_caches, model),
+            Footprint.of(one_page),
             least=hosts.least,
             **options.sizes,
         )
@@ -86,7 +86,8 @@ class EngineCore:
         with self.loop.transaction():
             runner.warm_up(embed_dim, progress)
             if self._options.check_kv:
-                read_page(kv_caches(runner.caches), np.int32(0))
+                for caches in by_pool(runner.caches, self.limits).values():
+                    read_page(caches, np.int32(0))
 
     def check_kernels(self, embed_dim: int | None) -> None:
         if embed_dim not in self._checked_embed_dims:
@@ -234,13 +235,19 @@ class EngineCore:
         model, old = self.model, self.loop.runner.weights
         if not old.structure_changed(model):
             return
-        weights = Weights(model, mesh_of(self._options.one_page(model)), before=old)
-        window = sizing.window_of(model, self._options.sliding_window)
-        same_pool = weights.replicated == old.replicated and window == self.limits.window
+        one_page, limits = self._options.one_page(model), self.limits
+        weights, footprint = Weights(model, mesh_of(one_page), before=old), Footprint.of(one_page)
+        promise = sizing.window_of(model, self._options.sliding_window)
+        windows = [(window, window or promise) for window in footprint.page_bytes]
+        same_pool = (
+            weights.replicated == old.replicated
+            and windows == [(pool.window, pool.span) for pool in limits.pools]
+            and (footprint.state_bytes is not None) == bool(limits.num_states)
+        )
         if not (same_pool and self._processor.follow(weights)):
             raise RuntimeError(
-                "the model's devices, sliding window, vocabulary or dtype have changed since the "
-                "engine was made; make a new Engine"
+                "the model's devices, sliding window, kinds of cache, vocabulary or dtype have "
+                "changed since the engine was made; make a new Engine"
             )
         with self.loop.transaction():
             runner = self.loop.runner
@@ -262,7 +269,7 @@ class EngineCore:
             self.loop.scheduler.forget_prefixes()
 
     def _new_runner(self, weights: Weights) -> ModelRunner:
-        sizes = {"num_pages": self.limits.num_pages, "page_size": self.limits.page_size}
-        make_pool = functools.partial(self._options.init_caches, **sizes)
         dtype, keep_writes = self._processor.embed_dtype, self._options.check_kv
-        return ModelRunner(make_pool, weights, self.limits, dtype, keep_writes=keep_writes)
+        return ModelRunner(
+            self._options.init_caches, weights, self.limits, dtype, keep_writes=keep_writes
+        )

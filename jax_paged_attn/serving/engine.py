@@ -12,6 +12,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.core import EngineCore, Submission
 from jax_paged_attn.serving.frontend.prompts import listed
@@ -42,7 +43,11 @@ class Engine:
         model: See `Model`.
         num_pages: Pages in the pool. By default, what `memory_fraction` holds, but no more than
             `max_num_seqs` requests can use. It takes more if a given `max_model_len` needs it, and
-            raises `ValueError` if free memory cannot hold that.
+            raises `ValueError` if free memory cannot hold that. Where the caches declare several
+            sliding windows, each has a pool: this is the widest's, and the others follow from it,
+            or it is a dict from each window to its size.
+        num_states: Rows of each `StateCache`: one for each running continuation, and the rest for
+            snapshots. By default three for each and eight more, in at most half of the memory.
         page_size: By default 128 on a TPU, 64 on a GPU and 16 elsewhere.
         max_num_seqs: The most continuations that run at once.
         max_num_batched_tokens: The most tokens in a step.
@@ -50,7 +55,7 @@ class Engine:
             `config.max_position_embeddings`, or what the pool holds if that is less.
         eos_token_ids: Tokens that end a request.
         sliding_window: A promise that no layer looks further back, so that older pages can be
-            freed. A `Decoder`, or a model from `paged`, needs none: its own is used.
+            freed. It is only for caches that declare no window of their own.
         cache_options: More keywords for `model.init_caches`, such as an 8-bit `dtype` and scales.
         memory_fraction: The default pool's share of free memory: 0.8, or 0.05 on a CPU.
         enable_prefix_caching: Whether requests reuse the pages of prefixes seen before.
@@ -64,7 +69,8 @@ class Engine:
         self,
         model: Model,
         *,
-        num_pages: int | None = None,
+        num_pages: int | ByWindow[int] | None = None,
+        num_states: int | None = None,
         page_size: int | None = None,
         max_num_seqs: int = 32,
         max_num_batched_tokens: int = 512,
@@ -82,6 +88,7 @@ class Engine:
         options = EngineOptions(
             model=model,
             num_pages=num_pages,
+            num_states=num_states,
             page_size=page_size,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
@@ -104,6 +111,7 @@ class Engine:
         self._core, self._lock = EngineCore(model, options), EngineLock()
         self._loop, limits = self._core.loop, self._core.limits
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
+        self.num_pages_by_window, self.num_states = limits.pages_by_window, limits.num_states
         self.max_model_len = limits.max_len
 
     @property
@@ -117,7 +125,7 @@ class Engine:
 
     @property
     def num_free_pages(self) -> int:
-        """Pages that no request holds. The prefix cache gives up its own on demand."""
+        """The widest pool's pages that no request holds. The prefix cache gives up its own."""
         return self._loop.scheduler.kv_manager.pool.num_free
 
     @property

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jax_paged_attn.batch import Batch
-from jax_paged_attn.cache import StateCache
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.serving.caches import init_caches
 
 
 @runtime_checkable
@@ -21,7 +21,7 @@ class Model(Protocol):
     """
 
     def init_caches(self, *, num_pages: int, page_size: int) -> Any:
-        """Any pytree of empty caches."""
+        """Any pytree of empty caches. If it has a `StateCache`, it takes `num_states` too."""
 
     def __call__(self, token_ids: jax.Array, caches: Any, batch: Batch, /) -> tuple[jax.Array, Any]:
         """A hidden state for each row of `batch`, and the caches with those rows written."""
@@ -67,9 +67,6 @@ def abstract_forward(graph: Any, state: Any, page_size: int, **embeds: Any) -> t
 @standard_modes()
 def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
     model = nnx.merge(graph, state)
-    caches = model.init_caches(num_pages=1, page_size=batch.page_size)
-    nodes = jax.tree.leaves(caches, is_leaf=lambda node: isinstance(node, StateCache))
-    if any(isinstance(node, StateCache) for node in nodes):
-        raise NotImplementedError("a model with a StateCache needs make_step and a loop of its own")
+    caches = init_caches(model, num_pages=1, page_size=batch.page_size)
     hidden, _ = model(token_ids, caches, batch, **embeds)
     return hidden, model.logits(hidden)

@@ -8,7 +8,9 @@ from flax import nnx
 
 from jax_paged_attn.backends.operands import check_reads, check_writes
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
 from jax_paged_attn.common import checks
+from jax_paged_attn.common.windows import widest_first
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.config.sizing import trained_length, window_of
 from jax_paged_attn.serving.execution.model_watch import AttributeWatch
@@ -22,7 +24,7 @@ def make_step(model: Model, *, sliding_window: int | None = None) -> "Step":
     The result is called as `step(nnx.state(model), token_ids, caches, batch, logit_rows=None)` and
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
     Logits are computed for `logit_rows` only, which defaults to `batch.last_tokens`.
-    Pages behind `sliding_window`, by default a `Decoder`'s own, may be -1 in the table.
+    Pages behind the caches' own windows, or else behind `sliding_window`, may be -1 in the table.
     If a module or an attribute of the model is replaced, the step follows, and compiles again.
     """
     check_model(model)
@@ -60,11 +62,18 @@ class Step:
             logit_rows = checks.int_array("logit_rows", logit_rows, 1)
             checks.below("logit_rows", logit_rows, batch.max_tokens, "the batch's rows")
         pools = [pool for pool in kv_caches(caches) if pool.page_size == batch.page_size]
-        if pools:  # A smaller pool may belong to layers with a page table of their own.
-            largest = max(pools, key=lambda pool: pool.num_pages)
-            check_writes(largest, batch)
-            check_reads(largest, batch, window=self._window)
+        for window in batch._windows or [None]:
+            own = [x for x in pools if x.sliding_window == window or not batch._windows]
+            if own:
+                self._check_pages(own, batch.for_window(window))
         return jitted(state, token_ids, caches, batch, logit_rows)
+
+    def _check_pages(self, pools: list[KVCache], batch: Batch) -> None:
+        """A smaller pool may belong to layers that make a page table of their own."""
+        largest = max(pools, key=lambda pool: pool.num_pages)
+        widest = widest_first(pool.sliding_window for pool in pools)[0] or self._window
+        check_writes(largest, batch)
+        check_reads(largest, batch, window=None if widest is None else (widest - 1, 0))
 
     def _current(self) -> Any:
         if self._watch.touched():
@@ -72,8 +81,7 @@ class Step:
         return self._jitted
 
     def _follow(self, model: Any) -> None:
-        window = window_of(model, self._sliding_window)
-        self._window = None if window is None else (window - 1, window - 1)
+        self._window = window_of(model, self._sliding_window)
         self._max_len = trained_length(model) if isinstance(model, PagedModel) else None
         graph, state = nnx.split(model)
         if graph != self._graph:

@@ -93,8 +93,12 @@ class PagedModel(nnx.Module):
     def init_caches(self, *, num_pages: int, page_size: int, **options: Any) -> list[KVCache]:
         """One for each call of attention, stacked under a scan. `options` are for `create`."""
         options.update(num_pages=num_pages, page_size=page_size)
-        specs = self._traced()[0].caches
-        return [KVCache.create(**self._cache_options(spec) | options) for spec in specs]
+        program, _ = self._traced()
+        each: list[dict[str, Any]] = [
+            self._cache_options(spec) | {"sliding_window": window} | options
+            for spec, window in zip(program.caches, program.cache_windows, strict=True)
+        ]
+        return [KVCache.create(**own) for own in each]
 
     @standard_modes()
     def __call__(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_paged_attn.common.windows import widest_first
 from jax_paged_attn.sharding.axis import MeshAxis
 from jax_paged_attn.transform import graph
 from jax_paged_attn.transform.entries import Entries, Evaluator, Unknown
@@ -52,10 +53,17 @@ class Program:
         return self.block.outputs[0]
 
     @property
+    def cache_windows(self) -> list[int | None]:
+        """For each cache, the widest window of the layers that read it."""
+        windows: list[list[int | None]] = [[] for _ in self.caches]
+        for call in self.calls.values():
+            windows[call.cache] += call.windows
+        return [widest_first(each)[0] for each in windows]
+
+    @property
     def sliding_window(self) -> int | None:
         """The widest, if every layer has one."""
-        windows: list[Any] = [window for call in self.calls.values() for window in call.windows]
-        return None if None in windows else max(windows)
+        return widest_first(self.cache_windows)[0]
 
 
 def analyse(jaxpr: Any, max_len: int | None) -> Program:

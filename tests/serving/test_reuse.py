@@ -27,12 +27,12 @@ def pool(engine):
 def test_a_prompt_wholly_in_the_prefix_cache_writes_no_shared_page(engine, model):
     first, hits = run(engine, PROMPT, greedy(1))
     before = pool(engine)
-    cached = before.any(axis=(1, 2, 3))
-    assert (hits, cached.sum()) == (0, 8)
+    assert (hits, before.any(axis=(1, 2, 3)).nonzero()[0].tolist()) == (0, list(range(8)))
     second, hits = run(engine, PROMPT)
     assert (hits, second.token_ids[:1]) == (28, first.token_ids)
     assert_greedy(model, PROMPT, second)
-    np.testing.assert_array_equal(pool(engine)[cached], before[cached])
+    # The last page is computed again, for its logits, and the new one takes its place.
+    np.testing.assert_array_equal(pool(engine)[:7], before[:7])
 
 
 def test_the_same_page_after_a_different_one_is_no_hit(engine, model):
@@ -178,8 +178,8 @@ def test_the_checking_mode_finds_an_overwritten_page_and_the_engine_recovers(che
     engine = checked_engine
     request = engine.add_request(PROMPTS[2], greedy())
     engine.step()
-    (place,) = engine._loop.scheduler.running.values()
-    engine._loop.runner._copy_pages([(place.pages[1], place.pages[0])])
-    with pytest.raises(RuntimeError, match=rf"page {place.pages[0]} .* 0 of request {request}"):
+    (pages,) = engine._loop.scheduler.kv_manager.tables[0].pages.values()
+    engine._loop.runner._copy_pages({0: [(pages[1], pages[0])]})
+    with pytest.raises(RuntimeError, match=rf"page {pages[0]} .* 0 of request {request}"):
         engine.step()
     assert_greedy(model, PROMPTS[2], finish(engine)[request])

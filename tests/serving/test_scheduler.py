@@ -1,7 +1,7 @@
 """A stateful property test of the pool and the scheduler, with no device.
 
 A stand-in runs each step. In each slot it stores the whole text that led there, and its next token
-is a hash of that text, so a wrong page cannot go unnoticed.
+is a hash of that text, so a wrong page cannot go unnoticed. A state is such a text too.
 """
 
 import collections
@@ -11,7 +11,7 @@ import zlib
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.config.limits import Limits, Pool
 from jax_paged_attn.serving.scheduling.continuation import Continuation
 from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 
@@ -32,19 +32,24 @@ def solo_run(continuation):
 
 
 class Machine:
-    def __init__(self, rng, window, drafts):
+    def __init__(self, rng, windows, drafts, states):
         self.rng, size = rng, rng.choice([1, 3, 4])
+
+        def pool(window):
+            pages = -(-rng.choice([12, 24] if window else [40, 60]) // size)
+            return Pool(window=window, span=window, num_pages=pages, page_size=size)
+
         limits = Limits(
-            num_pages=-(-rng.choice([12, 24] if window else [40, 60]) // size),
+            pools=tuple(map(pool, windows)),
             page_size=size,
             max_seqs=rng.randint(2, 6),
             max_tokens=rng.choice([3, 9, 40]),
             max_len=40,
-            window=window,
+            num_states=rng.choice([1, 3, 8, 30]) if states else 0,
             max_drafts=drafts,
         )
         self.limits, self.stats = limits, jpa.EngineStats()
-        self.table = {}  # The device's.
+        self.table, self.states = {}, {}  # The device's.
         self.scheduler = Scheduler(
             limits, self.stats, prefix_caching=rng.random() < 0.8, can_copy=rng.random() < 0.8
         )
@@ -84,9 +89,7 @@ class Machine:
         scheduler, limits = self.scheduler, self.limits
         decoding = [c for c in scheduler.running if c in self.caught_up]
         scheduled = scheduler.schedule()
-        self.table |= {
-            (request_slot, i): page for request_slot, i, page in scheduler.kv_manager.take_edits()
-        }
+        self.table |= {(row, i): page for row, i, page in scheduler.kv_manager.take_edits()}
         if not scheduled.tokens:
             assert not scheduler.running and not scheduler.waiting
             return None
@@ -100,17 +103,41 @@ class Machine:
         )
         self.caught_up = set(scheduled.continuations) - scheduled.partial_prefills
         offsets = range(limits.page_size)
-        self.slots |= {(b, i): self.slots.get((a, i)) for a, b in scheduled.copies for i in offsets}
+        self.slots |= {
+            (pool, b, i): self.slots.get((pool, a, i))
+            for pool, copies in scheduled.copies.items()
+            for a, b in copies
+            for i in offsets
+        }
         tokens = iter(t if t >= 0 else self.draws[~t] for t in scheduled.tokens)
         texts = [self.write(scheduled, i, tokens) for i in range(len(scheduled.continuations))]
         self.draws = [
             draw for i, text in enumerate(texts) for draw in self.read(scheduled, i, text)
         ]
+        if limits.num_states:
+            self.advance_states(scheduled, texts)
+        self.poison()
         return scheduled, self.draws
 
-    def slot(self, request_slot, position):
+    def advance_states(self, scheduled, texts):
+        rows, sources = scheduled.state_rows.tolist()
+        for i, (source, text) in enumerate(zip(sources, texts, strict=True)):
+            if start := scheduled.kv_lens[i] - scheduled.q_lens.get(i, 1):
+                assert self.states[source] == text[: start + 1]
+        assert len(set(rows)) == len(rows)
+        self.states |= zip(rows, texts, strict=True)
+
+    def poison(self):
+        manager = self.scheduler.kv_manager
+        for pool, table in enumerate(manager.tables):
+            for page in table.pool._unused:
+                self.slots |= {(pool, page, i): None for i in range(self.limits.page_size)}
+        if manager.states:
+            self.states |= dict.fromkeys(manager.states.pool._unused)
+
+    def slot(self, pool, request_slot, position):
         column, offset = divmod(position, self.limits.page_size)
-        return self.table[request_slot, column], offset
+        return pool, self.table[pool * self.limits.max_seqs + request_slot, column], offset
 
     def write(self, scheduled, i, tokens):
         continuation, request_slot, stop = (
@@ -125,22 +152,20 @@ class Machine:
         )
         for position in range(start, stop):
             text += (next(tokens),)
-            page, offset = self.slot(request_slot, position)
             # Others may already hold a page that this very step fills for the first time.
             fills_it = position // size < stop // size and position // size >= start // size
-            assert self.scheduler.kv_manager.pool.ref_counts[page] == 1 or fills_it
-            self.slots[page, offset] = text
+            for pool, table in enumerate(self.scheduler.kv_manager.tables):
+                slot = self.slot(pool, request_slot, position)
+                assert table.pool.ref_counts[slot[1]] == 1 or fills_it
+                self.slots[slot] = text
         return text
 
     def read(self, scheduled, i, text):
-        request_slot, stop, window = (
-            scheduled.request_slots[i],
-            scheduled.kv_lens[i],
-            self.limits.window or self.limits.max_len,
-        )
+        request_slot, stop = scheduled.request_slots[i], scheduled.kv_lens[i]
         start = stop - scheduled.q_lens.get(i, 1)
-        for position in range(max(start - window + 1, 0), stop):
-            assert self.slots[self.slot(request_slot, position)] == text[: position + 2]
+        for pool, sizes in enumerate(self.limits.pools):
+            for position in range(max(start - (sizes.window or stop) + 1, 0), stop):
+                assert self.slots[self.slot(pool, request_slot, position)] == text[: position + 2]
         ends = range(
             len(text) - len(scheduled.drafts.get(scheduled.continuations[i], ())), len(text) + 1
         )
@@ -149,11 +174,18 @@ class Machine:
     def check_books(self):
         scheduler, tables = self.scheduler, self.scheduler.kv_manager
         allocations = scheduler.running.values()
-        held = collections.Counter(
-            page for allocation in allocations for page in allocation.pages if page >= 0
-        )
-        assert tables.pool.ref_counts == [held[page] for page in range(self.limits.num_pages)]
-        assert tables.pool.num_free == self.limits.num_pages - len(held)
+        holders = [
+            (x.pool, [p for pages in x.pages.values() for p in pages]) for x in tables.tables
+        ]
+        if states := tables.states:
+            holders.append((states.pool, [states._rows[0, a.request_slot] for a in allocations]))
+        for pool, pages in holders:
+            held = collections.Counter(page for page in pages if page >= 0)
+            assert pool.ref_counts == [held[page] for page in range(len(pool.ref_counts))]
+            assert sorted([*held, *pool._unused, *pool._evictable]) == [
+                *range(len(pool.ref_counts))
+            ]
+            assert pool.num_free == len(pool.ref_counts) - len(held)
         request_slots = [
             allocation.request_slot for allocation in allocations
         ] + tables.free_request_slots
@@ -169,18 +201,22 @@ class Machine:
             if all(continuation.finish_reason for continuation in self.continuations):
                 break
             self.step()
-        assert self.scheduler.kv_manager.pool.num_free == self.limits.num_pages
+        assert not any(any(kind.pool.ref_counts) for kind in self.scheduler.kv_manager.kinds)
         for continuation in self.continuations:
             most = len(continuation.tokens) if continuation.finish_reason == "abort" else None
             assert continuation.tokens == solo_run(continuation)[:most]
 
 
-@pytest.mark.parametrize("drafts", [0, 3])
-@pytest.mark.parametrize("window", [None, 1, 6])
-def test_the_pool_and_the_scheduler_keep_their_invariants(window, drafts):
-    machines = [Machine(random.Random(seed), window, drafts) for seed in range(10)]
+@pytest.mark.parametrize("extra", ["plain", "drafts", "states"])
+@pytest.mark.parametrize("windows", [(None,), (1,), (6,), (None, 6, 2)], ids=str)
+@pytest.mark.parametrize("seeds", [4, pytest.param(100, marks=pytest.mark.exhaustive)])
+def test_the_pool_and_the_scheduler_keep_their_invariants(windows, extra, seeds):
+    drafts, states = 3 * (extra == "drafts"), extra == "states"
+    machines = [Machine(random.Random(seed), windows, drafts, states) for seed in range(seeds)]
     for machine in machines:
         machine.run()
-    exercised = ["prefix_hit_tokens", "copied_pages", *["accepted_draft_tokens"] * bool(drafts)]
-    for counter in exercised + ["preemptions"] * (window != 1):
+    exercised = ["prefix_hit_tokens", *["accepted_draft_tokens"] * bool(drafts)]
+    for counter in (
+        exercised + ["copied_pages"] * (not states) + ["preemptions"] * (1 not in windows)
+    ):
         assert sum(getattr(machine.stats, counter) for machine in machines), counter

@@ -3,21 +3,24 @@
 import ctypes
 import types
 
+import jax
 import psutil
 import pytest
 
+from jax_paged_attn.serving.caches import Footprint, init_caches
 from jax_paged_attn.serving.config import memory, sizing
+from tests.serving.hybrid import Hybrid
 
 MIB, GIB = 2**20, 2**30
 
 
 def default_limits(model, devices, **options):
-    unset = "num_pages", "max_model_len", "sliding_window", "memory_fraction"
+    unset = "num_pages", "num_states", "max_model_len", "sliding_window", "memory_fraction"
     sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
     options = dict.fromkeys(unset) | sizes | options
-    return sizing.choose_limits(
-        model, devices, model.init_caches, num_speculative_tokens=None, **options
-    )
+    options |= {"num_speculative_tokens": None, "enable_prefix_caching": True}
+    one_page = jax.eval_shape(lambda: init_caches(model, num_pages=1, page_size=16))
+    return sizing.choose_limits(model, devices, Footprint.of(one_page), **options)
 
 
 def device(platform="gpu", **stats):
@@ -59,6 +62,41 @@ def test_a_pool_that_cannot_fit_says_what_is_short(model):
         default_limits(model, [with_free(10)], max_model_len=32000)
     with pytest.raises(ValueError, match=r"16 tokens needs 32 KiB .* 8 KiB is free: 24 KiB short"):
         default_limits(model, [with_free(1 / 128)])
+
+
+@pytest.mark.parametrize(
+    ("options", "pages", "states"),
+    [
+        # A page of either pool is 16 KiB, a window lies in 2 pages, and a step's tokens fill 4.
+        ({}, {None: 512 - 84 - 1, 6: 2 * (32 + 8) + 4}, 104),
+        ({"max_model_len": 1600}, {None: 497, 6: 2 * 5 + 4}, 3 * 5 + 8),
+        ({"max_model_len": 1600, "num_pages": 200}, {None: 200, 6: 2 * 32 + 4}, 104),
+        ({"num_pages": 10, "num_states": 2}, {None: 10, 6: 10}, 2),
+        ({"num_pages": {6: 3, None: 50}}, {None: 50, 6: 3}, 104),
+    ],
+)
+def test_one_budget_is_shared_out_by_need(options, pages, states):
+    limits = default_limits(Hybrid(), [with_free(10)], **options)
+    assert (limits.pages_by_window, limits.num_states) == (pages, states)
+
+
+def test_states_leave_half_of_the_budget_to_pages():
+    footprint = Footprint({None: 1024}, state_bytes=MIB)
+    options = dict.fromkeys(sizing.OPTIONS) | {"page_size": 16, "enable_prefix_caching": True}
+    options |= {"max_num_seqs": 32, "max_num_batched_tokens": 64}
+    limits = sizing.choose_limits(None, [with_free(10)], footprint, **options)
+    assert (limits.num_pages, limits.num_states) == (4096, 4)
+
+
+def test_a_budget_too_small_for_one_request_says_what_each_kind_needs():
+    each = (
+        r"\(31.2 MiB for full attention, 96 KiB for sliding_window=6, 0 KiB for recurrent state\)"
+    )
+    with pytest.raises(ValueError, match=f"32000 needs 31.3 MiB .* {each}, but 10.0 MiB is free"):
+        default_limits(Hybrid(), [with_free(10)], max_model_len=32000)
+    each = "full attention needs 7 pages and has 9, sliding_window=6 needs 2 pages and has 1, rec"
+    with pytest.raises(ValueError, match=each):
+        default_limits(Hybrid(), [device()], max_model_len=100, num_pages={None: 9, 6: 1})
 
 
 def test_a_device_that_reports_nothing_gets_a_fixed_pool(model):

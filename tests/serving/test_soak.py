@@ -1,4 +1,4 @@
-"""2,000 requests through a tight pool, each compared with its solo run."""
+"""Requests through a tight pool, whose free pages and states are poisoned, against solo runs."""
 
 import dataclasses
 
@@ -8,6 +8,7 @@ import pytest
 import jax_paged_attn as jpa
 from jax_paged_attn.serving.frontend.input_processor import sibling_seed
 from jax_paged_attn.serving.sampling import gumbel
+from tests.serving.hybrid import WINDOW, Hybrid, poison
 from tests.serving.toy import Toy, logprobs_after
 
 VOCAB, NEAR_TIE = 12, 1e-4
@@ -40,6 +41,7 @@ def serve(engine, requests, rng):
         if rng.random() < 0.1:
             outputs += filter(None, [engine.abort(rng.choice(live))])
         outputs += engine.step(overlap=True)
+        poison(engine)
     return {(places[out.request_id], out.index): out for out in outputs}
 
 
@@ -60,32 +62,45 @@ def test_the_model_depends_on_its_whole_context():
         assert abs(change).max() > 10 * NEAR_TIE
 
 
+THREE_KINDS = {"num_pages": {None: 40, WINDOW: 18}, "num_states": 14}
+# A model, and the options of its engines. Drafts rule out overlap, so there is an engine for each.
+SOAKS = {
+    "full": (Toy, [{"num_pages": 40, "num_speculative_tokens": n} for n in (3, None)]),
+    "three kinds": (Hybrid, [THREE_KINDS]),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.exhaustive
-def test_soak(compilations):
-    model, rng = Toy(vocab=VOCAB, implementation="xla"), np.random.default_rng(0)
-    requests = list(random_requests(rng, 2000))
-    sizes = {"num_pages": 40, "page_size": 4, "max_num_seqs": 8, "max_num_batched_tokens": 24}
-    # Drafts rule out overlap, so there is an engine for each.
-    engines = [jpa.Engine(model, num_speculative_tokens=n, **sizes) for n in (3, None)]
+@pytest.mark.parametrize(
+    ("kinds", "count"), [("three kinds", 150), ("three kinds", 2000), ("full", 2000)]
+)
+@pytest.mark.cases(exhaustive="2000")
+def test_soak(compilations, kinds, count):
+    make, each = SOAKS[kinds]
+    backend, rng = "xla" if count == 2000 else "reference", np.random.default_rng(0)
+    model, requests = make(vocab=VOCAB, implementation=backend), list(random_requests(rng, count))
+    sizes = {"page_size": 4, "max_num_seqs": 8, "max_num_batched_tokens": 24, "max_model_len": 80}
+    engines = [jpa.Engine(model, **sizes | options) for options in each]
     solo = jpa.Engine(
-        Toy(vocab=VOCAB), num_pages=1, page_size=80, max_num_seqs=1, enable_prefix_caching=False
+        make(vocab=VOCAB), num_pages=1, page_size=80, max_num_seqs=1, enable_prefix_caching=False
     )
     for engine in engines:
         engine.warmup(progress=False)
+        poison(engine)
     compilations.clear()
     runs = [serve(engine, requests, rng) for engine in engines]
     assert compilations == []
-    for engine, run in zip(engines, runs, strict=True):
+    for engine, options, run in zip(engines, each, runs, strict=True):
         stats = engine.stats
-        assert engine.num_free_pages == 40
-        assert min(stats.preemptions, stats.prefix_hit_tokens, stats.copied_pages) > 0
-        assert len({place for (place, _), out in run.items() if out.finish_reason}) == 2000
+        assert not any(any(x.pool.ref_counts) for x in engine._loop.scheduler.kv_manager.kinds)
+        assert min(stats.preemptions, stats.prefix_hit_tokens) > 0
+        assert bool(stats.copied_pages) == (not engine.num_states)
+        assert bool(stats.accepted_draft_tokens) == bool(options.get("num_speculative_tokens"))
+        assert len({place for (place, _), out in run.items() if out.finish_reason}) == count
         for place, (_, params) in enumerate(requests):
             ends = [getattr(run.get((place, i)), "finish_reason", None) for i in range(params.n)]
             assert all(ends) or "abort" in ends
-        assert 50 < sum(out.finish_reason == "abort" for out in run.values()) < 1000
-    assert engines[0].stats.accepted_draft_tokens > 0
+        assert count / 40 < sum(out.finish_reason == "abort" for out in run.values()) < count / 2
 
     for place, (prompt, params) in enumerate(requests):
         for index in range(params.n):

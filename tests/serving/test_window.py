@@ -32,9 +32,16 @@ def test_requests_outgrow_the_pool_where_every_layer_has_a_window():
     assert (engine.max_model_len, engine.num_free_pages) == (100, 7)
 
 
-def test_a_prefix_hit_needs_only_the_pages_in_the_window():
+@pytest.mark.parametrize("promised", [None, pytest.param(6, marks=pytest.mark.slow)])
+def test_a_prefix_hit_needs_only_the_pages_in_the_window(promised):
     model = Toy(sliding_window=6)
-    engine = make_engine(model, num_pages=5, max_num_seqs=1, sliding_window=6, max_model_len=64)
+    if promised:  # Its caches then declare no window.
+        model.init_caches = lambda **sizes: [
+            layer.init_cache(**sizes, sliding_window=None) for layer in model.layers
+        ]
+    engine = make_engine(
+        model, num_pages=5, max_num_seqs=1, sliding_window=promised, max_model_len=64
+    )
     for out in engine.generate([PROMPTS[1]] * 2, greedy(2)):
         assert_greedy(model, PROMPTS[1], out, length=2)
     assert engine.stats.prefix_hit_tokens == 28

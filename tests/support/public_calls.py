@@ -125,6 +125,7 @@ def batches():
         "StateCache.read": call(state.read, batch=batch()),
         "StateCache.write": call(state.write, x=X[:1], batch=batch()),
         "StateCache.fork": call(state.fork, parents=[0, 0]),
+        "Batch.for_window": eager(batch().for_window, sliding_window=2),
         "Batch.with_state_rows": eager(batch().with_state_rows, rows=[1]),
         "PageAllocator.create": call(jpa.PageAllocator.create, **sizes),
         "PageAllocator.extend": call(allocator.extend, q_lens=[2, 0], max_tokens=2),

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_paged_attn.backends.operands import without_window
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.cache import KVCache
 from jax_paged_attn.ops.kv import read_kv
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.config.limits import Limits
@@ -32,47 +34,62 @@ class KVAudit:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         # Rounding depends on the batch, so one prefix may have been written in several ways.
-        self._written: dict[bytes, set[Values]] = collections.defaultdict(set)
+        self._written: dict[tuple[int, bytes], set[Values]] = collections.defaultdict(set)
 
     def check(self, scheduled: SchedulerOutput, runner: ModelRunner) -> None:
         """Call it after the step has been launched, and before it is committed."""
-        pools, tables, old = kv_caches(runner.caches), np.array(runner.table), []
+        pools, tables, old = by_pool(runner.caches, self._limits), np.array(runner.table), []
         jax.effects_barrier()
         writes, rows = jax.device_get(runner.writes), itertools.count()
         for index, continuation in enumerate(scheduled.continuations):
             prefixes = _prefix_digests(continuation, scheduled.drafts.get(continuation, []))
-            stop, table = scheduled.kv_lens[index], tables[scheduled.request_slots[index]]
-            start = stop - scheduled.q_lens.get(index, 1)
-            for position, page, values in self._read(pools, table, start, stop):
-                if position >= start:
-                    row = next(rows)
-                    if any(k[row].tobytes() + v[row].tobytes() not in values for k, v in writes):
-                        raise RuntimeError(
-                            f"page {page} lacks a K and V that this step wrote for position "
-                            f"{position} of request {continuation.request_id}; does the model "
-                            "return the caches that write_kv gave it?"
-                        )
-                    self._written[prefixes[position]].add(values)
-                else:  # Checked last, since another sequence may have written it in this step.
-                    old.append((continuation, position, page, prefixes[position], values))
-        for continuation, position, page, prefix, values in old:
-            if values not in self._written[prefix]:
+            stop, slot = scheduled.kv_lens[index], scheduled.request_slots[index]
+            start, new = stop - scheduled.q_lens.get(index, 1), collections.defaultdict(list)
+            for pool, caches in pools.items():
+                table = tables[pool * self._limits.max_seqs + slot]
+                for position, page, values in self._read(pool, caches, table, start, stop):
+                    key = pool, prefixes[position]
+                    if position >= start:
+                        new[position].append((page, values))
+                        self._written[key].add(values)
+                    else:  # Checked last, since another sequence may have written it in this step.
+                        old.append((continuation, position, page, key, values))
+            for position, found in new.items():
+                row, stored = next(rows), {x for _, values in found for x in values}
+                if any(k[row].tobytes() + v[row].tobytes() not in stored for k, v in writes):
+                    raise RuntimeError(
+                        f"page {found[0][0]} lacks a K and V that this step wrote for position "
+                        f"{position} of request {continuation.request_id}; does the model "
+                        "return the caches that write_kv gave it?"
+                    )
+        for continuation, position, page, key, values in old:
+            if values not in self._written[key]:
+                where = f" of {self._limits.pools[key[0]].name}" if len(pools) > 1 else ""
                 raise RuntimeError(
-                    f"page {page} does not hold the K and V that were written for position "
+                    f"page {page}{where} does not hold the K and V that were written for position "
                     f"{position} of request {continuation.request_id}"
-                    f"{_first_difference(values, self._written[prefix])}"
+                    f"{_first_difference(values, self._written[key])}"
                 )
 
     def _read(
-        self, pools: list[Any], table: np.ndarray, start: int, stop: int
+        self, pool: int, caches: list[Any], table: np.ndarray, start: int, stop: int
     ) -> Iterator[tuple[int, int, Values]]:
-        """Each position in the pages that the queries from `start` to `stop` look at."""
-        size = self._limits.page_size
-        for column in range(self._limits.first_visible_page(start), self._limits.pages_for(stop)):
-            layers = jax.device_get(read_page(pools, table[column]))
+        """Each position in a pool's pages that the queries from `start` to `stop` look at."""
+        size, first = self._limits.page_size, self._limits.pools[pool].first_visible_page(start)
+        for column in range(first, self._limits.pages_for(stop)):
+            layers = jax.device_get(read_page(caches, table[column]))
             for row in range(min(size, stop - column * size)):
                 values = tuple(k[row].tobytes() + v[row].tobytes() for k, v in layers)
                 yield column * size + row, table[column], values
+
+
+def by_pool(caches: Any, limits: Limits) -> dict[int, list[KVCache]]:
+    """The paged caches by the index of their pool, with no window to hide a part of a page."""
+    pools = collections.defaultdict(list)
+    for cache in kv_caches(caches):
+        index = list(limits.pages_by_window).index(cache.sliding_window)
+        pools[index].append(without_window(cache))
+    return pools
 
 
 @jax.jit

@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 from jax_paged_attn.common import checks
-from jax_paged_attn.serving.caches import kv_caches
+from jax_paged_attn.common.windows import ByWindow
+from jax_paged_attn.serving.caches import Footprint, init_caches, kv_caches
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.model import check_model
 
@@ -21,7 +22,8 @@ class EngineOptions:
     """`Engine`'s keywords, checked against a model, which may have shapes in place of weights."""
 
     model: dataclasses.InitVar[Any]
-    num_pages: int | None
+    num_pages: int | ByWindow[int] | None
+    num_states: int | None
     page_size: int | None
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -51,8 +53,8 @@ class EngineOptions:
             raise TypeError(
                 f"compilation_cache_dir must be a path, got {self.compilation_cache_dir!r:.80}"
             )
-        sizing.requested_limits(model, **self.sizes)
         caches = self.one_page(model)
+        sizing.requested_budget(model, Footprint.of(caches), **self.sizes)
         if self.check_kv and not kv_caches(caches):
             raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
 
@@ -61,10 +63,10 @@ class EngineOptions:
         return {name: getattr(self, name) for name in sizing.OPTIONS}
 
     def init_caches(self, model: Any, **sizes: int) -> Any:
-        return model.init_caches(**sizes, **self.cache_options)
+        return init_caches(model, **sizes, **self.cache_options)
 
     def one_page(self, model: Any) -> Any:
-        """The shapes of a pool of one page."""
+        """The shapes of a pool of one page, and of one state."""
         graph, state = nnx.split(model)
         sizes = {"num_pages": 1, "page_size": sizing.page_size_of(self.page_size)}
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(state)):
@@ -86,7 +88,7 @@ def _copied_cache_options(options: Any) -> dict[str, Any]:
     """The pool is made again after each change of weights, when the caller's may have changed."""
     if not isinstance(options, Mapping | None) or not all(type(k) is str for k in options or ()):
         raise TypeError(f"cache_options must be a dict of keywords, got {options!r:.80}")
-    for name in "num_pages", "page_size":
+    for name in "num_pages", "page_size", "num_states":
         if name in (options or {}):
             raise TypeError(f"cache_options has {name}, which is an option of the engine itself")
     return {

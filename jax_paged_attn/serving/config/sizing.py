@@ -1,18 +1,24 @@
 """An engine's default sizes, from its model and its device."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import jax
-
 from jax_paged_attn.backends.target import find_target
-from jax_paged_attn.common import checks
-from jax_paged_attn.common.limits import MAX_KV_LEN, MAX_SEQS, MAX_TABLE_ENTRIES, MAX_TOKENS
+from jax_paged_attn.common import checks, windows
+from jax_paged_attn.common.limits import (
+    MAX_KV_LEN,
+    MAX_SEQS,
+    MAX_STATES,
+    MAX_TABLE_ENTRIES,
+    MAX_TOKENS,
+)
 from jax_paged_attn.common.units import in_units
+from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.models import Decoder
-from jax_paged_attn.serving.caches import bytes_on_each_device
-from jax_paged_attn.serving.config.limits import MAX_DRAFTS, MAX_PAGES, Limits
+from jax_paged_attn.serving.caches import Footprint
+from jax_paged_attn.serving.config.budget import SPARE_SEQS, Budget
+from jax_paged_attn.serving.config.limits import MAX_DRAFTS, MAX_PAGES, Limits, Pool
 from jax_paged_attn.serving.config.memory import free_bytes
 from jax_paged_attn.transform.model import PagedModel
 
@@ -23,6 +29,7 @@ ACCELERATOR_SHARE = 0.8  # The rest is for a step's temporaries.
 _HOST_SHARE = 0.05  # Other programs need the host's memory too.
 OPTIONS = (
     "num_pages",
+    "num_states",
     "page_size",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -30,13 +37,16 @@ OPTIONS = (
     "sliding_window",
     "memory_fraction",
     "num_speculative_tokens",
+    "enable_prefix_caching",
 )
 
 
-def requested_limits(
+def requested_budget(
     model: Any,
+    footprint: Footprint,
     *,
-    num_pages: int | None,
+    num_pages: int | ByWindow[int] | None,
+    num_states: int | None,
     page_size: int | None,
     max_num_seqs: int,
     max_num_batched_tokens: int,
@@ -44,8 +54,9 @@ def requested_limits(
     sliding_window: int | None,
     memory_fraction: float | None,
     num_speculative_tokens: int | None,
-) -> Limits:
-    """Checks `Engine`'s sizes. Without `num_pages`, that is 0 and `max_len` is provisional."""
+    enable_prefix_caching: bool,
+) -> Budget:
+    """Checks `Engine`'s sizes. Without `num_pages`, pools are empty and `max_len` provisional."""
     asked = None
     if max_model_len is not None:
         asked = checks.integer("max_model_len", max_model_len, 2, maximum=MAX_KV_LEN)
@@ -56,46 +67,91 @@ def requested_limits(
         and checks.positive_number("memory_fraction", memory_fraction) > 1
     ):
         raise ValueError(f"memory_fraction must be at most 1, got {memory_fraction}")
-    size = page_size_of(page_size)
-    pages = 0 if num_pages is None else checks.integer("num_pages", num_pages, maximum=MAX_PAGES)
+    size, promise = page_size_of(page_size), window_of(model, sliding_window)
+    given = _given_pages(num_pages, list(footprint.page_bytes))
+    pools = (
+        Pool(window=window, span=window or promise, num_pages=0, page_size=size)
+        for window in footprint.page_bytes
+    )
     tokens = checks.integer("max_num_batched_tokens", max_num_batched_tokens, maximum=MAX_TOKENS)
     limits = Limits(
-        num_pages=pages,
+        pools=tuple(pools),
         page_size=size,
         max_seqs=checks.integer("max_num_seqs", max_num_seqs, maximum=MAX_SEQS),
         max_tokens=tokens,
-        max_len=pages * size or _DEFAULT_TOKENS,  # For a model that names no limit.
-        window=window_of(model, sliding_window),
+        max_len=given[0] * size if given else _DEFAULT_TOKENS,  # For a model that names no limit.
         max_drafts=_optional("num_speculative_tokens", num_speculative_tokens, MAX_DRAFTS) or 0,
     )
     if asked:
         _check_table(limits, asked)
-    return _with_max_len(model, limits, asked) if pages else limits
+    # Only when memory decides, and for a length that the caller named, may some slots go unserved.
+    fewest = limits.max_seqs + SPARE_SEQS if not asked else limits.max_seqs if given else 1
+    budget = Budget(
+        limits=limits,
+        footprint=footprint,
+        typical_len=asked,
+        fewest_seqs=fewest,
+        prefix_caching=enable_prefix_caching,
+        num_states=_checked_states(num_states, footprint, limits),
+    )
+    if not given:
+        return budget
+    limits = budget.sized(given[0])
+    chosen = (
+        dataclasses.replace(x, num_pages=n) for x, n in zip(limits.pools, given, strict=False)
+    )
+    limits = dataclasses.replace(limits, pools=(*chosen, *limits.pools[len(given) :]))
+    return dataclasses.replace(budget, limits=_with_max_len(model, limits, asked))
 
 
 def choose_limits(
     model: Any,
     devices: Iterable[Any],
-    init_caches: Callable[..., Any],
+    footprint: Footprint,
     *,
     least: Callable[[int], int] = int,
     **options: Any,
 ) -> Limits:
-    """Fills in the defaults of `requested_limits`' options.
+    """Fills in the defaults of `requested_budget`'s options.
 
     `devices` are this host's, and `least` takes the least of a number over all hosts.
     """
-    limits, devices = requested_limits(model, **options), list(devices)
+    budget, devices = requested_budget(model, footprint, **options), list(devices)
     # Every host takes part, even one that was given a number. So all raise, or none does.
-    free = least(_UNKNOWN if limits.num_pages else _least_free(devices))
-    if limits.num_pages:
-        return limits
-    page = jax.eval_shape(lambda: init_caches(num_pages=1, page_size=limits.page_size))
+    free = least(_UNKNOWN if budget.limits.num_pages else _least_free(devices))
+    if budget.limits.num_pages:
+        return budget.limits
     sharing = sum(device.platform == "cpu" for device in devices)  # The host's one memory.
-    memory = _Memory(free, max(bytes_on_each_device(page), 1) * (sharing or 1), sharing > 0)
-    asked = options["max_model_len"] and int(options["max_model_len"])
-    pages = _default_num_pages(model, limits, memory, options["memory_fraction"], asked)
-    return _with_max_len(model, dataclasses.replace(limits, num_pages=min(pages, MAX_PAGES)), asked)
+    memory = _Memory(free, sharing or 1, sharing > 0)
+    limits = _default_sizes(model, budget, memory, options["memory_fraction"])
+    return _with_max_len(model, limits, budget.typical_len)
+
+
+def _given_pages(num_pages: Any, declared: list[int | None]) -> list[int]:
+    """The sizes that the caller chose: of no pool, of the widest, or of each."""
+    sizes = [] if num_pages is None else [num_pages]
+    if isinstance(num_pages, Mapping):
+        if list(by_window := windows.ordered("num_pages", num_pages)) != declared:
+            raise ValueError(
+                f"num_pages has entries for the windows {list(by_window)}, but the model's caches "
+                f"have {declared}"
+            )
+        sizes = list(by_window.values())
+    return [checks.integer("num_pages", size, maximum=MAX_PAGES) for size in sizes]
+
+
+def _checked_states(num_states: int | None, footprint: Footprint, limits: Limits) -> int | None:
+    if footprint.state_bytes is not None and limits.max_drafts:
+        raise ValueError(
+            "num_speculative_tokens is not for a model with a StateCache, since a state cannot be "
+            "taken back to before a wrong draft"
+        )
+    if num_states is None:
+        return None
+    num_states = checks.integer("num_states", num_states, maximum=MAX_STATES)
+    if footprint.state_bytes is None:
+        raise ValueError("num_states is given, but model.init_caches returns no StateCache")
+    return num_states
 
 
 def _with_max_len(model: Any, limits: Limits, asked: int | None) -> Limits:
@@ -152,56 +208,78 @@ class _Memory(NamedTuple):
     """Of the fullest device."""
 
     free: int
-    page_bytes: int
+    copies: int  # The devices that share it.
     is_host: bool
 
-    def pages_in(self, share: float) -> int:
-        pages = int(self.free * share / self.page_bytes)
-        # A host's free memory is never the same twice, and a new size misses the compilation cache.
-        return 1 << pages.bit_length() >> 1 if self.is_host else pages
+    def bytes_in(self, share: float) -> float:
+        return self.free * share / self.copies
+
+    def rounded(self, count: int) -> int:
+        """A host's free memory is never the same twice, and a new size has to be compiled."""
+        return 1 << count.bit_length() >> 1 if self.is_host else count
 
 
-def _default_num_pages(
-    model: Any, limits: Limits, memory: _Memory, fraction: float | None, max_len: int | None
-) -> int:
-    """What fits, within what requests can use and what one of `max_len` tokens needs."""
-    needed = limits.pages_to_reach(max_len or 2)  # The shortest request has two tokens.
+def _default_sizes(model: Any, budget: Budget, memory: _Memory, fraction: float | None) -> Limits:
+    """What fits, within what requests can use and what one of `max_model_len` tokens needs."""
+    limits, max_len = budget.limits, budget.typical_len
+    needed = limits.pools[0].pages_to_reach(max_len or 2)  # The shortest request has two tokens.
     ample = limits.pages_for(_DEFAULT_TOKENS)
-    if memory.free == _UNKNOWN:
-        fitting = ample
-    elif needed * memory.page_bytes > memory.free:
-        raise _shortage(limits, memory, needed, max_len)
-    elif fraction is None and memory.is_host:  # The host's small share may be too little to use.
-        fitting = max(memory.pages_in(_HOST_SHARE), min(ample, memory.pages_in(ACCELERATOR_SHARE)))
-    else:
-        fitting = memory.pages_in(fraction or ACCELERATOR_SHARE)
     usable = limits.max_seqs * limits.pages_for(max_len or trained_length(model) or _DEFAULT_TOKENS)
     if max_len is None:
         usable = max(usable, ample)  # The prefix cache can use the rest.
-    return max(min(fitting, usable), needed)
+    if memory.free == _UNKNOWN:
+        return budget.sized(min(max(min(ample, usable), needed), MAX_PAGES))
+
+    frugal = dataclasses.replace(budget, most_states=1)
+    if (spare := memory.bytes_in(1) - frugal.total(needed)) < 0:
+        raise _shortage(frugal, memory, needed)
+    share = fraction or (_HOST_SHARE if memory.is_host else ACCELERATOR_SHARE)
+    if state_bytes := budget.footprint.state_bytes:
+        # States may take half of the budget, or all that pages have no use for.
+        whole = memory.bytes_in(share)
+        for_states = min(max(whole / 2, whole - frugal.total(usable)), spare + state_bytes)
+        most = memory.rounded(int(for_states / state_bytes))
+        budget = dataclasses.replace(budget, most_states=most)
+
+    def pages_in(share: float) -> int:
+        return memory.rounded(budget.pages_in(memory.bytes_in(share)))
+
+    fitting = pages_in(share)
+    if fraction is None and memory.is_host:  # The host's small share may be too little to use.
+        fitting = max(fitting, min(ample, pages_in(ACCELERATOR_SHARE)))
+    return budget.sized(min(max(min(fitting, usable), needed), MAX_PAGES))
 
 
-def _shortage(limits: Limits, memory: _Memory, needed: int, max_len: int | None) -> ValueError:
-    size = needed * memory.page_bytes
-    what = (
-        f"max_model_len={max_len}" if max_len else f"a pool of {needed * limits.page_size} tokens"
-    )
-    tokens = memory.pages_in(ACCELERATOR_SHARE) * limits.page_size
+def _shortage(budget: Budget, memory: _Memory, needed: int) -> ValueError:
+    size, page_size = budget.total(needed) * memory.copies, budget.limits.page_size
+    max_len = budget.typical_len
+    what = f"max_model_len={max_len}" if max_len else f"a pool of {needed * page_size} tokens"
+    tokens = memory.rounded(budget.pages_in(memory.bytes_in(ACCELERATOR_SHARE))) * page_size
     remedy = f"lower max_model_len to {tokens}" if max_len and tokens > 1 else "free some memory"
     return ValueError(
         f"{what} needs {in_units(size)} of KV cache on "
-        f"{'the host' if memory.is_host else 'each device'}, but {in_units(memory.free)} is free: "
-        f"{in_units(size - memory.free)} short; {remedy}, use an 8-bit cache through "
+        f"{'the host' if memory.is_host else 'each device'}"
+        f"{budget.itemized(budget.sized(needed), memory.copies)}, but {in_units(memory.free)} is "
+        f"free: {in_units(size - memory.free)} short; {remedy}, use an 8-bit cache through "
         "cache_options, or split the model over more devices"
     )
 
 
 def _longest_request(model: Any, limits: Limits, asked: int | None) -> int:
-    """`max_model_len`. Under a window that the pool can hold, the pool sets no limit."""
-    trained, pool = trained_length(model), limits.num_pages * limits.page_size
-    wanted = asked or trained or limits.max_len
-    if limits.pages_to_reach(wanted) <= limits.num_pages:
+    """`max_model_len`. Under a window that its pool can hold, the pool sets no limit."""
+    wanted = asked or trained_length(model) or limits.max_len
+    short = [pool for pool in limits.pools if pool.pages_to_reach(wanted) > pool.num_pages]
+    if not short:
         return wanted
-    if asked:
-        raise ValueError(f"max_model_len is {asked}, but num_pages * page_size is only {pool}")
-    return pool
+    tokens = min(pool.num_pages for pool in short) * limits.page_size
+    if not asked:
+        return tokens
+    needs = [
+        f"{pool.name} needs {pool.pages_to_reach(asked)} pages and has {pool.num_pages}"
+        for pool in limits.pools
+    ]
+    needs += ["recurrent state needs 1 state"] * bool(limits.num_states)
+    raise ValueError(
+        f"max_model_len is {asked}, but num_pages * page_size is only {tokens}"
+        + (f": for one request, {', '.join(needs)}" if len(needs) > 1 else "")
+    )

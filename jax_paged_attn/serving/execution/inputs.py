@@ -9,8 +9,8 @@ import numpy as np
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.request import SamplingParams
 from jax_paged_attn.serving.sampling import SamplingTensors
-from jax_paged_attn.serving.scheduling.kv_manager import TableEdit
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
+from jax_paged_attn.serving.scheduling.pages import TableEdit
 
 _FEWEST_MIXED_ROWS = 16
 _CHEAP_TABLE = 2**17  # Entries that a step can gather at no cost to speak of.
@@ -33,12 +33,14 @@ class StepShape(NamedTuple):
     rows: int  # Tokens.
     seqs: int
     draws: int  # Tokens to sample: one for each sequence, and one for each of its drafts.
-    pages: int  # Columns of the page table.
+    pages: int  # Columns of the page tables.
+    tables: int
+    has_states: bool
 
     @property
     def edits(self) -> int:
-        """The changes to the page table that a step can carry: a new page and a freed one a row."""
-        return 2 * self.rows
+        """The changes to the tables that a step can carry: each row's new pages, and some more."""
+        return (self.tables + 1) * self.rows
 
 
 @functools.cache
@@ -53,6 +55,8 @@ def inputs_dtype(shape: StepShape) -> np.dtype:
         ("logit_rows", np.int32, shape.draws),  # The row of the batch that each draw follows.
         ("requests", REQUEST, shape.draws),
     ]
+    if shape.has_states:
+        fields += [("state_rows", np.int32, shape.seqs), ("state_sources", np.int32, shape.seqs)]
     return np.dtype([(name, dtype, (count,)) for name, dtype, count in fields])
 
 
@@ -62,8 +66,11 @@ def all_shapes(limits: Limits) -> list[StepShape]:
     decode = [(True, n, n, n) for n in _ladder(min(seqs, limits.max_tokens), 1, 4)]
     mixed = [(False, n, min(n, seqs), min(n, draws)) for n in _ladder(limits.max_tokens)]
     widest = limits.pages_for(limits.max_len)
+    kinds = len(limits.pools), bool(limits.num_states)
     return [
-        StepShape(*sizes, pages) for sizes in decode + mixed for pages in _widths(sizes[2], widest)
+        StepShape(*sizes, pages, *kinds)
+        for sizes in decode + mixed
+        for pages in _widths(sizes[2], widest)
     ]
 
 
@@ -96,6 +103,8 @@ def prepare_inputs(
     inputs["request_slots"][:count] = request_slots
     inputs["table_edits"] = padded(edits, shape.edits, TABLE_EDIT)
     inputs["kv_lens"][:count] = scheduled.kv_lens
+    if scheduled.state_rows is not None:
+        inputs["state_rows"][:count], inputs["state_sources"][:count] = scheduled.state_rows
     q_lens = inputs["q_lens"][:count]
     q_lens[:] = 1
     for index, q_len in scheduled.q_lens.items():

@@ -11,9 +11,16 @@ import numpy as np
 
 from jax_paged_attn.backends.watch import Seen, watching_calls
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.common.limits import check_fits
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.kv import watching_writes
-from jax_paged_attn.serving.caches import can_copy, copy_everywhere, whole_logits
+from jax_paged_attn.serving.caches import (
+    can_copy,
+    check_states_written,
+    copy_everywhere,
+    init_pools,
+    whole_logits,
+)
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.execution import records
 from jax_paged_attn.serving.execution.inputs import (
@@ -33,8 +40,8 @@ from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.model import forward
 from jax_paged_attn.serving.progress import bar
 from jax_paged_attn.serving.sampling import Draws, SamplingTensors, sample
-from jax_paged_attn.serving.scheduling.kv_manager import TableEdit
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
+from jax_paged_attn.serving.scheduling.pages import TableEdit
 
 _BULK_EDITS = 1024  # In one launch of their own, when they are too many to ride with a step.
 
@@ -64,8 +71,9 @@ class ModelRunner:
         *,
         keep_writes: bool,
     ) -> None:
-        """`init_caches(model)` makes the pool."""
-        self._init_caches = init_caches
+        """`init_caches(model, **sizes)` makes the caches."""
+        self._init_caches = functools.partial(_new_caches, init_caches, limits)
+        self._jitted_init: tuple[Weights, Any] | None = None
         self.writes: list[Any] = []  # With `keep_writes`: the K and V of the latest step's writes.
         self._on_write = self.writes.append if keep_writes else None
         self.weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
@@ -74,7 +82,7 @@ class ModelRunner:
         self._no_draws = weights.on_devices(
             records.as_words(np.zeros(self._shapes[-1].draws, DRAW))
         )
-        self._pool, self._structure = self._new_pool(weights)  # The page table is last.
+        self._pool, self._structure = self._new_pool(weights)  # The page tables are last.
         self._draws = self._no_draws
         self.can_copy = can_copy(self.caches)
 
@@ -89,7 +97,9 @@ class ModelRunner:
         self._step, self._traced_with = self._jit_step(weights)
         self._compiled: set[tuple[StepShape, int | None]] = set()  # With their `embed_dim`.
         self._copy = jax.jit(
-            functools.partial(_copy, self._structure), donate_argnums=0, out_shardings=shardings
+            functools.partial(_copy, self._structure, limits),
+            donate_argnums=0,
+            out_shardings=shardings,
         )
         self._edit = jax.jit(_edit, donate_argnums=0, out_shardings=shardings[-1])
 
@@ -99,6 +109,7 @@ class ModelRunner:
 
     @property
     def table(self) -> jax.Array:
+        """Each pool's, one below another."""
         return self._pool[-1]
 
     def _jit_step(self, weights: Weights) -> tuple[Any, list[Weights]]:
@@ -106,18 +117,15 @@ class ModelRunner:
 
         Replacing that item keeps the shapes that are already compiled.
         """
-        traced_with, size = [weights], self._limits.page_size
-        step = functools.partial(_step, traced_with, self._structure, size, self._on_write)
+        traced_with = [weights]
+        step = functools.partial(_step, traced_with, self._structure, self._limits, self._on_write)
         return jax.jit(step, **self._jit_options), traced_with
 
     def fits_pool(self, weights: Weights) -> bool:
         """Whether a changed model would make the same pool."""
 
         def program(weights: Weights) -> Any:
-            make = jax.jit(
-                lambda arrays: self._init_caches(weights.model(arrays)), keep_unused=True
-            )
-            lowered = make.lower(weights.arrays)
+            lowered = self._jit_init(weights).lower(weights.arrays)
             return lowered.out_tree, lowered.as_text()
 
         return program(weights) == program(self.weights)
@@ -139,10 +147,25 @@ class ModelRunner:
             self._step, self._traced_with, self._compiled = step, traced_with, set()
         self.weights = self._traced_with[0] = weights
 
+    def _jit_init(self, weights: Weights) -> Any:
+        init = self._init_caches
+        return jax.jit(lambda arrays: init(weights.model(arrays)), keep_unused=True)
+
+    def _make_caches(self, weights: Weights) -> Any:
+        if len(set(self._limits.pages_by_window.values())) == 1:
+            return self._init_caches(weights.model(weights.arrays))
+        if self._jitted_init is None or self._jitted_init[0] is not weights:
+            self._jitted_init = weights, self._jit_init(weights)
+        make = self._jitted_init[1]
+        shapes = jax.tree.leaves(make.eval_shape(weights.arrays))
+        check_fits("the caches of num_pages", sum(x.size * x.dtype.itemsize for x in shapes))
+        return make(weights.arrays)
+
     def _new_pool(self, weights: Weights) -> tuple[list[jax.Array], Any]:
-        limits, model = self._limits, weights.model(weights.arrays)
-        table = np.full((limits.max_seqs, limits.pages_for(limits.max_len)), -1, np.int32)
-        arrays, structure = jax.tree.flatten((self._init_caches(model), table))
+        limits = self._limits
+        rows = len(limits.pools) * limits.max_seqs
+        table = np.full((rows, limits.pages_for(limits.max_len)), -1, np.int32)
+        arrays, structure = jax.tree.flatten((self._make_caches(weights), table))
         return [weights.on_devices(x) for x in arrays], structure
 
     def release_pool(self) -> None:
@@ -188,7 +211,7 @@ class ModelRunner:
         self._draws = draws
         self._edit_table([])
         if self.can_copy:
-            self._copy_pages([])
+            self._copy_pages({})
 
     def trace_calls(self, embed_dim: int | None) -> Seen:
         """The writes and attention calls of every step that `warm_up` runs. Nothing compiles."""
@@ -229,16 +252,22 @@ class ModelRunner:
         words = records.as_words(padded(edits, _BULK_EDITS, TABLE_EDIT))
         self._pool[-1] = self._edit(self._pool[-1], words)
 
-    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        words = records.as_words(padded(copies, self._limits.max_seqs, PAGE_COPY))
-        self._pool = self._copy(self._pool, words)
+    def _copy_pages(self, copies: dict[int, list[tuple[int, int]]]) -> None:
+        pools, most = range(len(self._limits.pools)), self._limits.max_seqs
+        each = np.stack([padded(copies.get(index, []), most, PAGE_COPY) for index in pools])
+        self._pool = self._copy(self._pool, records.as_words(each))
+
+
+def _new_caches(init_caches: Callable[..., Any], limits: Limits, model: Any) -> Any:
+    sizes = {"page_size": limits.page_size, "num_states": max(limits.num_states, 1)}
+    return init_pools(functools.partial(init_caches, model, **sizes), limits.pages_by_window)
 
 
 @standard_modes()
 def _step(
     traced_with: list[Weights],
     structure: Any,
-    page_size: int,
+    limits: Limits,
     on_write: Callable[[Any], None] | None,
     shape: StepShape,
     arrays: list[jax.Array],
@@ -251,14 +280,7 @@ def _step(
     inputs = records.unpack(input_words, inputs_dtype(shape))
     caches, table = structure.unflatten(pool)
     table = _edited(table, **inputs["table_edits"])
-    batch = Batch.from_arrays(
-        jnp.pad(jnp.cumsum(inputs["q_lens"]), (1, 0)),
-        inputs["kv_lens"],
-        table[inputs["request_slots"], : shape.pages],
-        page_size=page_size,
-        max_tokens=shape.rows,
-        mode="decode" if shape.decode_only else "mixed",
-    )
+    batch = _batch(inputs, table, shape, limits)
     tokens, just_drawn = inputs["tokens"], records.unpack(previous_draws, DRAW)["tokens"]
     tokens = jnp.where(
         tokens < 0, just_drawn[jnp.maximum(~tokens, 0)], tokens
@@ -266,20 +288,43 @@ def _step(
     rows, requests = inputs["logit_rows"], inputs["requests"]
     (weights,) = traced_with
     with watching_writes(on_write):
-        logits, caches = forward(weights.model(arrays), tokens, caches, batch, rows, **embeds)
+        logits, written = forward(weights.model(arrays), tokens, caches, batch, rows, **embeds)
+    check_states_written(caches, written)
     num_generated = batch.positions[rows] + 1 - requests["prompt_len"]
     drawn = sample(
         whole_logits(logits, caches), SamplingTensors(**requests["sampling"]), num_generated
     )
     # Every shape returns as many, so that any step can follow any other.
     padding = (0, len(previous_draws) - shape.draws), (0, 0)
-    return jnp.pad(records.pack(drawn._asdict(), DRAW), padding), jax.tree.leaves((caches, table))
+    return jnp.pad(records.pack(drawn._asdict(), DRAW), padding), jax.tree.leaves((written, table))
+
+
+def _batch(inputs: Any, table: jax.Array, shape: StepShape, limits: Limits) -> Batch:
+    tables = {
+        pool.window: table[index * limits.max_seqs + inputs["request_slots"], : shape.pages]
+        for index, pool in enumerate(limits.pools)
+    }
+    batch = Batch.from_arrays(
+        jnp.pad(jnp.cumsum(inputs["q_lens"]), (1, 0)),
+        inputs["kv_lens"],
+        tables[None] if list(tables) == [None] else tables,
+        page_size=limits.page_size,
+        max_tokens=shape.rows,
+        mode="decode" if shape.decode_only else "mixed",
+    )
+    if shape.has_states:
+        return batch.with_state_rows(inputs["state_rows"], inputs["state_sources"])
+    return batch
 
 
 @standard_modes()
-def _copy(structure: Any, pool: list[jax.Array], copy_words: jax.Array) -> list[jax.Array]:
+def _copy(
+    structure: Any, limits: Limits, pool: list[jax.Array], copy_words: jax.Array
+) -> list[jax.Array]:
     caches, table = structure.unflatten(pool)
-    caches = copy_everywhere(caches, **records.unpack(copy_words, PAGE_COPY))
+    pairs = records.unpack(copy_words, PAGE_COPY)
+    src, dst = (dict(zip(limits.pages_by_window, pairs[x], strict=True)) for x in ("src", "dst"))
+    caches = copy_everywhere(caches, src, dst)
     return jax.tree.leaves((caches, table))
 
 
@@ -287,8 +332,6 @@ def _edit(table: jax.Array, edit_words: jax.Array) -> jax.Array:
     return _edited(table, **records.unpack(edit_words, TABLE_EDIT))
 
 
-def _edited(
-    table: jax.Array, *, request_slot: jax.Array, column: jax.Array, page: jax.Array
-) -> jax.Array:
-    """An edit with a negative request slot is padding."""
-    return table.at[request_slot, column].set(page, mode="drop", wrap_negative_indices=False)
+def _edited(table: jax.Array, *, row: jax.Array, column: jax.Array, page: jax.Array) -> jax.Array:
+    """An edit with a negative row is padding."""
+    return table.at[row, column].set(page, mode="drop", wrap_negative_indices=False)

@@ -16,7 +16,7 @@ from jax_paged_attn.batch import Ints
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_SEQS, MAX_TOKENS
 from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.serving.caches import can_copy, kv_caches
+from jax_paged_attn.serving.caches import Footprint, can_copy, init_caches, kv_caches
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_ROLLOUT_TOKENS
 from jax_paged_attn.serving.model import Model, abstract_forward, check_model
@@ -108,7 +108,7 @@ def _limit(name: str, value: int | None, maximum: int) -> int | None:
 
 
 def _abstract_caches(model: Any, page_size: int) -> Any:
-    return jax.eval_shape(lambda: model.init_caches(num_pages=1, page_size=page_size))
+    return jax.eval_shape(lambda: init_caches(model, num_pages=1, page_size=page_size))
 
 
 def _uses_float16(graph: Any, state: Any, page_size: int) -> bool:
@@ -244,7 +244,8 @@ def _on_one_replica(
     lengths = jnp.clip(lengths, 0, tokens.shape[1])
     room = jnp.minimum(params.max_tokens, _most_positions(model) - lengths)
     rows = Rows(indices, seeds, jnp.where(lengths > 0, room, 0).repeat(n))
-    if not can_copy(_abstract_caches(model, options.page_size)):  # So each row runs its prompt.
+    one_page = _abstract_caches(model, options.page_size)
+    if not can_copy(one_page):  # So each row runs its prompt.
         tokens, lengths, n = tokens.repeat(n, axis=0), lengths.repeat(n), 1
     plan = Plan(
         prompts=len(tokens),
@@ -252,6 +253,7 @@ def _on_one_replica(
         longest_prompt=tokens.shape[1],
         max_new_tokens=params.max_tokens,
         page_size=options.page_size,
+        windows=tuple(Footprint.of(one_page).page_bytes),
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,
     )

@@ -6,6 +6,7 @@ step, though slots come free one at a time.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn.allocator import PageAllocator
 from jax_paged_attn.batch import Batch, Mode
-from jax_paged_attn.serving.caches import copy_everywhere, whole_logits
+from jax_paged_attn.serving.caches import (
+    copy_everywhere,
+    init_caches,
+    init_pools,
+    state_caches,
+    whole_logits,
+)
 from jax_paged_attn.serving.model import abstract_forward
 from jax_paged_attn.serving.rollout.plan import Plan
 from jax_paged_attn.serving.rollout.processor import sample_processed
@@ -116,12 +123,15 @@ class Loop:
         of_queue = jnp.where(prompts < started // plan.n, free.argmax(), plan.slots + places)
         of_queue = jnp.zeros_like(of_queue).at[places].set(of_queue)
         pages, src, dst = carry.pages.fork(jnp.concatenate([of_slots, of_queue]))
-        copies = src[: plan.slots], dst[: plan.slots]
+        src, dst = jax.tree.map(lambda x: x[: plan.slots], (src, dst))
+        caches = carry.caches
+        if plan.n > 1 or state_caches(caches):
+            caches = copy_everywhere(caches, src if plan.n > 1 else None, dst, of_slots)
 
         row = jnp.where(starts, row, carry.row)
         return carry._replace(
             pages=pages,
-            caches=copy_everywhere(carry.caches, *copies) if plan.n > 1 else carry.caches,
+            caches=caches,
             started=started,
             hidden=_where_rows(starts, carry.queue_hidden[place], carry.hidden),
             row=row,
@@ -185,14 +195,18 @@ class Loop:
 
     def _empty(self) -> _Carry:
         plan = self.plan
-        pool = {"num_pages": plan.num_pages, "page_size": plan.page_size}
+        seqs, pools = plan.slots + plan.queue, plan.pages_by_window
+        sizes = {"page_size": plan.page_size, "num_states": seqs}
         one, _ = abstract_forward(self.graph, self.state, plan.page_size)
         zeros = jnp.zeros((plan.rows, plan.max_new_tokens), jnp.float32)
         return _Carry(
             pages=PageAllocator.create(
-                **pool, max_seqs=plan.slots + plan.queue, max_pages=plan.max_pages
+                num_pages=pools if plan.windows != (None,) else plan.num_pages,
+                page_size=plan.page_size,
+                max_seqs=seqs,
+                max_pages=plan.max_pages,
             ),
-            caches=self._model().init_caches(**pool),
+            caches=init_pools(functools.partial(init_caches, self._model(), **sizes), pools),
             started=jnp.int32(0),
             queue_hidden=jnp.zeros_like(one, shape=(plan.queue, *one.shape[1:])),
             hidden=jnp.zeros_like(one, shape=(plan.slots, *one.shape[1:])),
@@ -209,14 +223,16 @@ def _extend_some(
     stop = first + len(q_lens)
     padded = jnp.pad(q_lens, (first, pages.max_seqs - stop))
     pages, whole = pages.extend(padded, max_tokens=max_tokens, mode=mode)
-    return pages, Batch.from_arrays(
+    tables = {key: table[first:stop] for key, (table, _) in whole._tables.items()}
+    batch = Batch.from_arrays(
         whole.cu_q_lens[first : stop + 1],
         pages.kv_lens[first:stop],
-        pages.page_table[first:stop],
+        tables or pages.page_table[first:stop],
         page_size=pages.page_size,
         max_tokens=max_tokens,
         mode=mode,
     )
+    return pages, batch.with_state_rows(np.arange(first, stop, dtype=np.int32))
 
 
 def _where_rows(chosen: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

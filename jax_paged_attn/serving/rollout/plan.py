@@ -16,6 +16,7 @@ class Plan:
     longest_prompt: int
     max_new_tokens: int
     page_size: int
+    windows: tuple[int | None, ...] = (None,)  # Of the caches, widest first. Each has a pool.
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
 
@@ -59,6 +60,20 @@ class Plan:
         # Without refills, a queued prompt's last page is one that its waiting rows do not use yet.
         partly_filled = self.queue if self.refills else 0
         return shared + partly_filled + self.slots * self._own_pages
+
+    @property
+    def pages_by_window(self) -> dict[int | None, int]:
+        """Each slot holds a window, and so may the prompt that they started from.
+
+        The rest of the queue holds the tokens of one prefill step, in partly filled pages.
+        """
+        ahead = self.prefill_tokens // self.page_size + self.queue + 1
+
+        def pages(window: int) -> int:
+            each = -(-(window - 1) // self.page_size) + 1
+            return min((self.slots + 1) * each + ahead, self.num_pages)
+
+        return {window: pages(window) if window else self.num_pages for window in self.windows}
 
     @property
     def _shared_pages(self) -> int:

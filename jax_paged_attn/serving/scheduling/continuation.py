@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ from jax_paged_attn.serving.request import FinishReason, RequestOutput, Sampling
 class Allocation:
     """What a running continuation holds. Preemption discards this and nothing else."""
 
-    request_slot: int  # Its row in the page table.
-    pages: list[int]  # Those freed behind a window are -1.
-    num_computed: int  # Tokens in the pages, once the launched steps have run.
-    first_kept_page: int = 0  # Those before it are -1.
-    num_cached_pages: int = 0  # Leading pages that were offered to the prefix cache.
+    request_slot: int  # Its row in the page tables, and what each kind of cache knows it by.
+    num_computed: int  # Tokens in the caches, once the launched steps have run.
+    num_cached_pages: int  # Leading pages that were offered to the prefix cache.
+    is_cacheable: bool  # Whether what it computes may go to the prefix cache.
+    # Ends of pages, in order, from which other requests are likely to go on: where its prompt ends,
+    # and where that parts from an earlier one. What they would need there is kept for longest.
+    checkpoints: Sequence[int] = ()
     prefilled_at: int | None = None  # The step that reached the end of the prompt.
 
 

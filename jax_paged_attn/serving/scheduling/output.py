@@ -31,8 +31,9 @@ class SchedulerOutput:
     # Packed. `~i` stands for the previous step's draw `i`, which the host may not have seen yet.
     tokens: "array.array[int]" = dataclasses.field(default_factory=_ints)
     embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By row.
-    # Pages to copy before the step runs, as `(src, dst)`.
-    copies: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    # Pages to copy before the step runs, as `(src, dst)`, by the index of their pool.
+    copies: dict[int, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)
+    state_rows: np.ndarray | None = None  # `[2, seqs]`: the rows that each writes, and reads.
 
     def add(
         self, continuation: Continuation, request_slot: int, start: int, tokens: list[int]

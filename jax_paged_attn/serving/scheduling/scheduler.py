@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.scheduling.continuation import Allocation, Continuation
 from jax_paged_attn.serving.scheduling.drafts import propose
-from jax_paged_attn.serving.scheduling.kv_manager import CachedPrefix, KVCacheManager
+from jax_paged_attn.serving.scheduling.kind import CachedPrefix
+from jax_paged_attn.serving.scheduling.kv_manager import KVCacheManager
 from jax_paged_attn.serving.scheduling.output import DecodeBatch, SchedulerOutput
 from jax_paged_attn.serving.stats import EngineStats
 
@@ -29,12 +30,15 @@ class Scheduler:
         prefix_caching: bool = True,
         can_copy: bool = True,
     ) -> None:
-        self.limits, self._stats, self._can_copy = limits, stats, can_copy
+        self.limits, self._stats = limits, stats
+        self._shares_partial_pages = can_copy and not limits.num_states
         self.kv_manager = KVCacheManager(limits, prefix_caching=prefix_caching)
         self.waiting: collections.OrderedDict[Continuation, None] = collections.OrderedDict()
         self.running: dict[Continuation, Allocation] = {}  # Oldest first.
         self.decode_batch = DecodeBatch(limits.max_seqs)  # Those of `running` that are decoding.
         self._preempted: list[Continuation] = []  # For the step that is being scheduled.
+        self._prefilled: list[Continuation] = []  # Those that had a chunk in the last step.
+        self._is_blocked = False  # Whether this step leaves much of a prompt for a later one.
 
     def add(self, continuation: Continuation) -> None:
         self.waiting[continuation] = None
@@ -48,17 +52,19 @@ class Scheduler:
 
     def forget_prefixes(self) -> None:
         """Empties the prefix cache, and keeps the running requests' pages out of it for good."""
-        self.kv_manager.pool.forget()
+        self.kv_manager.forget()
         for allocation in self.running.values():
-            allocation.num_cached_pages = self.limits.pages_for(self.limits.max_len)
+            allocation.is_cacheable, allocation.checkpoints = False, ()
 
     def schedule(self) -> SchedulerOutput:
         """Spends the token budget in order of admission.
 
-        A continuation is admitted only when all before it have had their whole prompt scheduled, so
-        decodes come first and a long prompt never stalls them.
+        A continuation is admitted only when all before it have had their prompt scheduled, but for
+        its last page at most. So decodes come first, and a long prompt never stalls them.
         """
-        stats = self._stats
+        stats, self._is_blocked = self._stats, False
+        if self._prefilled:
+            self._free_behind_chunks()
         for continuation, allocation in self.decode_batch.at_limit():
             if continuation in self.running:  # An older one may just have preempted it.
                 self._allocate_next_page(continuation, allocation)
@@ -69,24 +75,48 @@ class Scheduler:
         scheduled.preempted, self._preempted = self._preempted, []
         if not scheduled.preempted:
             self._admit_waiting(scheduled)
+        if scheduled.partial_prefills:
+            self._put_prefills_last(scheduled)
+        self.kv_manager.complete(scheduled)
         stats.steps += bool(scheduled.tokens)
         stats.computed_tokens += len(scheduled.tokens)
         stats.preemptions += len(scheduled.preempted)
-        stats.copied_pages += len(scheduled.copies)
+        stats.copied_pages += sum(map(len, scheduled.copies.values()))
         used = self.limits.num_pages - self.kv_manager.pool.num_free
         stats.peak_used_pages = max(stats.peak_used_pages, used)
         return scheduled
+
+    def _free_behind_chunks(self) -> None:
+        """Before anyone asks for a page, since a window's pool has room for one step's chunks."""
+        prefilled, self._prefilled = self._prefilled, []
+        for continuation in prefilled:
+            if allocation := self.running.get(continuation):
+                # A sibling may still want to start within its last page.
+                last_page = (allocation.num_computed - 1) // self.limits.page_size
+                position = last_page * self.limits.page_size
+                self.kv_manager.free_behind_windows(continuation, allocation, position)
+
+    def _put_prefills_last(self, scheduled: SchedulerOutput) -> None:
+        """One that stopped at a checkpoint counts as younger than those that have overtaken it.
+
+        Decodes are scheduled first, and only what is not yet scheduled can be preempted.
+        """
+        if self.limits.num_states:
+            for continuation in filter(scheduled.partial_prefills.__contains__, self._prefilled):
+                self.running[continuation] = self.running.pop(continuation)
 
     def _allocate_next_page(self, continuation: Continuation, allocation: Allocation) -> None:
         """For a decode that has filled its last page, or reached its greatest length."""
         if allocation.num_computed + 1 >= continuation.max_len:  # Its last token is on the way.
             self.remove(continuation)
         elif self._reserve_or_preempt(continuation, allocation, 1):
-            self._set_decode_limit(continuation, allocation)
+            self._set_decode_limit(continuation, allocation, allocation.num_computed + 1)
 
-    def _set_decode_limit(self, continuation: Continuation, allocation: Allocation) -> None:
+    def _set_decode_limit(
+        self, continuation: Continuation, allocation: Allocation, reserved: int
+    ) -> None:
         """Lets it decode, with no further look, as far as its pages and its length allow."""
-        room = len(allocation.pages) * self.limits.page_size
+        room = self.limits.pages_for(reserved) * self.limits.page_size
         self.decode_batch.set_limit(allocation, min(room, continuation.max_len - 1))
 
     def _reserve_or_preempt(
@@ -96,9 +126,8 @@ class Scheduler:
 
         It preempts younger continuations to get at least one, and returns 0 if it is the youngest.
         """
-        if self.limits.window:
-            self.kv_manager.free_behind_window(continuation, allocation)
-        while not (size := self.kv_manager.reserve(allocation, tokens)):
+        self.kv_manager.free_behind_windows(continuation, allocation, allocation.num_computed)
+        while not (size := self.kv_manager.reserve(continuation, allocation, tokens)):
             if self._preempt_youngest() is continuation:
                 break
         return size
@@ -113,8 +142,12 @@ class Scheduler:
         if not size:
             return
         tokens = continuation.tokens[start : start + size]
+        if size > 1 or start + size < known:
+            self._prefilled.append(continuation)
         if start + size < known:
             scheduled.partial_prefills.add(continuation)
+            is_paused = self.limits.num_states and start + size in allocation.checkpoints
+            self._is_blocked |= not is_paused or known - start - size > self.limits.page_size
         elif drafts := self._drafts(continuation, allocation, size, budget - size):
             scheduled.drafts[continuation] = drafts
             tokens += drafts
@@ -126,7 +159,7 @@ class Scheduler:
             allocation.prefilled_at = self._stats.steps
         if allocation.num_computed == known and not self.limits.max_drafts:
             self.decode_batch.join(continuation, allocation, draw=len(scheduled.continuations) - 1)
-            self._set_decode_limit(continuation, allocation)
+            self._set_decode_limit(continuation, allocation, known)
 
     def _spare_tokens(self, scheduled: SchedulerOutput) -> int:
         """What is left of the budget, after a token for each running continuation not yet in it."""
@@ -141,7 +174,11 @@ class Scheduler:
             self.limits.max_drafts, spare, continuation.max_len - len(continuation.tokens) - 1
         )
         drafts = propose(continuation, most) if most > 0 else []
-        return drafts and drafts[: self.kv_manager.reserve(allocation, size + len(drafts)) - size]
+        if not drafts:
+            return []
+        return drafts[
+            : self.kv_manager.reserve(continuation, allocation, size + len(drafts)) - size
+        ]
 
     def _preempt_youngest(self) -> Continuation:
         victim = next(reversed(self.running))
@@ -154,14 +191,14 @@ class Scheduler:
     def _admit_waiting(self, scheduled: SchedulerOutput) -> None:
         most = len(self.kv_manager.free_request_slots)
         for continuation in list(itertools.islice(self.waiting, most)):
-            if scheduled.partial_prefills or len(scheduled.tokens) == self.limits.max_tokens:
+            if self._is_blocked or len(scheduled.tokens) == self.limits.max_tokens:
                 return
             if (prefix := self._best_prefix(continuation)) is None:
                 continue  # It waits a step, and no later one takes its request slot.
             if not self.kv_manager.has_room(continuation, prefix):
                 return
             del self.waiting[continuation]
-            allocation = self.kv_manager.allocate(prefix, scheduled.copies)
+            allocation = self.kv_manager.allocate(continuation, prefix)
             self.running[continuation] = allocation
             self._stats.prefix_query_tokens += len(continuation.tokens)
             self._stats.prefix_hit_tokens += prefix.length
@@ -176,7 +213,7 @@ class Scheduler:
         """
         cached = self.kv_manager.cached_prefix(continuation)
         length = continuation.prompt_len - 1
-        if not self._can_copy:
+        if not self._shares_partial_pages:
             length -= length % self.limits.page_size
         if cached.length >= length:
             return cached
@@ -185,10 +222,13 @@ class Scheduler:
         any_running = any_ready = False
         for allocation in (running[c] for c in fewer if c.siblings is siblings and c in running):
             any_running = True
-            if allocation.prefilled_at != self._stats.steps:
-                any_ready = True
-                if prefix := self.kv_manager.prefix_of(allocation, length):
-                    return prefix
+            is_ready = allocation.prefilled_at not in (None, self._stats.steps)
+            any_ready |= is_ready
+            # Full pages can be shared in the step that fills them, but a copy is made before it.
+            if (is_ready or not length % self.limits.page_size) and (
+                prefix := self.kv_manager.prefix_of(continuation, allocation, length)
+            ):
+                return prefix
         return None if any_running and not any_ready else cached
 
     def commit(

@@ -1,0 +1,159 @@
+"""Serving a model with full attention, a sliding window and recurrent state."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_paged_attn as jpa
+from tests.serving.hybrid import WINDOW, Hybrid, poison
+from tests.serving.toy import PROMPTS, VOCAB, assert_greedy, greedy, logprobs_after, make_engine
+
+MODEL = Hybrid()
+LONG = np.random.default_rng(0).integers(0, VOCAB, 60).tolist()
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return make_engine(MODEL, num_pages={None: 24, WINDOW: 16}, num_states=6)
+
+
+@pytest.fixture
+def engine(shared):
+    shared.release_pool()
+    return shared
+
+
+def generate(engine, prompts, params):
+    """Checked against the uncached model. Returns the outputs and how many tokens were computed."""
+    before, outputs = engine.stats.computed_tokens, {}
+    for out in engine.stream(prompts, params):
+        outputs[out.prompt_index, out.index] = out
+        poison(engine)
+    for (place, _), out in outputs.items():
+        assert_greedy(MODEL, prompts[place], out, params.max_tokens)
+    return list(outputs.values()), engine.stats.computed_tokens - before
+
+
+def test_the_model_depends_on_its_state():
+    without = Hybrid(recurrent=False)
+    assert abs(logprobs_after(MODEL, LONG) - logprobs_after(without, LONG))[-1].max() > 0.1
+
+
+def test_state_and_windows_follow_requests_through_chunks_and_preemption(engine):
+    before = engine.stats.preemptions
+    generate(engine, PROMPTS, greedy(30, n=2))
+    assert engine.stats.preemptions > before
+
+
+@pytest.mark.parametrize("reply", [3, 9, 10, 11, 12])
+def test_a_chats_next_turn_computes_its_new_tokens_and_at_most_a_page(engine, reply):
+    history = LONG[:18]
+    for turn in range(3):
+        (out,), computed = generate(engine, [history], greedy(reply))
+        assert not turn or computed - (reply - 1) <= 5 + engine.page_size
+        history = history + out.token_ids + LONG[20 + turn :][:5]
+
+
+def test_a_reply_that_the_next_turn_leaves_out_costs_only_the_prompts_last_page(engine):
+    generate(engine, [LONG[:30]], greedy(20))
+    assert generate(engine, [LONG[:40]], greedy(1))[1] == 40 - 28
+
+
+def test_a_system_prompt_is_a_hit_once_two_prompts_have_parted_there(engine):
+    prompts = [LONG[:33] + [first] * 20 for first in range(3)]
+    assert [generate(engine, [x], greedy(1))[1] for x in prompts] == [53, 53, 53 - 32]
+
+
+@pytest.mark.slow
+def test_siblings_share_a_prompt_without_the_prefix_cache():
+    engine = make_engine(MODEL, num_pages=24, enable_prefix_caching=False)
+    for length in 31, 32, 33:
+        _, computed = generate(engine, [LONG[:length]], greedy(4, n=3))
+        assert computed == length + 2 * (length - (length - 1) // 4 * 4) + 3 * 3
+
+
+@pytest.mark.slow
+def test_windows_beside_full_layers_keep_drafts_copies_and_hits():
+    model = Hybrid(recurrent=False)
+    engine = make_engine(model, num_pages={None: 30, 6: 9}, num_speculative_tokens=3, check_kv=True)
+    prompts = [LONG[:43], LONG[:43], PROMPTS[2]]
+    for out in engine.generate(prompts, greedy(30, n=2)):
+        assert_greedy(model, prompts[out.prompt_index], out, 30)
+    stats = engine.stats
+    assert min(stats.accepted_draft_tokens, stats.copied_pages, stats.prefix_hit_tokens) > 0
+    pools, _ = engine._loop.runner.caches
+    assert [cache.num_pages for cache in pools] == [9, 30]
+
+
+@pytest.mark.slow
+def test_new_weights_remake_the_pools_and_compile_nothing(engine, compilations):
+    engine.warmup(progress=False)
+    compilations.clear()
+    engine.update_weights(nnx.state(MODEL))
+    outputs = engine.generate(PROMPTS, greedy(n=2))
+    assert compilations == []
+    assert_greedy(MODEL, PROMPTS[-1], outputs[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    ("n", "seqs"), [(2, 3), pytest.param(1, None, marks=pytest.mark.exhaustive)]
+)
+def test_rollout_serves_all_three_kinds(n, seqs):
+    tokens = np.array([np.pad(x, (0, 30 - len(x))) for x in PROMPTS])
+    sizes = {"page_size": 4, "max_num_seqs": seqs, "max_num_batched_tokens": 12}
+    lengths, key = list(map(len, PROMPTS)), jax.random.key(0)
+    result = jpa.rollout(MODEL, tokens, lengths, key, greedy(40, n=n), **sizes)
+    for row, new in enumerate(result.tokens.tolist()):
+        prompt = PROMPTS[row // n]
+        want = logprobs_after(MODEL, prompt + new)[len(prompt) - 1 : -1]
+        np.testing.assert_allclose(result.logprobs[row], want.max(axis=1), atol=1e-4)
+
+
+class Misusing(Hybrid):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def __call__(self, token_ids, caches, batch):
+        if self.fault == "own table":
+            batch = batch.with_page_table(batch.page_table)
+        if self.fault == "own batch":
+            self.recurrence(self.embed(token_ids), caches[1], jpa.Batch.unpaged([0], None, 1))
+        x, (pages, state) = super().__call__(token_ids, caches, batch)
+        if self.fault == "late read":
+            state.read(batch)
+        return x, (pages, caches[1] if self.fault == "no write" else state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("own table", "single page table"),
+        ("own batch", "which states are its sequences'"),
+        ("late read", "read after it was written"),
+        ("no write", "returns a StateCache as it got it"),
+    ],
+)
+def test_a_model_that_would_get_another_requests_cache_is_refused(fault, message):
+    with pytest.raises(ValueError, match=message):
+        make_engine(Misusing(fault), num_pages=4).generate([[1]], greedy(1))
+
+
+def test_bad_options_are_named(model):
+    class Fixed(Hybrid):
+        def init_caches(self, *, num_pages, page_size):
+            return super().init_caches(num_pages=num_pages, page_size=page_size)
+
+    for served, options, message in [
+        (MODEL, {"num_speculative_tokens": 2}, "not for a model with a StateCache"),
+        (MODEL, {"num_pages": {None: 4}}, r"the model's caches have \[None, 6\]"),
+        (MODEL, {"num_states": 0}, "num_states must be at least 1"),
+        (model, {"num_states": 2}, "returns no StateCache"),
+        (Fixed(), {}, "needs a parameter num_states"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            make_engine(served, **options)
