@@ -1,4 +1,4 @@
-"""Counts instructions in our GPU kernels and in JAX's attention_mgpu, and launches. Needs no GPU.
+"""Counts instructions, thread blocks and launches, ours and attention_mgpu's. Needs no GPU.
 
 The shapes are Llama-3-8B's, and the kernels those that `implementation=None` picks. These are the
 compiler's output and not times: they leave out every latency, and the memory's bandwidth.
@@ -16,9 +16,11 @@ import jax
 import jax_paged_attn as jpa
 from benchmarks import sass
 from benchmarks.gpu_launches import layer_launches
+from benchmarks.gpu_work import shared_out
 from benchmarks.sass_loops import Trip, matmul_trips, steady_trip
 from benchmarks.sizes import MODELS
 from benchmarks.worker import Worker
+from benchmarks.workloads import Workload, workloads
 from jax_paged_attn.diagnostics import chips
 
 MODEL = MODELS["Llama-3-8B"]
@@ -104,6 +106,33 @@ class LayerCase(NamedTuple):
             yield from (f"{count:6} {name}" for name, count in added.items() if count)
 
 
+class WorkCase(NamedTuple):
+    workload: Workload
+    max_seqs: int
+    chip: str = "sm_90a"
+
+    @property
+    def label(self) -> str:
+        return f"{self.chip} work, {self.workload.name}"
+
+    def lines(self, verbose: bool) -> Iterator[str]:
+        work = shared_out(self.chip, self.workload, self.max_seqs)
+        launched = " + ".join(map(str, work.launched.values()))
+        cells = launched, work.busy, f"{work.imbalance:.2f}", f"{work.reads:.2f}"
+        yield _row(self.label, self.max_seqs, *cells)
+        if verbose:
+            yield from (f"{count:6} {name}" for name, count in work.launched.items())
+
+
+def _planned_workloads() -> Iterator[tuple[Workload, int]]:
+    """Those at Llama-3-8B's heads, each with as many rows as sequences. The mix also has more."""
+    for workload in workloads():
+        if (workload.page_size, workload.head_dim) == (64, MODEL.head_dim):
+            yield workload, len(workload.lengths)
+            if workload.name.startswith("mix"):
+                yield workload, 256
+
+
 def _listing(kernel: sass.Kernel, steady: Trip) -> Iterator[str]:
     yield f"    {kernel.name}: {kernel.threads} threads, {kernel.shared_bytes} bytes shared"
     for trip in matmul_trips(kernel.code):
@@ -132,6 +161,10 @@ TABLES: dict[tuple[str, ...], Sequence[Any]] = {
         LoopCase("prefill", "sm_80", functools.partial(ours, "extend")),
         LoopCase("prefill", "sm_89", functools.partial(ours, "extend")),
     ],
+    (
+        *("Work", "`max_seqs`", "Thread blocks launched", "Busy"),
+        *("Busiest over an even share", "Reads of K and V"),
+    ): [WorkCase(workload, seqs) for workload, seqs in _planned_workloads()],
     ("Launches", "In each layer", "Once a step"): [
         LayerCase("decode", "sm_90a"),
         LayerCase("mixed", "sm_90a"),

@@ -23,6 +23,13 @@ def store_unoptimized(ref: Any, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
 
 
+def read_only_ref_type() -> Any:
+    """For an argument of `inline_mgpu`. From jax 0.12 on, a kernel's inputs must be declared so."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.RefType() if jax.__version_info__ < (0, 12) else plgpu.RefType(write=False)
+
+
 def describe_tpu(device_kind: str) -> tuple[int, int, int, bool] | None:
     """The fields of a `tpu.config.Chip`, with as many cores as one device can have.
 

@@ -19,6 +19,7 @@ from pallas_kernels import dropout
 from pallas_kernels.softmax import LOWEST, PER_ROW, Attended, RowStats
 
 LOG2_E = math.log2(math.e)
+_NOT_ON_SCORES = "is_causal", "window", "skips_prefix", "always_masks", "mask_mod", "per_row"
 Window = tuple[int | None, int | None]  # How far a query sees to its left and its right.
 
 
@@ -128,6 +129,16 @@ class Variant:
             changed = self.score_mod(scores, _for_mod(at, dots))
             scores = jnp.broadcast_to(changed, dots.shape).astype(jnp.float32) * LOG2_E
         return scores
+
+    @property
+    def constant_factor(self) -> float | None:
+        """The number that `logits` multiplies by, or None if it may do more than that."""
+        others = self.per_head._replace(sink=None, out_factor=None, seed=None, head=None)
+        on_scores = dataclasses.replace(
+            self, per_head=others, **{name: getattr(Variant, name) for name in _NOT_ON_SCORES}
+        )
+        is_plain = jax.tree.structure(on_scores) == jax.tree.structure(Variant(self.scale))
+        return self.scale * LOG2_E if is_plain else None
 
     def visible(
         self, at: At, key_start: jax.Array, key_stop: jax.Array, like: jax.Array

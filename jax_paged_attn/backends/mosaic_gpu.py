@@ -1,25 +1,29 @@
 """The backend for NVIDIA GPUs."""
 
 import dataclasses
+import math
 from typing import ClassVar
 
 import jax
 
 from jax_paged_attn.backends import gpu_write
-from jax_paged_attn.backends.call import Call, WriteCall
+from jax_paged_attn.backends.call import Call, WriteCall, max_kv_len
 from jax_paged_attn.backends.interface import RopeWriter
-from jax_paged_attn.backends.pallas import PallasBackend
+from jax_paged_attn.backends.pallas import HEAD_SIZES, PallasBackend
 from jax_paged_attn.backends.target import Target
 from jax_paged_attn.common import checks
 from pallas_kernels import compat
 from pallas_kernels.gpu import config as gpu
 from pallas_kernels.gpu.config import ARCHS, ROWS, GPUConfig
+from pallas_kernels.gpu.plan import Kernel, Limits
 from pallas_kernels.pages import PageFormat, Pages, Pair
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import Variant
 
 _INTERPRETED_MULTIPROCESSORS = 4  # Few, since the interpreter runs thread blocks one by one.
+_MAX_ROWS = 2**30  # Tokens times heads, which the kernels count in 32 bits.
+_WIDEST_DOUBLED = 128  # The output's columns, for a warpgroup that has 128 rows of it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +31,7 @@ class MosaicGPU(PallasBackend):
     """Pallas kernels for NVIDIA GPUs from Ampere on: by wgmma on Hopper, and by mma elsewhere.
 
     Attributes:
-        block_q: 64, or on Hopper 128, which is its default for more than 64 rows.
+        block_q: 64 or 128: the rows of a prefill tile, with one for each token and query head.
         block_kv: 64 or 128.
         interpret_as: The compute capability whose kernels `interpret=True` runs.
     """
@@ -68,67 +72,111 @@ class MosaicGPU(PallasBackend):
         return None
 
     def _unsupported_sizes(self, call: Call) -> str | None:
-        if call.q.dtype != call.cache.dtype and call.cache.dtype.itemsize > 1:
-            return f"q is {call.q.dtype} and the cache {call.cache.dtype}, but they must match"
-        launches = self._launches(call)
-        for launched, _ in launches:
-            if (self.block_q == 2 * ROWS or call.latent) and (
-                reason := self._cannot_pair(launched)
-            ):
-                return reason
-        cache = call.cache
+        cache, form = call.cache, call.cache.storage.format
+        if call.q.dtype != cache.dtype and cache.dtype.itemsize > 1:
+            return f"q is {call.q.dtype} and the cache {cache.dtype}, but they must match"
+        if reason := self._unsupported_rows(call):
+            return reason
         # cp.async shares 16 rows between four warps only if a row has an even number of 16 bytes.
         odd = cache.dtype.itemsize == 1 and 80 in (cache.head_dim, cache.v_head_dim)
         if odd and cache.page_size % 32 and not self._arch(call).tma:
             return "before Hopper, 8-bit heads of 80 need pages in multiples of 32"
-        tiles = 2 * call.batch.max_seqs + len(call.q) // ROWS + gpu.MAX_SPLIT_TARGET
-        if tiles > gpu.MAX_TILES:
-            return f"the batch may need more than the {gpu.MAX_TILES} tiles that a launch holds"
-        for config in (self._config(x, decode=decode) for x, decode in launches):
-            if config.stages < 2:
+        if math.prod(call.q.shape[:2]) > _MAX_ROWS:
+            return f"q has more than {_MAX_ROWS} tokens times heads"
+        for config in (self._config(x, decode=decode) for x, decode in self._launches(call)):
+            if not config.blocks_per_multiprocessor:
                 return (
-                    f"two blocks of {config.block_kv} keys do not fit in {config.arch.smem >> 10} "
-                    f"KiB of shared memory at head_dim {call.cache.storage.format.q_dim}"
+                    f"{config.block_q} queries and {config.block_kv} keys do not fit in "
+                    f"{config.arch.smem >> 10} KiB of shared memory at head_dim {form.q_dim}"
                 )
         return None
 
-    def _arch(self, call: Call) -> gpu.Arch:
-        return ARCHS[self.interpret_as if self.interpret else str(call.target.compute_capability)]
-
-    def _cannot_pair(self, call: Call) -> str | None:
-        """Why the form with two consumer warpgroups and a producer cannot run, or None."""
-        what = "latent attention" if call.latent else "block_q=128"
-        if not self._arch(call).wgmma:
-            return f"{what} needs a Hopper GPU"
-        if call.latent and self.block_q == 2 * ROWS:
-            return "latent attention needs block_q=64"
-        if not call.latent and (call.cache.dtype.itemsize == 1 or call.result_dtype.itemsize > 2):
-            return "block_q=128 needs a cache and an output of 16 bits"
+    def _unsupported_rows(self, call: Call) -> str | None:
+        form, wgmma = call.cache.storage.format, self._arch(call).wgmma
+        if gpu.needs_two_consumers(form):
+            what = "latent attention" if call.latent else f"a v_head_dim of {form.v_head_dim}"
+            if not wgmma:
+                return f"{what} needs a Hopper GPU"
+            if self.block_q == 2 * ROWS:
+                return f"{what} needs block_q=64"
+        elif self.block_q != 2 * ROWS:
+            return None
+        elif not wgmma:
+            too_wide = form.v_head_dim > _WIDEST_DOUBLED
+            return "block_q=128 needs a Hopper GPU, or heads of 128 at most" if too_wide else None
+        else:
+            what = "block_q=128"
         if self.interpret and not compat.can_interpret_warpgroups(3):
             return f"interpreting {what} needs 5 CPU threads: start Python with PJRT_NPROC=8"
         return None
 
+    def _head_sizes(self, call: Call) -> tuple[int, ...]:
+        return (*HEAD_SIZES, 512) if self._arch(call).wgmma else HEAD_SIZES
+
+    def _arch(self, call: Call) -> gpu.Arch:
+        return ARCHS[self.interpret_as if self.interpret else str(call.target.compute_capability)]
+
     def _config(self, call: Call, *, decode: bool) -> GPUConfig:
-        form, arch = call.cache.storage.format, self._arch(call)
-        # A mask, a bias and dropout need the registers that a second consumer would.
-        plain = not call.options & {"mask", "bias", "dropout_rate"} and not self.batch_invariant
-        paired = len(call.q) > ROWS and plain and not self._cannot_pair(call)
-        consumers = 1 if decode else (self.block_q or (1 + paired) * ROWS) // ROWS
-        consumers = 2 if call.latent else consumers
-        block_kv = self.block_kv or gpu.default_block_kv(form, consumers)
         real = None if self.interpret else call.target.multiprocessors
-        return GPUConfig(
-            arch=arch,
+        narrow = GPUConfig(
+            arch=self._arch(call),
             multiprocessors=real or _INTERPRETED_MULTIPROCESSORS,
-            consumers=consumers,
-            block_kv=block_kv,
-            stages=gpu.stages_that_fit(form, arch, consumers, block_kv),
+            form=call.cache.storage.format,
             dtype=call.q.dtype,
             out_dtype=call.result_dtype,
             with_lse=call.return_lse,
+            splits_keys=not self.batch_invariant,
             interpret=self.interpret,
-            shares_rows=form.latent,
+            block_q=ROWS,
         )
+        if not decode and self.block_q != ROWS:
+            wide = dataclasses.replace(narrow, block_q=2 * ROWS).fitted(self.block_kv)
+            if self.block_q or (wide.blocks_per_multiprocessor and self._gains_by(wide, call)):
+                return wide
+        return narrow.fitted(self.block_kv)
+
+    def _gains_by(self, wide: GPUConfig, call: Call) -> bool:
+        """Whether a call is better off with tiles of 128 rows."""
+        # A mask, a bias and dropout need the registers that more rows would.
+        if self.batch_invariant or call.options & {"mask", "bias", "dropout_rate"}:
+            return False
+        if len(call.q) * _group(call) <= ROWS or wide.shares_rows:
+            return False
+        if wide.has_producer:
+            return not self.interpret or compat.can_interpret_warpgroups(3)
+        return wide.form.v_head_dim <= _WIDEST_DOUBLED and not self.block_kv
+
+    def _kernels(self, call: Call, mode: str) -> list[str]:
+        kernels = super()._kernels(call, mode)
+        is_one_kernel = self._config(call, decode=False) == self._config(call, decode=True)
+        return kernels[:1] if is_one_kernel else kernels
+
+    def _route(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+        return self._forward(call, self._kernels(call, mode), self._pages(call), seqs, variant)
+
+    def _prefill(self, call: Call, pages: Pages, seqs: Sequences, variant: Variant) -> Attended:
+        return self._forward(call, ["prefill"], pages, seqs, variant)
+
+    def _forward(
+        self, call: Call, names: list[str], pages: Pages, seqs: Sequences, variant: Variant
+    ) -> Attended:
+        # Imported on first use: Mosaic GPU is slow to import, and older jax lacks parts of it.
+        from pallas_kernels.gpu.forward import forward
+
+        return forward(call.q, pages, variant, self._share_out(call, names, seqs))
+
+    def _share_out(self, call: Call, names: list[str], seqs: Sequences) -> list[Kernel]:
+        """Beside prefill, decode takes every query that fits in one of its tiles, as drafts do."""
+        tokens, group = len(call.q), _group(call)
+        seqs = seqs.with_padding(call.batch.cu_q_lens[-1], tokens)
+        short = 1 if names == ["decode"] else max(ROWS // group, 1)
+        kernels = []
+        for name in names:
+            decode = name == "decode"
+            own = seqs if len(names) == 1 else seqs.where((seqs.q_len <= short) == decode)
+            limits = Limits(group, tokens, short if decode else tokens, max_kv_len(call))
+            kernels.append(Kernel(f"paged_{name}", own, limits, self._config(call, decode=decode)))
+        return kernels
 
     def write(self, call: WriteCall) -> Pair:
         """By the kernel where it applies. The scatter gives the same bits, in two launches."""
@@ -149,18 +197,6 @@ class MosaicGPU(PallasBackend):
     def _why_no_write_kernel(self, form: PageFormat, target: Target, rows: int) -> str | None:
         return self._unsupported_device(target) or gpu_write.why_scatter(form, target, rows)
 
-    # Mosaic GPU is imported on first use: it is slow to import, and older jax lacks parts of it.
 
-    def _decode_kernel(
-        self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
-    ) -> Attended:
-        from pallas_kernels.gpu.decode import decode
-
-        return decode(call.q, old, pages, seqs, variant, self._config(call, decode=True))
-
-    def _prefill_kernel(
-        self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
-    ) -> Attended:
-        from pallas_kernels.gpu.prefill import prefill
-
-        return prefill(call.q, pages, seqs, variant, self._config(call, decode=False))
+def _group(call: Call) -> int:
+    return call.q.shape[1] // call.cache.num_kv_heads

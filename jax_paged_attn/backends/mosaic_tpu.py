@@ -10,6 +10,7 @@ from jax import lax
 from jax_paged_attn.backends.call import Call, WriteCall, max_kv_len
 from jax_paged_attn.backends.pallas import PallasBackend, transformed_as
 from jax_paged_attn.backends.target import Target
+from jax_paged_attn.backends.tiled import PrefillThenDecode
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_KV_LEN
 from pallas_kernels import compat
@@ -37,7 +38,7 @@ _INVARIANT_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MosaicTPU(PallasBackend):
+class MosaicTPU(PallasBackend, PrefillThenDecode):
     """Pallas kernels for TPU v4 and later.
 
     Attributes:

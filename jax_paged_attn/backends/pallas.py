@@ -15,7 +15,7 @@ from jax_paged_attn.common.modes import kernel_modes, standard_modes
 from pallas_kernels import mods
 from pallas_kernels.pages import Pages
 
-_HEAD_SIZES = dict.fromkeys(["head_dim", "v_head_dim"], (64, 80, 96, 128, 192, 256))
+HEAD_SIZES = 64, 80, 96, 128, 192, 256
 _LATENT_SIZES = {"rope_dim": (32, 64), "latent_dim": (128, 256, 512)}
 PAGE_MULTIPLE = 16
 
@@ -39,7 +39,8 @@ class PallasBackend(TiledBackend):
         for name, dtype in ("q", call.q.dtype), ("the cache", cache.dtype):
             if dtype.name not in self._dtypes and dtype.itemsize > 1:
                 return f"{name} is {dtype}, and the kernels take {' or '.join(self._dtypes)}"
-        sizes = _LATENT_SIZES if call.latent else _HEAD_SIZES
+        plain = dict.fromkeys(["head_dim", "v_head_dim"], self._head_sizes(call))
+        sizes = _LATENT_SIZES if call.latent else plain
         for (name, taken), dim in zip(
             sizes.items(), (cache.head_dim, cache.v_head_dim), strict=True
         ):
@@ -51,6 +52,9 @@ class PallasBackend(TiledBackend):
             if mod and (reason := mods.why_not_in_a_kernel(mod, takes_scores=name == "score_mod")):
                 return f"{name} {reason}"
         return None
+
+    def _head_sizes(self, call: Call) -> tuple[int, ...]:
+        return HEAD_SIZES
 
     def _attend(self, call: Call, mode: str) -> Result:
         """Under `vmap` the kernels run once for each element, since Pallas cannot map them."""

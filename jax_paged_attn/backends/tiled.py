@@ -87,16 +87,12 @@ class TiledBackend(Backend):
         """The static settings of one of the two kernels."""
 
     @abc.abstractmethod
-    def _decode_kernel(
-        self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
-    ) -> Attended:
-        """Writes the one row of each of `seqs` into `old`, and keeps the other rows."""
+    def _route(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+        """Every row of the batch, by the kernels that `_kernels` lists."""
 
     @abc.abstractmethod
-    def _prefill_kernel(
-        self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
-    ) -> Attended:
-        """All the rows of each of `seqs`."""
+    def _prefill(self, call: Call, pages: Pages, seqs: Sequences, variant: Variant) -> Attended:
+        """Every row, by the prefill kernel."""
 
     def _backward_config(self, call: Call) -> XLAConfig:
         return xla_config(call, decode=False)
@@ -167,24 +163,6 @@ class TiledBackend(Backend):
             lse = jnp.where(call.batch.token_mask[:, None], lse, -jnp.inf)
         return out, lse
 
-    def _route(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
-        kernels, pages, shape = self._kernels(call, mode), self._pages(call), call.q.shape[:2]
-        long = seqs.q_len > 1
-        if "prefill" in kernels:
-            chosen = seqs.where(long) if "decode" in kernels else seqs
-            result = self._prefill(call, pages, chosen, variant)
-        else:
-            out = jnp.zeros((*shape, call.cache.v_head_dim), call.result_dtype)
-            result = Attended(out, jnp.full(shape, -jnp.inf, jnp.float32))
-        if "decode" in kernels:
-            chosen = seqs.where(~long) if "prefill" in kernels else seqs
-            result = self._decode_kernel(call, result, pages, chosen, variant)
-        return result
-
-    def _prefill(self, call: Call, pages: Pages, seqs: Sequences, variant: Variant) -> Attended:
-        seqs = seqs.with_padding(call.batch.cu_q_lens[-1], len(call.q))
-        return self._prefill_kernel(call, pages, seqs, variant)
-
     def _around_prefix(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
         """All rows read the prefix as one sequence; then each sequence reads its other keys."""
         assert call.prefix_len is not None
@@ -212,6 +190,40 @@ class TiledBackend(Backend):
         own = self._route(partial, mode, rest, dataclasses.replace(variant, skips_prefix=True))
         out, lse = merge(*jax.tree.map(lambda *x: jnp.stack(x), shared, own))
         return Attended(out.astype(call.result_dtype), lse)
+
+
+class PrefillThenDecode(TiledBackend):
+    """One whose prefill kernel takes the longer queries, and whose decode kernel adds the rest."""
+
+    @abc.abstractmethod
+    def _decode_kernel(
+        self, call: Call, old: Attended, pages: Pages, seqs: Sequences, variant: Variant
+    ) -> Attended:
+        """Writes the one row of each of `seqs` into `old`, and keeps the other rows."""
+
+    @abc.abstractmethod
+    def _prefill_kernel(
+        self, call: Call, pages: Pages, seqs: Sequences, variant: Variant
+    ) -> Attended:
+        """All the rows of each of `seqs`."""
+
+    def _route(self, call: Call, mode: str, seqs: Sequences, variant: Variant) -> Attended:
+        kernels, pages, shape = self._kernels(call, mode), self._pages(call), call.q.shape[:2]
+        long = seqs.q_len > 1
+        if "prefill" in kernels:
+            chosen = seqs.where(long) if "decode" in kernels else seqs
+            result = self._prefill(call, pages, chosen, variant)
+        else:
+            out = jnp.zeros((*shape, call.cache.v_head_dim), call.result_dtype)
+            result = Attended(out, jnp.full(shape, -jnp.inf, jnp.float32))
+        if "decode" in kernels:
+            chosen = seqs.where(~long) if "prefill" in kernels else seqs
+            result = self._decode_kernel(call, result, pages, chosen, variant)
+        return result
+
+    def _prefill(self, call: Call, pages: Pages, seqs: Sequences, variant: Variant) -> Attended:
+        seqs = seqs.with_padding(call.batch.cu_q_lens[-1], len(call.q))
+        return self._prefill_kernel(call, pages, seqs, variant)
 
 
 def _apply_with_floats(floats: list[jax.Array], mod: Any, *args: Any) -> jax.Array:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 from jax_paged_attn.backends.call import Call
-from jax_paged_attn.backends.tiled import TiledBackend, pages_of, xla_config
+from jax_paged_attn.backends.tiled import PrefillThenDecode, pages_of, xla_config
 from pallas_kernels.pages import Pages
 from pallas_kernels.softmax import Attended
 from pallas_kernels.tiles import Sequences
@@ -16,7 +16,7 @@ _CPU_GATHER, _ACCELERATOR_GATHER = 1 << 11, 1 << 16  # Latents in one trip, unde
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class XLA(TiledBackend):
+class XLA(PrefillThenDecode):
     """Tiled attention in plain XLA, for any device, head size and page size.
 
     `block_kv` is rounded down to whole pages. On a CPU the blocks default to 128 rows by 256 keys,

@@ -126,8 +126,8 @@ def _mask_mod(at: At) -> jax.Array:
     return (at.kv_pos + at.q_pos + at.head + at.seq) % 5 != 0
 
 
-# These reach each GPU kernel: above 64 rows Hopper's prefill has two consumer warpgroups, and above
-# 256 keys decode uses split-KV.
+# These reach each GPU kernel: above 64 packed rows Hopper's prefill has two consumer warpgroups,
+# and from 512 keys on a tile can be split.
 _SMOL = Shapes(q_heads=9, kv_heads=3, max_tokens=48)
 _LONG = Shapes(2, 1, 128, 128, page_size=64, max_tokens=160, max_kv_len=2048)
 _UNEVEN = Shapes(3, 3, 80, 96, page_size=32, mode="extend")

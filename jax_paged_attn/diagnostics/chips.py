@@ -107,10 +107,10 @@ def compile_for(chip: str, jitted: Any, *args: Any) -> Any:
 
 
 def kernel_calls(compiled: Any) -> list[tuple[str, str]]:
-    """Each call of `decode`, `prefill` or `write` in an executable, with its line of HLO."""
+    """Each call of one of our kernels in an executable, with its line of HLO."""
     pattern = r'^.*custom_call_target="(?:tpu_custom_call|mosaic_gpu).*$'
     lines = re.findall(pattern, compiled.as_text(), re.M)
-    names = (re.search(r'op_name="[^"]*paged_(decode|prefill|write)', line) for line in lines)
+    names = (re.search(r'op_name="[^"]*paged_(decode|prefill|merge|write)', line) for line in lines)
     return [(name[1], line) for name, line in zip(names, lines, strict=True) if name]
 
 

@@ -1,117 +1,163 @@
-"""The loop that every GPU kernel shares: one warpgroup's query rows against a tile's KV blocks."""
+"""A consumer warpgroup's work on one split: its rows against the KV blocks, and their results."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.config import ROWS
-from pallas_kernels.gpu.protocol.matmuls import MatmulOps, rows_from
-from pallas_kernels.gpu.protocol.rings import Ring, iota
-from pallas_kernels.softmax import LOWEST, Softmax
-from pallas_kernels.variant import At, Variant
+from pallas_kernels.gpu.config import GPUConfig
+from pallas_kernels.gpu.plan import Split
+from pallas_kernels.gpu.protocol.matmuls import MatmulOps, Wgmma
+from pallas_kernels.gpu.protocol.memory import unhoisted
+from pallas_kernels.gpu.protocol.rings import Ring
+from pallas_kernels.gpu.protocol.team import Team
+from pallas_kernels.gpu.registers import RowLayout
+from pallas_kernels.gpu.rows import PackedRows, QuerySizes, Results
+from pallas_kernels.gpu.scores import Scorer, Totals, Weights
+from pallas_kernels.softmax import Softmax
+from pallas_kernels.variant import Variant
 
-
-class QueryRows(NamedTuple):
-    """A consumer's `ROWS` matmul rows: tokens of one head in prefill, and heads in decode."""
-
-    q: Any  # A ref to the queries, in global memory.
-    head_and_position: Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # From a row's index.
-    variant: Variant  # With `per_head` and `per_row` narrowed to these rows.
-    per_score: Callable[[Any, Any], jax.Array] | None = None  # Loads a ref's block at some keys.
-
-
-def load_per_row(ref: Any, first: jax.Array) -> jax.Array:
-    """`ROWS` values, laid out as a row statistic."""
-    return plgpu.load(
-        ref.at[rows_from(first, ROWS)], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False
-    )
+_VECTOR_BYTES = 16  # The most that a thread loads or stores at once.
 
 
 @dataclasses.dataclass(frozen=True)
 class Consumer:
-    """A warpgroup that computes `ROWS` rows, for one tile and one slice of the query heads.
-
-    A head slice is one query head in prefill, and up to `ROWS` heads of one KV head in decode.
-    """
-
-    index: jax.Array  # Of the tile.
-    head_slice: jax.Array
+    split: Split
+    kv_head: jax.Array
+    sizes: QuerySizes
     ring: Ring
     matmuls: MatmulOps
+    team: Team
+    config: GPUConfig
 
-    @property
-    def first_row(self) -> Any:
-        """Where this consumer's rows start, counted from the tile's `base_row`."""
-        return 0 if self.ring.config.shares_rows else self.matmuls.consumer * ROWS
-
-    def columns(self, head: Any = 0) -> Any:
-        """The columns of a head's output that this consumer computes."""
-        form, config = self.ring.pages.format, self.ring.config
-        width = config.out_dim(form)
-        index = head * config.consumers + self.matmuls.consumer if config.shares_rows else head
-        return pl.ds(index * width, width)
-
-    def store_lse(self, ref: Any, lse: jax.Array) -> None:
-        @pl.when(not self.ring.config.shares_rows or self.matmuls.consumer == 0)
-        def _() -> None:
-            ref[self.index, self.head_slice, pl.ds(self.first_row, ROWS)] = lse
-
-    def attend(self, rows: QueryRows) -> Softmax:
-        """The online softmax of `rows` over all the tile's KV blocks."""
-        ring, matmuls, tile = self.ring, self.matmuls, self.ring.tile
-        form, block_kv = ring.pages.format, ring.config.block_kv
-        q_for = matmuls.load_q(rows.q, meanwhile=ring.open)
-
-        def attend_block(block: jax.Array, state: Softmax) -> Softmax:
-            start = block * block_kv
-            keys = pl.ds(pl.multiple_of(start, block_kv), block_kv)
-
-            def at(like: jax.Array) -> At:
-                row, key = iota((ROWS, block_kv), 0), iota((ROWS, block_kv), 1)
-                return rows.variant.locate(
-                    At(tile.seq, *rows.head_and_position(row), start + key), like
-                )
-
-            def add_values(acc: jax.Array, p: jax.Array) -> jax.Array:
-                p = variant.drop(p, at(p)).astype(ring.config.dtype)
-                ring.take_turn()
-                return matmuls.add_pv(acc, p, v.at[:, self.columns()])
-
-            k, v = ring.acquire(block)
-            dots = matmuls.qk(
-                q_for(block), [v, k] if form.latent else [k], meanwhile=ring.take_turn
+    def attend(self, q: Any, variant: Variant, results: Results) -> None:
+        """All three are refs, or hold refs."""
+        self.ring.open()
+        self._load_q(q)
+        rows = self._own_rows(RowLayout.of_matmuls(self.config.interpret))
+        scorer = Scorer(self.split.tile, rows, rows.options(variant), self.config.block_kv)
+        acc = rows.layout.full((self.config.consumer_rows, self.config.consumer_columns), 0)
+        state = scorer.nothing_seen(), acc
+        if self.config.has_producer and not self.config.shares_rows:
+            first, stop = self.ring.blocks
+            state = lax.cond(first < stop, lambda: self._overlapped(scorer, *state), lambda: state)
+        else:
+            state = lax.fori_loop(
+                *self.ring.blocks, lambda block, state: self._serial(scorer, block, *state), state
             )
-            variant = rows.variant.map_arrays(per_score=lambda ref: rows.per_score(ref, keys))  # type: ignore[misc]
-            logits = variant.logits(dots, at(dots))
+        self._afresh()._store(scorer.softmax(*state), variant, results)
 
-            def masked() -> jax.Array:
-                return tile.mask(logits, at(logits), variant)
+    def _serial(
+        self, scorer: Scorer, block: jax.Array, totals: Totals, acc: jax.Array
+    ) -> tuple[Totals, jax.Array]:
+        """One block. Another warpgroup's matmuls must keep the tensor cores busy in its softmax."""
+        reading_k, reading_v = self.ring.reading(block)
+        with contextlib.ExitStack() as holding_v:
+            latent = [holding_v.enter_context(reading_v)] if self.config.form.latent else []
+            with reading_k as k:
+                self.team.await_turn()
+                dots = self.matmuls.qk(block, [*latent, k], issued=self.team.pass_turn)
+            weights = scorer.weigh(block, dots, totals)
+            acc, p = weights.rescaled(acc), self.matmuls.as_operand(weights.p)
+            (v,) = latent or [holding_v.enter_context(reading_v)]
+            return weights.totals, self.matmuls.add_pv(acc, p, self._own_columns(v))
 
-            if variant.mask_mod:  # Every block is masked then, and a branch would cost registers.
-                visible = masked()
-            else:
-                visible = lax.cond(tile.needs_mask(start, block_kv), masked, lambda: logits)
-            state = state.update(visible, add_values)
-            ring.release(block)
-            return state
+    def _overlapped(
+        self, scorer: Scorer, totals: Totals, acc: jax.Array
+    ) -> tuple[Totals, jax.Array]:
+        """All the blocks, of which there must be one, in FlashAttention-3's order.
 
-        state = lax.fori_loop(
-            *ring.blocks, attend_block, _initial_softmax(ring.config.out_dim(form))
+        A block's QK and the previous block's PV are issued together, in one turn. So its softmax
+        runs under that PV, and then under the other consumer's matmuls.
+        """
+        ring, team, matmuls, (first, stop) = self.ring, self.team, self.matmuls, self.ring.blocks
+        assert isinstance(matmuls, Wgmma)
+
+        def weigh(block: jax.Array, dots: jax.Array, totals: Totals) -> Weights:
+            weights = matmuls.computed_by_now(scorer.weigh(block, dots, totals))
+            team.await_turn()  # The compiler cannot move the wait for PV up past this.
+            return weights
+
+        def trip(block: jax.Array, state: tuple[Totals, jax.Array, jax.Array]) -> Any:
+            totals, acc, p = state
+            with ring.reading(block - 1)[1] as v, contextlib.ExitStack() as holding_k:
+                k = holding_k.enter_context(ring.reading(block)[0])
+
+                def under_pv(dots: jax.Array) -> Weights:
+                    holding_k.close()
+                    return weigh(block, dots, totals)
+
+                weights, acc = matmuls.qk_and_pv(block, k, (acc, p, v), team.pass_turn, under_pv)
+            return weights.totals, weights.rescaled(acc), matmuls.as_operand(weights.p)
+
+        with ring.reading(first)[0] as k:
+            team.await_turn()
+            dots = matmuls.qk(first, [k], issued=team.pass_turn)
+        weights = weigh(first, dots, totals)
+        state = weights.totals, acc, matmuls.as_operand(weights.p)
+        totals, acc, p = lax.fori_loop(first + 1, stop, trip, state)
+        with ring.reading(stop - 1)[1] as v:
+            return totals, matmuls.add_pv(acc, p, v, issued=team.pass_turn)
+
+    def _load_q(self, q: Any) -> None:
+        """Each consumer brings an equal part of the tile's rows into shared memory."""
+        count = self.config.block_q // self.config.consumers
+        first, layout = self.team.member * count, self._contiguous(q)
+        rows = PackedRows.of(self.split.tile, first, count, self.kv_head, self.sizes, layout)
+        self.matmuls.put_q(layout.gather(q, rows.in_q), first, self.team)
+
+    def _afresh(self) -> "Consumer":
+        """The same, but the compiler cannot tell, and so holds no row's address in the loop."""
+        tile = self.split.tile
+        tile = tile._replace(row_start=unhoisted(tile.row_start, tile.key_stop))
+        return dataclasses.replace(self, split=self.split._replace(tile=tile))
+
+    def _store(self, softmax: Softmax, variant: Variant, results: Results) -> None:
+        rows = self._own_rows(RowLayout.of_matmuls(self.config.interpret))
+
+        def finish() -> None:
+            self._store_finished(rows, softmax, rows.options(variant), results)
+
+        if results.partial_out is None:
+            return finish()
+        lax.cond(self.split.count > 1, lambda: self._store_partial(rows, softmax, results), finish)
+
+    def _store_finished(
+        self, rows: PackedRows, softmax: Softmax, variant: Variant, results: Results
+    ) -> None:
+        out, lse = variant.finish(softmax.output(), softmax.lse())
+        if results.lse is not None:
+            self._store_lse(rows, results.lse, rows.in_q, lse)
+        if self.matmuls.can_relayout(out.shape, results.out.dtype):
+            rows = self._own_rows(self._contiguous(results.out))
+            out = self.matmuls.relayout(out.astype(results.out.dtype), rows.layout)
+        rows.store(self._own_columns(results.out), rows.in_q, out)
+
+    def _store_partial(self, rows: PackedRows, softmax: Softmax, results: Results) -> None:
+        place = (
+            self.split.first_partial + (rows.rows - self.split.tile.row_start) * self.split.count
         )
-        ring.close()
-        return state
+        place = place * self.sizes.kv_heads + self.kv_head
+        self._store_lse(rows, results.partial_lse, place, softmax.lse())
+        rows.store(self._own_columns(results.partial_out), place, softmax.output())
 
+    def _store_lse(self, rows: PackedRows, ref: Any, places: jax.Array, lse: Any) -> None:
+        is_first_with_them = not self.config.shares_rows or self.team.member == 0
+        pl.when(is_first_with_them)(lambda: rows.store(ref, places, lse))
 
-def _initial_softmax(v_head_dim: int) -> Softmax:
-    def full(shape: tuple[int, ...], value: float, layout: Any) -> jax.Array:
-        return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+    def _own_rows(self, layout: RowLayout) -> PackedRows:
+        count = self.config.consumer_rows
+        first = 0 if self.config.shares_rows else self.team.member * count
+        return PackedRows.of(self.split.tile, first, count, self.kv_head, self.sizes, layout)
 
-    per_row = plgpu.Layout.WGMMA.reduce(1)
-    acc = full((ROWS, v_head_dim), 0, plgpu.Layout.WGMMA)
-    return Softmax(full((ROWS,), LOWEST, per_row), full((ROWS,), 0, per_row), acc)
+    def _own_columns(self, ref: Any) -> Any:
+        width = self.config.consumer_columns
+        return ref.at[:, pl.ds(self.team.member * width, width)] if self.config.shares_rows else ref
+
+    def _contiguous(self, ref: Any) -> RowLayout:
+        per_lane = _VECTOR_BYTES // jnp.dtype(ref.dtype).itemsize
+        return RowLayout.contiguous(ref.shape[1], per_lane, self.config.interpret)

@@ -1,18 +1,18 @@
-"""What each architecture offers, and block sizes from that and the shapes."""
+"""What each architecture offers, and the sizes of a kernel that follow from that and the shapes."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from pallas_kernels.pages import PageFormat
 
-ROWS = 64  # Query rows per consumer warpgroup: 16 for each warp.
-ROW_TILE = 8  # Copies of Q and the output start and end on multiples of this many rows.
-MAX_TILES = 65535  # CUDA's limit on a grid's slower axes.
-MAX_SPLIT_TARGET = 128  # Caps `split_target`.
-_RESERVED_BYTES = 2 * 1024  # Of each thread block's shared memory, for CUDA and the barriers.
-_MAX_STAGES = 4
+ROWS = 64  # The fewest query rows that a warpgroup multiplies: 16 for each warp.
+ROW_TILE = 8  # Slices of a swizzled buffer start and end on multiples of this many rows.
+RESERVED_BYTES = 2 * 1024  # Of each thread block's shared memory, for CUDA and the barriers.
+_STAGES = 4, 2, 1  # Powers of two, since finding a block's stage must be cheap.
+_MAX_COLUMNS = 256  # Of the output, in one warpgroup's registers.
 
 
 class Arch(NamedTuple):
@@ -34,63 +34,95 @@ ARCHS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+def needs_two_consumers(form: PageFormat) -> bool:
+    """Whether two consumers must have the same rows, and half of the output's columns each."""
+    return form.latent or form.v_head_dim > _MAX_COLUMNS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GPUConfig:
     arch: Arch
     multiprocessors: int
-    consumers: int  # Warpgroups that compute, with `ROWS` rows each.
-    block_kv: int
-    stages: int  # KV blocks in shared memory at once.
-    dtype: jnp.dtype  # Of Q and of the matmuls.
+    form: PageFormat
+    dtype: jnp.dtype  # Of Q, and of K where they are multiplied.
     out_dtype: jnp.dtype
     with_lse: bool
+    splits_keys: bool  # Whether a tile's keys may be shared out among thread blocks.
     interpret: bool
-    # Whether the consumers have the same rows, and each its own columns of the output. A latent's
-    # whole output would not fit in one warpgroup's registers.
-    shares_rows: bool = False
+    block_q: int  # The rows of a tile.
+    block_kv: int = 64
+    stages: int = 1  # KV blocks that can be fetched into shared memory at once.
+    wide_stages: int = 0  # Of an 8-bit cache: the blocks that can be there in 16 bits besides.
 
     @property
-    def block_q(self) -> int:
-        return ROWS if self.shares_rows else self.consumers * ROWS
+    def shares_rows(self) -> bool:
+        return needs_two_consumers(self.form)
 
-    def out_dim(self, form: PageFormat) -> int:
-        """The columns that one consumer computes."""
-        return form.v_head_dim // (self.consumers if self.shares_rows else 1)
+    @property
+    def consumers(self) -> int:
+        """The warpgroups that compute. With mma one takes all the rows, and loads K and V once."""
+        return 2 if self.shares_rows or (self.arch.wgmma and self.block_q > ROWS) else 1
 
     @property
     def has_producer(self) -> bool:
         return self.consumers > 1
 
-    def split_target(self, head_slices: int) -> int:
-        """How many KV splits fill two waves, at two thread blocks on each multiprocessor."""
-        return min(max(4 * self.multiprocessors // head_slices, 1), MAX_SPLIT_TARGET)
+    @property
+    def consumer_rows(self) -> int:
+        return self.block_q // (1 if self.shares_rows else self.consumers)
 
+    @property
+    def consumer_columns(self) -> int:
+        return self.form.v_head_dim // (self.consumers if self.shares_rows else 1)
 
-def default_block_kv(form: PageFormat, consumers: int) -> int:
-    """128 keys where two consumers share a block and its scores fit in registers, else 64."""
-    return 128 if consumers > 1 and max(form.q_dim, form.v_head_dim) <= 128 else 64
+    @property
+    def value_dtype(self) -> jnp.dtype:
+        """Of the weights and V where they are multiplied.
 
+        One instruction turns two float8 values into float16, and bfloat16 takes four.
+        """
+        is_float8 = self.form.dtype.itemsize == 1 and self.form.dtype != jnp.int8
+        cheaper = is_float8 and self.arch.widens_8_bit and not self.form.latent
+        return jnp.dtype(jnp.float16) if cheaper else self.dtype
 
-def stages_that_fit(form: PageFormat, arch: Arch, consumers: int, block_kv: int) -> int:
-    """How many KV blocks fit in shared memory, beside the kernel's other buffers.
+    @property
+    def shared_bytes(self) -> int:
+        form = self.form
+        per_value = self.stages * form.dtype.itemsize + self.wide_stages * self.dtype.itemsize
+        ring = self.block_kv * (form.head_dim + form.v_head_dim) * per_value
+        return ring + self.block_q * form.q_dim * self.dtype.itemsize + RESERVED_BYTES
 
-    A lone consumer keeps to half of it if that holds two stages, so that a second thread block
-    fits.
-    """
-    both = form.head_dim + form.v_head_dim
-    if not arch.wgmma:
-        others = ROWS * block_kv  # P. The output reuses the ring's memory.
-    elif form.latent:
-        others = ROWS * both  # One Q. The output reuses the ring's memory.
-    elif consumers == 1 or form.head_dim == form.v_head_dim:
-        others = consumers * ROWS * form.head_dim  # The output reuses the ring's memory, or Q's.
-    else:
-        others = consumers * ROWS * both
-    if form.dtype.itemsize == 1:
-        others += block_kv * both  # A widened block.
-    whole, half = (
-        (arch.smem // blocks - _RESERVED_BYTES - 2 * others)
-        // (block_kv * both * form.dtype.itemsize)
-        for blocks in (1, 2)
-    )
-    return min(half if consumers == 1 and half >= 2 else whole, _MAX_STAGES)
+    @property
+    def blocks_per_multiprocessor(self) -> int:
+        """The thread blocks that run there at once, or 0 if none fits. Registers allow two."""
+        return min(self.arch.smem // self.shared_bytes, 1 if self.has_producer else 2)
+
+    @property
+    def thread_blocks(self) -> int:
+        return self.multiprocessors * self.blocks_per_multiprocessor
+
+    def fitted(self, block_kv: int | None) -> "GPUConfig":
+        """With the best ring that fits in shared memory, or else the smallest.
+
+        A second thread block comes first, since its matmuls fill the first one's softmax. Then
+        come larger blocks, and then more of them.
+        """
+        wide_stages = [0] if self.form.dtype.itemsize > 1 else [2, 1] if self.has_producer else [1]
+        choices = [
+            dataclasses.replace(self, block_kv=keys, wide_stages=wide, stages=stages)
+            for keys, wide, stages in itertools.product(
+                [block_kv] if block_kv else self._block_sizes(),
+                wide_stages,
+                _STAGES,
+            )
+        ]
+        best = max(choices, key=lambda config: config.blocks_per_multiprocessor)
+        return best if best.blocks_per_multiprocessor else choices[-1]
+
+    def _block_sizes(self) -> list[int]:
+        """Those whose scores fit in registers beside the output, from the largest."""
+        if not self.arch.wgmma:
+            return [64, 32] if self.consumer_rows * self.form.v_head_dim <= ROWS * 192 else [32]
+        if self.has_producer and max(self.form.q_dim, self.form.v_head_dim) <= 128:
+            return [128]
+        return [64, 32] if self.shares_rows else [64]

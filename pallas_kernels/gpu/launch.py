@@ -1,116 +1,144 @@
-"""The launch that every GPU kernel shares: a thread block for each tile and slice of the heads.
+"""The attention kernel: a persistent grid, whose thread blocks take their work from a plan.
 
 A lone consumer warpgroup fetches its own KV blocks, and leaves room for a second thread block on
 the multiprocessor. With two consumers the kernel is warp-specialised, as in FlashAttention-3: they
-share each KV block, and a producer warpgroup fetches it. The two have different rows or, for a
-latent, the same rows and half of the output's columns each.
+share each KV block, and a producer warpgroup fetches it, running ahead into the next work item.
+The two have different rows or, for wide heads, the same rows and half of the output's columns each.
 """
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mods
 from pallas_kernels.gpu.attend import Consumer
 from pallas_kernels.gpu.config import GPUConfig
-from pallas_kernels.gpu.protocol import memory
+from pallas_kernels.gpu.plan import Plan, Split
+from pallas_kernels.gpu.protocol import memory, rings
+from pallas_kernels.gpu.protocol.fetch import Source
 from pallas_kernels.gpu.protocol.matmuls import matmul_ops_type
-from pallas_kernels.gpu.protocol.rings import SharedRing, ring_type
+from pallas_kernels.gpu.protocol.team import Pair, Team
+from pallas_kernels.gpu.rows import QuerySizes, Results
 from pallas_kernels.pages import Pages
-from pallas_kernels.tiles import Tiles
 from pallas_kernels.variant import Variant
 
-# Three warpgroups start with 168 registers a thread. The producer hands most of its own over.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+T = TypeVar("T")
+_REGISTERS = 3 * 168  # For a thread of each of three warpgroups, which start with equal shares.
+_COPYING_REGISTERS, _WIDENING_REGISTERS = 40, 72  # What a producer keeps of its share.
 
 
 def launch(
-    body: Callable[..., None],
     q: jax.Array,
-    out_types: Sequence[jax.ShapeDtypeStruct],
+    results: Results,
     pages: Pages,
-    tiles: Tiles,
+    plan: Plan,
     variant: Variant,
+    sizes: QuerySizes,
     config: GPUConfig,
-    *,
-    slices_per_kv_head: int,
-    by_kv_head: bool,
     name: str,
-) -> Sequence[jax.Array]:
-    """Calls `body(consumer, q, variant, *outs)`, on refs, in each consumer of each real tile.
+) -> Results:
+    """Writes the plan's rows into `results`, and leaves the other rows as they are."""
+    thread_blocks = plan.thread_blocks(config)
 
-    Thread blocks start in the order of the tiles: for one KV head after another with `by_kv_head`,
-    and else for all heads together.
-    """
-    passes = pages.format.kv_heads if by_kv_head else 1
-    slices_per_pass = pages.format.kv_heads * slices_per_kv_head // passes
-    variant = dataclasses.replace(
-        variant,
-        score_mod=variant.score_mod and mods.for_gpu(variant.score_mod),
-        mask_mod=variant.mask_mod and mods.for_gpu(variant.mask_mod),
-    )
-    options, structure = jax.tree.flatten(variant)
+    def kernel(results: Results, inputs: Any, **scratch: Any) -> None:
+        q, pages, plan, variant = inputs
+        smem, warpgroup = memory.SharedMemory(**scratch), lax.axis_index("warpgroup")
+        share = lax.axis_index("block"), thread_blocks, sizes.kv_heads
 
-    def kernel(
-        q_ref: Any, k_pool: Any, v_pool: Any, table: Any, packed: Any, *refs: Any, **scratch: Any
-    ) -> None:
-        index, warpgroup = lax.axis_index("tile"), lax.axis_index("warpgroup")
-        head_slice = lax.axis_index("pass") * slices_per_pass + lax.axis_index("part")
-        smem, outs = memory.unpack(scratch), refs[len(options) :]
+        def for_each_item(work: Callable[[Split, Source], None]) -> None:
+            def item(nth: jax.Array, blocks_done: jax.Array) -> jax.Array:
+                split, kv_head = plan.item(nth, *share)
+                source = Source(pages, split.tile, kv_head, blocks_done, smem, config)
+                work(split, source)
+                first, stop = source.blocks
+                return blocks_done + (stop - first)
 
-        @pl.when(index < Tiles(packed).count)  # Thread blocks of padding tiles exit at once.
-        def _() -> None:
-            in_gmem = dataclasses.replace(pages, k=k_pool, v=v_pool, table=table)
-            kv_head = lax.div(head_slice, jnp.int32(slices_per_kv_head))
-            ring = ring_type(config, pages.format)(
-                in_gmem, Tiles(packed)[index], kv_head, warpgroup, smem, config
-            )
-            matmuls = matmul_ops_type(config)(smem, warpgroup)
+            lax.fori_loop(0, plan.items_of(*share), item, 0)
 
-            def consume() -> None:
-                body(
-                    Consumer(index, head_slice, ring, matmuls),
-                    q_ref,
-                    jax.tree.unflatten(structure, refs[: len(options)]),
-                    *outs,
-                )
-                matmuls.finish()
+        def consume(team: Team, make_ring: Callable[[Source], rings.Ring]) -> None:
+            matmuls = matmul_ops_type(config)(smem, team.member, config)
 
-            if isinstance(ring, SharedRing):
-                _specialise(warpgroup < config.consumers, consume, ring.produce)
-            else:
-                consume()
+            def attend(split: Split, source: Source) -> None:
+                ring = make_ring(source)
+                consumer = Consumer(split, source.kv_head, sizes, ring, matmuls, team, config)
+                consumer.attend(q, variant, results)
 
-    return plgpu.kernel(
+            for_each_item(attend)
+
+        if not config.has_producer:
+            return consume(Team(), rings.OwnRing)
+
+        def consumer() -> None:
+            rings.release_all(smem, config)
+            with Pair(warpgroup, smem).taking_turns() as team:
+                consume(team, rings.SharedRing)
+
+        def producer() -> None:
+            for_each_item(lambda _, source: rings.produce(source))
+            rings.await_all_released(smem, config)
+
+        kept = _WIDENING_REGISTERS if config.wide_stages else _COPYING_REGISTERS
+        specialise(warpgroup < config.consumers, consumer, producer, kept)
+
+    return update_in_place(
         kernel,
-        out_type=out_types,
-        scratch_types=memory.scratch_types(pages, out_types[0].dtype, config),
-        grid=(passes, tiles.capacity, slices_per_pass),
-        grid_names=("pass", "tile", "part"),
+        results,
+        (q, pages, plan, variant),
+        scratch_types=memory.scratch_types(config, pages.k.dtype),
+        grid=(thread_blocks,),
+        grid_names=("block",),
         num_threads=config.consumers + config.has_producer,
         thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if config.interpret else None,
+        interpret=config.interpret,
         kernel_name=name,
-    )(q, pages.k, pages.v, pages.table, tiles.packed, *options)
+    )
 
 
-def _specialise(
-    is_consumer: jax.Array, consume: Callable[[], None], produce: Callable[[], None]
+def update_in_place(
+    kernel: Callable[..., None], results: T, inputs: Any, *, interpret: bool, **options: Any
+) -> T:
+    """Launches `kernel(results, inputs, **scratch)` on refs. Shapes stand for new arrays."""
+    outputs, result_structure = jax.tree.flatten(results)
+    is_new = isinstance(outputs[0], jax.ShapeDtypeStruct)
+    operands, input_structure = jax.tree.flatten(inputs)
+
+    def on_leaves(*refs: Any, **scratch: Any) -> None:
+        kernel(
+            jax.tree.unflatten(result_structure, refs[len(operands) :]),
+            jax.tree.unflatten(input_structure, refs[: len(operands)]),
+            **scratch,
+        )
+
+    run = plgpu.kernel(
+        on_leaves,
+        out_type=outputs if is_new else [],
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **options,
+    )
+
+    def in_place(refs: list[Any]) -> None:
+        run(*operands, *refs)
+
+    outputs = run(*operands) if is_new else pl.run_state(in_place)(outputs)
+    return jax.tree.unflatten(result_structure, outputs)
+
+
+def specialise(
+    is_consumer: jax.Array, consume: Callable[[], None], produce: Callable[[], None], kept: int
 ) -> None:
+    """The producer keeps `kept` registers a thread, and the two consumers share the rest."""
+
     # ptxas honours the new register counts only if the roles are the two arms of one branch.
     def consumer() -> None:
-        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        plgpu.set_max_registers((_REGISTERS - kept) // 2, action="increase")
         consume()
 
     def producer() -> None:
-        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        plgpu.set_max_registers(kept, action="decrease")
         produce()
 
     lax.cond(is_consumer, consumer, producer)

@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.pages import Pages, pad_to_multiple
 from pallas_kernels.softmax import LOWEST, Attended, Softmax
-from pallas_kernels.split_kv import split_kv_decode
 from pallas_kernels.tiles import Sequences, Tile, Tiles, plan_tiles
 from pallas_kernels.variant import Variant
 from pallas_kernels.xla.block import TileBlocks, XLAConfig, in_whole_blocks, stack, unstack
+from pallas_kernels.xla.split_kv import split_kv_decode
 
 _CPU_SCORES = 384 * 1024  # The most scores in a step: with their exponentials, two cores' L2.
 

@@ -204,10 +204,15 @@ PageStream.open = lambda self, first: (honest(self, first), self._prefetch(False
 """,
     # A block is read before it is awaited.
     "MosaicGPU": """
-from pallas_kernels.gpu.protocol.rings import TmaRing
-wait, release = TmaRing._await, TmaRing.release
-TmaRing._await = lambda self, block: None
-TmaRing.release = lambda self, block: (wait(self, block), release(self, block))[0]
+import contextlib
+from pallas_kernels.gpu.protocol.fetch import TmaFetch
+honest = TmaFetch._reading
+@contextlib.contextmanager
+def early(self, operand, block, following):
+    yield self.source.fetched(operand, block)
+    with honest(self, operand, block, following):
+        pass
+TmaFetch._reading = early
 """,
 }
 

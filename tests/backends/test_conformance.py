@@ -202,6 +202,13 @@ def test_skewed_decode(backend):
     assert dirty[0][2:].tobytes() == clean[0][2:].tobytes()
 
 
+@pytest.mark.cases(slow="mosaic", exhaustive="xla")
+def test_a_short_chunk_and_drafts_deep_in_a_context(backend):
+    """They are too few tiles to fill a GPU, so their keys are split."""
+    conforms(backend, LONG, [(40, 1000)])
+    conforms(backend, LONG, [(4, 1024), (3, 530)])
+
+
 @pytest.mark.core
 @pytest.mark.cases(exhaustive="sm_8|gpu-8")
 def test_a_long_sequence_ends_the_rows(backend):
@@ -232,6 +239,16 @@ def test_large_scores(backend):
     out, lse = attend(backend, scenario.paged())
     assert lse[:4].max() < -88  # Where exp underflows in float32.
     oracle.assert_matches(scenario, out, lse)
+
+
+@pytest.mark.parametrize("size", [2.0**12, 2.0**30, 2.0**60])
+def test_enormous_scores_pick_the_best_key(backend, size):
+    """A scale that is folded into the exponent leaves a rounding error, which must not overflow."""
+    q, k = np.zeros((3, 2, 64)), np.zeros((70, 1, 64))
+    q[..., 0], k[:, 0, 0] = 3 * size, (np.arange(70) * 11 % 70 - 20) * size
+    v = np.indices(k.shape)[0]
+    out, _ = attend(backend, Scenario(SMALL, [q], [k], [v]).paged())
+    assert (out[:3] == k[:68, 0, 0].argmax()).all()
 
 
 @pytest.mark.cases(exhaustive="xla|mosaic")
@@ -270,11 +287,18 @@ def test_head_dims_and_page_sizes(backend, head_dim, v_head_dim, page_size):
     shapes = Shapes(
         2, 2, head_dim, v_head_dim, page_size, max_seqs=2, max_kv_len=300, pool_tokens=1024
     )
-    if backend.name == "mosaic_gpu" and head_dim == 256 and gpu_of(backend).smem == 100 << 10:
-        with pytest.raises(NotImplementedError, match="100 KiB of shared memory"):
-            conforms(backend, shapes, [(13, 33)])
-        backend = jpa.backends.MosaicGPU(interpret=True, interpret_as="8.0")
     conforms(backend, shapes, [(13, 33), (1, 290)])
+
+
+@pytest.mark.cases(slow="xla|mosaic", exhaustive="xla|sm_8")
+def test_heads_of_512(backend):
+    shapes = Shapes(2, 1, 512, 512, max_tokens=40, max_seqs=2, max_kv_len=160)
+    on_hopper = backend.name == "mosaic_gpu" and gpu_of(backend).wgmma
+    if backend.name.startswith("mosaic") and not on_hopper:
+        with pytest.raises(NotImplementedError, match="head_dim is 512"):
+            conforms(backend, shapes, [(1, 1)])
+    else:
+        conforms(backend, shapes, [(35, 70), (1, 150)])
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 1000])

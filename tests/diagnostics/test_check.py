@@ -16,8 +16,9 @@ from jax_paged_attn.backends.target import Target
 from jax_paged_attn.comparison.compare import worst_error
 from jax_paged_attn.diagnostics import check
 from jax_paged_attn.diagnostics.cases import CASES, COMBINED_CASES
-from pallas_kernels import compat, split_kv
+from pallas_kernels import compat
 from pallas_kernels.formats import EIGHT_BIT
+from pallas_kernels.gpu.plan import FEWEST_KEYS
 from tests.conftest import make_backend
 
 H100 = Target("gpu", "NVIDIA H100 80GB HBM3", "9.0", 132)
@@ -69,12 +70,12 @@ def test_every_hopper_kernel_is_reached(monkeypatch):
     sixteen, eight = ["bfloat16", "float16"], [dtype.name for dtype in EIGHT_BIT]
     assert kinds >= {
         *(("decode", 1, False, dtype) for dtype in sixteen + eight),
-        *(("prefill", 1, False, dtype) for dtype in ["bfloat16", *eight]),
-        *(("prefill", 2, False, dtype) for dtype in sixteen),
+        ("prefill", 1, False, "bfloat16"),
+        *(("prefill", 2, False, dtype) for dtype in sixteen + eight),
         *((k, 2, True, dtype) for k in ("decode", "prefill") for dtype in ("bfloat16", eight[0])),
     }
     keys = [max_kv_len(call) for call, kernel, _ in reached if kernel == "decode"]
-    assert min(keys) <= split_kv._FEWEST_KEYS < max(keys)  # Without and with split keys.
+    assert min(keys) < 2 * FEWEST_KEYS <= max(keys)  # Without and with split keys.
     for kernel, consumers in ("decode", 1), ("prefill", 2):
         options = [x.options for x, k, c in reached if (k, c.consumers) == (kernel, consumers)]
         assert frozenset().union(*options) >= {*case_named("window").options}

@@ -95,8 +95,8 @@ def test_the_step_compiles_for_tpu(chip, model):
 @pytest.mark.cases(exhaustive="llama", every_jax="smollm2")
 def test_the_step_compiles_for_hopper_without_spills(model, ptxas):
     compiled = compile_step("sm_90a", MODELS[model], padded_batch(512, 64, 8192))
-    assert kernels_in(compiled) == sorted(["decode", "prefill", "write"] * 2)
-    ptxas(kernels=3)
+    assert kernels_in(compiled) == sorted(["decode", "merge", "prefill", "write"] * 2)
+    ptxas(kernels=4)
 
 
 # Heads, KV heads, head_dim, v_head_dim, page_size and dtype.

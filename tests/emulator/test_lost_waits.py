@@ -26,8 +26,6 @@ HOPPER = {
     "wgmma.fence": "no wgmma.fence",
     "wgmma.commit_group": "accumulator .* is read before",
     "wgmma.wait_group": "accumulator .* is read before",
-    "cp.async.bulk.commit_group": "tma_store in flight",
-    "cp.async.bulk.wait_group": "tma_store in flight",
 }
 AMPERE = {
     "bar.sync": "race",
@@ -42,8 +40,8 @@ def launches(chip):
     """Prefill and decode, each with a tile that is longer than the ring and ends in stale keys."""
     with recording_launches() as recorded:
         conforms(make_backend(f"emulated-{chip}"), LONG, [(70, 700), (1, 1000)])
-    assert len(recorded) == 2
-    return recorded
+    assert len(recorded) == 3
+    return recorded[:2]  # The merge has no shared memory.
 
 
 def without(kernel, is_lost):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jax_paged_attn as jpa
-from pallas_kernels.split_kv import split_keys
 from pallas_kernels.tiles import Sequences, plan_decode, plan_tiles
 from pallas_kernels.variant import Variant
+from pallas_kernels.xla.split_kv import split_keys
 from tests.support import oracle
 from tests.support.scenario import Scenario, Shapes
 

@@ -12,7 +12,7 @@ from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.backends.target import Target
 from jax_paged_attn.diagnostics.chips import GPUS
 from pallas_kernels import compat
-from pallas_kernels.pages import PageFormat, Pages, round_up
+from pallas_kernels.pages import PageFormat, round_up
 from tests.support import absent_chips
 from tests.support.absent_chips import kernels_in, ptxas_complaints
 from tests.support.gpu_compiler import compile_for_gpu
@@ -44,6 +44,7 @@ LATENTS = [
     (20, None, 32, 256, 64, "bfloat16"),
     (8, None, 64, 128, 64, "float8_e5m2"),
 ]
+GEMMA_4 = [(16, 2, 512, 512, 64, "bfloat16"), (8, 1, 512, 512, 16, "float16")]
 slow = pytest.mark.slow
 
 
@@ -64,8 +65,9 @@ def attention(shape, tokens=512, seqs=16, context=4096, mode="mixed", **options)
 
 def ptxas_log(chip, shape):
     compiled = compile_for_gpu(chip, *attention(shape, return_lse=shape[0] < 32))
-    assert kernels_in(compiled) == ["decode", "prefill"]
-    assert compiled.printed.count(f"for '{chip}'") == 2
+    kernels = kernels_in(compiled)  # Decode has its own only where its sizes differ from prefill's.
+    assert kernels in (["decode", "merge", "prefill"], ["merge", "prefill"])
+    assert compiled.printed.count(f"for '{chip}'") == len(kernels)
     return compiled.printed
 
 
@@ -94,9 +96,8 @@ def test_heads_of_64_and_128_fit_without_spills(chip, shape):
 
 
 @slow
-@each(["sm_90a"], LATENTS, {"sm_90a": [0, 2]})
-@pytest.mark.cases(exhaustive="float8")
-def test_latents_fit_without_spills(chip, shape):
+@each(["sm_90a"], LATENTS + GEMMA_4, {"sm_90a": [0]})
+def test_latents_and_heads_of_512_fit_without_spills(chip, shape):
     assert ptxas_complaints(ptxas_log(chip, shape)) == []
 
 
@@ -110,21 +111,20 @@ def test_other_shapes_compile(chip, shape):
 
 @slow
 @pytest.mark.parametrize(
-    ("tokens", "seqs", "context", "mode", "pieces"),
+    ("tokens", "seqs", "context", "mode", "mebibytes"),
     [
-        (16384, 4, 4096, "extend", 0),
-        (2112, 64, 8192, "mixed", 64 + 66),
-        (64, 64, 4096, "decode", 64 + 66),
-        (1, 1, 131072, "decode", 66),
+        (16384, 4, 4096, "extend", 17),
+        (2112, 64, 8192, "mixed", 34),
+        (64, 64, 4096, "decode", 5),
+        (1, 1, 131072, "decode", 5),
     ],
 )
 @pytest.mark.cases(exhaustive="^(2112|64)-")
-def test_working_memory(tokens, seqs, context, mode, pieces):
+def test_working_memory_is_only_the_partial_results(tokens, seqs, context, mode, mebibytes):
+    """In the first two, a copy of Q or of the output would be 128 and 16 MiB more."""
     call = attention((32, 8, 128, 128, 64, "bfloat16"), tokens, seqs, context, mode)
-    q_bytes = tokens * 32 * 128 * 2
-    partials = pieces * 8 * (8 * 128 + 64) * 4  # For each KV head, a row tile and its LSE.
     temporary = compile_for_gpu("sm_90a", *call).memory_analysis().temp_size_in_bytes
-    assert temporary <= (q_bytes // 100 if mode == "extend" else 3 * q_bytes + partials)
+    assert temporary <= mebibytes << 20
 
 
 def scratch_bytes(scratch):
@@ -140,7 +140,7 @@ def test_every_accepted_size_fits_in_shared_memory(chip):
     """The backend counts stages by a formula of its own, and this adds up the real buffers."""
     from pallas_kernels.gpu.protocol.memory import scratch_types
 
-    card, dims, accepted = GPUS[chip], (64, 80, 96, 128, 192, 256), 0
+    card, dims, accepted = GPUS[chip], (64, 80, 96, 128, 192, 256, 512), 0
     target = Target("gpu", card.name, f"{card.major}.{card.minor}", 132)
     q, cache, batch = attention((1, 1, 64, 64, 64, "bfloat16"), mode="extend")[1:]
     template = dataclasses.replace(describe_call(q, cache, batch), target=target)
@@ -153,9 +153,8 @@ def test_every_accepted_size_fits_in_shared_memory(chip):
         call = dataclasses.replace(template, cache=sized, out_dtype=out_dtype)
         backend = jpa.backends.MosaicGPU(block_q=block_q, block_kv=block_kv)
         if backend.unsupported(call) is None:
-            pages = Pages(jax.ShapeDtypeStruct((), dtype), None, None, 1, form)
             config = backend._config(call, decode=False)
-            buffers = scratch_types(pages, config.out_dtype, config).values()
+            buffers = jax.tree.leaves(scratch_types(config, dtype))
             assert sum(map(scratch_bytes, buffers)) < card.smem_kib << 10, (form, config)
             accepted += 1
     assert accepted > 100

@@ -15,6 +15,7 @@ from tests.support.scenario import Scenario, Shapes
 pytestmark = [pytest.mark.slow, pytest.mark.gpu_compiler]
 
 DIMS = 80, 64, 96, 128, 192, 256
+HOPPER_DIMS = *DIMS, 512
 CACHE_DTYPES = None, "int8", None, "float8_e4m3fn", "float8_e5m2"
 # One architecture takes many calls for each way of copying and multiplying, and its relatives few.
 CALLS = {"sm_80": 12, "sm_90a": 18, "sm_100a": 6}
@@ -67,8 +68,9 @@ def test_an_accepted_call_is_right(chip, nth):
         heads = pick(rng, (1, 1), (2, 2), (3, 1), (4, 2))
         sizes, lengths = random_sizes(rng)
         heads = pick(rng, heads, (18, 2), (71, 1)) if sizes["mode"] == "decode" else heads
-        dim = DIMS[nth % len(DIMS)]
-        shapes = Shapes(*heads, dim, pick(rng, dim, pick(rng, *DIMS)), **sizes)
+        dims = HOPPER_DIMS if chip == "sm_90a" else DIMS
+        dim = dims[nth % len(dims)]
+        shapes = Shapes(*heads, dim, pick(rng, dim, pick(rng, *dims)), **sizes)
         chosen = options.draw_all(pick(rng, [], options.random_names(rng)), rng, shapes)
         meant = stored = Scenario.random(shapes, lengths)
         if cache_dtype := CACHE_DTYPES[nth % len(CACHE_DTYPES)]:

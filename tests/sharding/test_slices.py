@@ -68,7 +68,7 @@ def test_a_step_has_only_its_all_reduces_and_an_eighth_of_the_pool_on_each_chip(
 @on_eight_devices  # Its process is free to choose a GPU architecture.
 def test_a_step_compiles_for_eight_hopper_gpus():
     compiled, _ = compile_step("sm_90a", AUTO, 1024)
-    assert kernels_in(compiled) == sorted(["decode", "prefill", "write"] * LAYERS)
+    assert kernels_in(compiled) == sorted(["decode", "merge", "prefill", "write"] * LAYERS)
     assert collectives(compiled) == ["all-reduce"] * (1 + 2 * LAYERS)
 
 

@@ -6,8 +6,8 @@ rules, which are Mosaic GPU's:
 
 1. Every completion of a barrier is awaited, by every warpgroup that ever waits on that barrier,
    before the barrier can complete again. None is left unawaited at the end.
-2. A buffer is overwritten only after its readers have finished. Each matmul here returns only
-   once its wgmma has.
+2. A buffer is overwritten only after its readers have finished. Each method of `MatmulOps` returns
+   only once its wgmmas have.
 3. `commit_smem` stands between ordinary accesses to a buffer and TMA's or wgmma's that follow.
 4. Copies to and from a swizzled buffer start on multiples of `ROW_TILE` rows, and on multiples of
    the swizzle's width in columns.

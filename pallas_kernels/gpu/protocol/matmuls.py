@@ -1,144 +1,146 @@
-"""A consumer's `ROWS` rows: Q coming in, the two matmuls, and the output going out."""
+"""A consumer's use of the tensor cores, and the buffer that holds its Q."""
 
 import abc
 import dataclasses
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import compat
-from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
-from pallas_kernels.gpu.protocol.memory import SharedMemory, first_without_hoisting
+from pallas_kernels.gpu.config import ROWS, GPUConfig
+from pallas_kernels.gpu.protocol.memory import SharedMemory, unhoisted
+from pallas_kernels.gpu.protocol.team import Team
+from pallas_kernels.gpu.registers import RowLayout, as_mma_operand
 
-_MMA_KEYS = 32
+T = TypeVar("T")
+Hook = Callable[[], None]
+Use = Callable[[jax.Array], T]
+_MMA_KEYS = 16
+
+
+def _nothing() -> None:
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
 class MatmulOps(abc.ABC):
-    """A consumer's use of the tensor cores, with a subclass for each matmul instruction."""
+    """With a subclass for each matmul instruction. `issued` runs once a matmul is under way."""
 
     memory: SharedMemory
-    consumer: jax.Array  # This warpgroup's index.
+    consumer: Any  # This warpgroup's index.
+    config: GPUConfig
 
     @abc.abstractmethod
-    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
-        """Loads `ROWS` rows of Q, or with wgmma fewer. `meanwhile` runs before the wait for them.
-
-        Returns a function from a KV block's index to the `q` argument of `qk`.
-        """
+    def qk(self, block: jax.Array, keys: list[Any], issued: Hook) -> jax.Array:
+        """`q @ k.T`, where `k` is `keys` side by side."""
 
     @abc.abstractmethod
-    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
-        """`q @ k.T`, where `k` is `keys` side by side. `meanwhile` runs once it is issued."""
-
-    @abc.abstractmethod
-    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:
+    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any, issued: Hook = _nothing) -> jax.Array:
         """`acc + p @ v`."""
 
-    @abc.abstractmethod
-    def stage_out(self, out: jax.Array) -> None:
-        """Puts the output in shared memory, for `store_out`. It may overwrite the KV ring."""
+    def as_operand(self, p: jax.Array) -> jax.Array:
+        """Rounds float32 weights for `add_pv`."""
+        return p.astype(self.config.value_dtype)
 
-    @abc.abstractmethod
-    def store_out(self, row_tile: jax.Array | int, target: Any) -> None:
-        """Stores one tile of `ROW_TILE` rows."""
+    def put_q(self, q: jax.Array, first_row: Any, team: Team) -> None:
+        """Stores this consumer's part of a tile's queries."""
+        shared = self.config.shares_rows
+        target = self.memory.q.at[0, pl.ds(first_row, len(q))] if shared else self._own_q()
+        team.meet()  # Rule 2: the other one may still be reading the last tile's.
+        compat.store_unoptimized(target, q)
+        if self.config.arch.wgmma:
+            plgpu.commit_smem()  # Rule 3.
+        team.meet()
 
-    def finish(self) -> None:  # noqa: B027
-        """Called after the last `store_out`."""
+    def can_relayout(self, shape: tuple[int, ...], dtype: Any) -> bool:
+        fits = (shape, dtype) == (self.memory.q.shape[1:], self.config.dtype)
+        return fits and self.config.block_q > ROWS  # A decode's few rows would not repay it.
 
-    def _staged(self, index: jax.Array | int) -> Any:
-        return self.memory.out.at[self.consumer, pl.ds(index * ROW_TILE, ROW_TILE)]
+    def relayout(self, out: jax.Array, layout: RowLayout) -> jax.Array:
+        """Passes the output through Q's buffer, after which its stores can fill whole lines."""
+        self._own_q()[...] = out
+        return plgpu.load(self._own_q(), layout=layout.layout, optimized=False)
 
-
-def rows_from(first_row: jax.Array, count: int) -> Any:
-    return pl.ds(pl.multiple_of(first_row, ROW_TILE), count)  # Rule 4.
+    def _own_q(self, block: jax.Array | None = None) -> Any:
+        if not self.config.shares_rows:
+            return self.memory.q.at[self.consumer]
+        return self.memory.q.at[0 if block is None else unhoisted(0, block)]
 
 
 class Wgmma(MatmulOps):
-    """Hopper: TMA moves the rows, Q stays in shared memory, and P stays in registers."""
+    """Hopper: K, V and Q are multiplied from shared memory, and P from registers."""
 
-    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
-        shared = self.memory.q.shape[0] < self.memory.out.shape[0]
-        own = 0 if shared else self.consumer
-        landed = self.memory.q_landed.at[own]
-        # Rows past the end of a shorter source keep what they held, which is safe: rows never mix.
-        target = self.memory.q.at[own, pl.ds(0, source.shape[0])]
-        pl.when(not shared or self.consumer == 0)(
-            lambda: plgpu.copy_gmem_to_smem(source, target, landed)
-        )
-        meanwhile()
-        plgpu.barrier_wait(landed)
-        return lambda block: (
-            first_without_hoisting(self.memory.q, block) if shared else self.memory.q.at[own]
-        )
+    def qk(self, block: jax.Array, keys: list[Any], issued: Hook) -> jax.Array:
+        def multiply(dots: Any) -> jax.Array:
+            self._issue_qk(dots, block, keys)
+            issued()
+            return dots[...]  # Awaits the wgmma.
 
-    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
-        def multiply(acc: Any) -> jax.Array:
-            column = 0
-            for k in keys:
-                plgpu.wgmma(acc, q.at[:, pl.ds(column, k.shape[1])], k.T)
-                column += k.shape[1]
-            meanwhile()
-            return acc[...]  # Awaits the wgmma.
+        return pl.run_scoped(multiply, self._dots_type)
 
-        return pl.run_scoped(multiply, plgpu.ACC((ROWS, keys[0].shape[0]), jnp.float32))
+    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any, issued: Hook = _nothing) -> jax.Array:
+        def multiply(acc: Any) -> None:
+            plgpu.wgmma(acc, p, v)
+            issued()
 
-    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:
         # run_state awaits the wgmma, so P's registers are not reused while it reads them.
-        return pl.run_state(lambda ref: plgpu.wgmma(ref, p, v))(plgpu.ACC.init(acc))
+        return pl.run_state(multiply)(plgpu.ACC.init(acc))
 
-    def stage_out(self, out: jax.Array) -> None:
-        self.memory.out[self.consumer] = out.astype(self.memory.out.dtype)
-        plgpu.commit_smem()  # Rule 3.
+    def qk_and_pv(
+        self, block: jax.Array, k: Any, pv: tuple[Any, Any, Any], issued: Hook, then: Use[T]
+    ) -> tuple[T, jax.Array]:
+        """`then(qk(...))` and `add_pv(*pv)`. Both are issued first, so `then` runs under PV."""
+        acc, p, v = pv
 
-    def store_out(self, row_tile: jax.Array | int, target: Any) -> None:
-        plgpu.copy_smem_to_gmem(self._staged(row_tile), target)
+        # Nothing may branch between here and QK, or ptxas would write out its accumulator's zeros.
+        def both(dots: Any, total: Any) -> tuple[T, jax.Array]:
+            total[...] = acc
+            self._issue_qk(dots, block, [k])
+            plgpu.wgmma(total, p, v)
+            issued()
+            return then(plgpu.wgmma_accumulator_load(dots, wait_n=1)), total[...]  # Awaits PV.
 
-    def finish(self) -> None:
-        plgpu.wait_smem_to_gmem(0)  # Rule 5.
+        return pl.run_scoped(both, self._dots_type, plgpu.ACC(acc.shape, acc.dtype))
+
+    def computed_by_now(self, values: T) -> T:
+        """Keeps the compiler from putting off the arithmetic behind `values`."""
+        return lax.optimization_barrier(values)
+
+    @property
+    def _dots_type(self) -> Any:
+        return plgpu.ACC((ROWS, self.config.block_kv), jnp.float32)
+
+    def _issue_qk(self, dots: Any, block: jax.Array, keys: list[Any]) -> None:
+        q, column = self._own_q(block), 0
+        for k in keys:
+            plgpu.wgmma(dots, q.at[:, pl.ds(column, k.shape[1])], k.T)
+            column += k.shape[1]
 
 
 class Mma(MatmulOps):
-    """Every other chip: ordinary loads and stores, and Q in registers.
+    """Every other chip. Each warp loads all of K and V into registers, a slice at a time.
 
-    Each warp needs all of K and V in registers, so they are loaded a slice at a time.
+    With 128 rows a warp has 32, so that each such load serves two matmuls.
     """
 
-    def load_q(self, source: Any, meanwhile: Callable[[], None]) -> Callable[[jax.Array], Any]:
-        meanwhile()
-        q = plgpu.load(source, layout=plgpu.Layout.MMA_LHS(source.dtype), optimized=False)
-        return lambda _: q
+    def qk(self, block: jax.Array, keys: list[Any], issued: Hook) -> jax.Array:
+        (k,), q = keys, self._own_q(block)
+        dots = jnp.zeros((q.shape[0], k.shape[0]), jnp.float32)
+        lhs = plgpu.load(q, layout=plgpu.Layout.MMA_LHS(q.dtype))
+        return self._mma(plgpu.layout_cast(dots, plgpu.Layout.WGMMA), lhs, k.T)
 
-    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
-        (k,) = keys
-        meanwhile()
-        zeros = plgpu.layout_cast(jnp.zeros((ROWS, _MMA_KEYS), jnp.float32), plgpu.Layout.WGMMA)
-        slices = (k.at[pl.ds(key, _MMA_KEYS)] for key in range(0, k.shape[0], _MMA_KEYS))
-        return jnp.concatenate([self._mma(zeros, q, part.T) for part in slices], axis=1)
-
-    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:
-        self.memory.p[...] = p  # Mosaic cannot turn a result's layout into an operand's.
-        p = plgpu.load(self.memory.p, layout=plgpu.Layout.MMA_LHS(p.dtype))
+    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any, issued: Hook = _nothing) -> jax.Array:
         for key in range(0, v.shape[0], _MMA_KEYS):
             acc = self._mma(acc, p[:, key : key + _MMA_KEYS], v.at[pl.ds(key, _MMA_KEYS)])
         return acc
 
-    def stage_out(self, out: jax.Array) -> None:
-        # A swizzled buffer would spare these stores their bank conflicts, but costs registers.
-        staged = self.memory.out.at[self.consumer]
-        compat.store_unoptimized(staged, out.astype(staged.dtype))
-
-    def store_out(self, row_tile: jax.Array | int, target: Any) -> None:
-        rows = self._staged(row_tile)
-        per_thread = ROW_TILE * rows.shape[1] // 128
-        vector = math.gcd(per_thread, 16 // rows.dtype.itemsize)
-        values = plgpu.load(rows, layout=plgpu.Layout.WG_STRIDED(rows.shape, vector))
-        compat.store_unoptimized(target, values)  # Narrow heads do not fill whole cache lines.
+    def as_operand(self, p: jax.Array) -> jax.Array:
+        return as_mma_operand(p, self.config.value_dtype)
 
     def _mma(self, acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
         return plgpu.mma(acc, a, plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype)))
@@ -147,29 +149,38 @@ class Mma(MatmulOps):
 # Stand-ins for what the interpreter lacks. They check values, not waits.
 
 
-def _plain_matmul(acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
+def plain_matmul(acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
     return acc + jnp.dot(a, b[...], preferred_element_type=jnp.float32)
 
 
 class _WatchedWgmma(Wgmma):
     """The race detector does not see wgmma's reads, so each operand is also loaded plainly."""
 
-    def qk(self, q: Any, keys: list[Any], meanwhile: Callable[[], None]) -> jax.Array:
-        result = super().qk(q, keys, meanwhile)
-        _ = [ref[...] for ref in (q, *keys)]
-        return result
-
-    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any) -> jax.Array:
-        result = _plain_matmul(acc, p, v)
-        if compat.INTERPRETS_WGMMA_FROM_REGISTERS:
-            result = super().add_pv(acc, p, v)
+    def qk(self, block: jax.Array, keys: list[Any], issued: Hook) -> jax.Array:
+        result = super().qk(block, keys, issued)
+        _ = [ref[...] for ref in (self._own_q(block), *keys)]
         plgpu.commit_smem()  # Unlike wgmma's reads, these loads fall under rule 3.
         return result
 
+    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any, issued: Hook = _nothing) -> jax.Array:
+        result = plain_matmul(acc, p, v)
+        if compat.INTERPRETS_WGMMA_FROM_REGISTERS:
+            result = super().add_pv(acc, p, v)
+        issued()
+        plgpu.commit_smem()  # Likewise.
+        return result
+
+    def qk_and_pv(
+        self, block: jax.Array, k: Any, pv: tuple[Any, Any, Any], issued: Hook, then: Use[T]
+    ) -> tuple[T, jax.Array]:
+        return then(self.qk(block, [k], issued)), self.add_pv(*pv)
+
 
 class _PlainMma(Mma):
+    as_operand = MatmulOps.as_operand
+
     def _mma(self, acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
-        return _plain_matmul(acc, a, b)
+        return plain_matmul(acc, a, b)
 
 
 def matmul_ops_type(config: GPUConfig) -> type[MatmulOps]:

@@ -7,90 +7,104 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.config import ROW_TILE, ROWS, GPUConfig
-from pallas_kernels.pages import Pages
+from pallas_kernels.gpu.config import ROW_TILE, GPUConfig
+
+K, V = OPERANDS = 0, 1
 
 
 class SharedMemory(NamedTuple):
     """Refs to a thread block's buffers and barriers. One that it has no use for is None."""
 
-    k: Any  # [stages, block_kv, head_dim]
-    v: Any
-    wide_k: Any  # [1, block_kv, head_dim], for an 8-bit cache only.
-    wide_v: Any
-    q: Any  # [block_q / ROWS, ROWS, q_dim], for wgmma only.
-    out: Any  # [consumers, ROWS, out_dim]
-    p: Any  # [ROWS, block_kv], for mma only.
-    # The rest are barriers.
-    kv_landed: Any  # Per stage: completed by TMA, awaited by the consumers.
-    q_landed: Any  # Per buffer of Q: likewise.
-    released: Any  # Per stage: completed by the consumers, awaited by the producer.
-    turn: Any  # For the ping-pong: completed and awaited by the consumers.
+    q: Any  # [block_q / consumer_rows, consumer_rows, q_dim]
+    fetched: Any  # For K and for V: [stages, block_kv, dim], as the pool stores it.
+    wide: Any = None  # The same in 16 bits, for an 8-bit cache, with `wide_stages`.
+    # These barriers are for K and for V too, with one for each stage.
+    landed: Any = None  # Completed by TMA.
+    widened: Any = None  # Completed by the producer, awaited by the consumers.
+    released: Any = None  # The other way round.
+    # And these are not.
+    stale_landed: Any = None  # Completed by TMA, for a block that the producer must clean.
+    turn: Any = None  # One for each consumer, completed by the other.
+    meeting: Any = None  # Completed and awaited by both consumers.
 
 
-def first_without_hoisting(ref: Any, step: jax.Array) -> Any:
-    """`ref.at[0]`, at an address that seems to depend on a loop's `step`, which is not negative.
+def unhoisted(index: Any, step: jax.Array) -> jax.Array:
+    """`index`, seeming to depend on a loop's `step`, which is not negative.
 
     A latent takes 36 wgmma descriptors. Given a constant address, the compiler would compute them
     all before the loop, and spill them. Also, a literal index does not lower through `run_state`.
     """
-    return ref.at[jnp.minimum(step, 0)]
+    return index + jnp.minimum(step, 0)
 
 
-def copies_per_block(pages: Pages, config: GPUConfig) -> int:
-    return 2 * config.block_kv // pages.format.chunk(config.block_kv)
+def copies_per_stage(config: GPUConfig) -> int:
+    return config.block_kv // config.form.chunk(config.block_kv)
 
 
-def scratch_types(pages: Pages, out_dtype: Any, config: GPUConfig) -> dict[str, Any]:
-    """What to allocate. `unpack` names the refs that come of it."""
-    arch, stages, consumers = config.arch, config.stages, config.consumers
-    form = pages.format
-    chunk = form.chunk(config.block_kv)
-    # cp.async spreads a copy's tiles over four warps, so 16 rows need an even number across.
-    even_tiles = not arch.tma and chunk % 32 != 0
-    k, v = (
-        _swizzled((stages, config.block_kv, dim), pages.k.dtype, even_tiles)
-        for dim in (form.head_dim, form.v_head_dim)
-    )
-    q = _swizzled((config.block_q // ROWS, ROWS, form.q_dim), config.dtype)
-    out_shape = consumers, ROWS, config.out_dim(form)
-    out = (_swizzled if arch.wgmma else plgpu.SMEM)(out_shape, out_dtype)
+def shared_stages(config: GPUConfig) -> int:
+    """The stages that a producer hands to its consumers."""
+    return config.wide_stages or config.stages
 
-    types: dict[str, Any]
-    if config.block_q > ROWS:
-        types = {"k": k, "v": v, "q": q}
-        if form.head_dim != form.v_head_dim:  # Else the output leaves through Q's buffer.
-            types["out"] = out
-    else:  # The output can reuse the KV ring's memory, since it comes after the last block.
-        ring = {"k": k, "v": v}
-        if form.dtype.itemsize == 1:
-            ring["wide_k"] = _swizzled((1, config.block_kv, form.head_dim), config.dtype)
-            ring["wide_v"] = _swizzled((1, config.block_kv, form.v_head_dim), config.dtype)
-        types = {"shared": plgpu.RefUnion(ring, {"out": out})}
-        types |= {"q": q} if arch.wgmma else {"p": _swizzled((ROWS, config.block_kv), config.dtype)}
+
+def scratch_types(config: GPUConfig, pool_dtype: Any) -> dict[str, Any]:
+    """What to allocate, by the fields of `SharedMemory`."""
+    form, rows = config.form, config.consumer_rows
+
+    def ring(stages: int, k_dtype: Any, v_dtype: Any, *, is_fetched: bool) -> list[Any]:
+        even_tiles = is_fetched and _has_even_tiles(config)
+        return [
+            swizzled((stages, config.block_kv, dim), dtype, even_tiles, _widest_swizzle(config))
+            for dim, dtype in ((form.head_dim, k_dtype), (form.v_head_dim, v_dtype))
+        ]
+
+    def barriers(stages: int, arrivals: int) -> list[Any]:
+        return [plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages) for _ in OPERANDS]
+
+    types: dict[str, Any] = {
+        "q": swizzled((config.block_q // rows, rows, form.q_dim), config.dtype),
+        "fetched": ring(config.stages, pool_dtype, pool_dtype, is_fetched=True),
+    }
+    if config.wide_stages:
+        types["wide"] = ring(config.wide_stages, config.dtype, config.value_dtype, is_fetched=False)
+    if config.arch.tma:
+        types["landed"] = barriers(config.stages, copies_per_stage(config))
     if config.has_producer:
-        types["released"] = plgpu.Barrier(num_arrivals=consumers, num_barriers=stages)
-        types["turn"] = plgpu.Barrier(num_arrivals=consumers)
-    if arch.tma:
-        types["kv_landed"] = plgpu.Barrier(
-            num_arrivals=copies_per_block(pages, config), num_barriers=stages
-        )
-    if arch.wgmma:
-        types["q_landed"] = plgpu.Barrier(num_barriers=config.block_q // ROWS)
+        types["released"] = barriers(shared_stages(config), config.consumers)
+        types["turn"] = plgpu.Barrier(num_barriers=config.consumers)
+        if config.wide_stages:
+            types["widened"] = barriers(config.wide_stages, 1)
+        else:
+            types["stale_landed"] = plgpu.Barrier(num_arrivals=copies_per_stage(config))
+    if config.shares_rows:
+        types["meeting"] = plgpu.Barrier(num_arrivals=config.consumers)
     return types
 
 
-def unpack(scratch: dict[str, Any]) -> SharedMemory:
-    refs = dict(scratch)
-    for members in refs.pop("shared", ()):
-        refs |= members
-    refs.setdefault("out", refs.get("q"))
-    return SharedMemory(*(refs.get(name) for name in SharedMemory._fields))
+def value_tile_columns(config: GPUConfig) -> int:
+    """The width of a swizzled tile, in the buffer that V is multiplied from."""
+    even_tiles = _has_even_tiles(config) and not config.wide_stages
+    return _swizzle(config.form.v_head_dim * 2, even_tiles, _widest_swizzle(config)) // 2
 
 
-def _swizzled(shape: tuple[int, ...], dtype: Any, even_tiles: bool = False) -> Any:
+def _has_even_tiles(config: GPUConfig) -> bool:
+    """cp.async spreads a copy's tiles over four warps, so 16 rows need an even number across."""
+    return not config.arch.tma and config.form.chunk(config.block_kv) % 32 != 0
+
+
+def _widest_swizzle(config: GPUConfig) -> int:
+    """wgmma takes as many keys at once as V's swizzle is wide, in values."""
+    return min(2 * config.block_kv, 128) if config.arch.wgmma else 128
+
+
+def _swizzle(row_bytes: int, even_tiles: bool, widest: int) -> int:
+    return math.gcd(widest, row_bytes // (2 if even_tiles else 1))
+
+
+def swizzled(
+    shape: tuple[int, ...], dtype: Any, even_tiles: bool = False, widest: int = 128
+) -> Any:
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = math.gcd(128, shape[-1] * itemsize // (2 if even_tiles else 1))
+    swizzle = _swizzle(shape[-1] * itemsize, even_tiles, widest)
     tiling = plgpu.TilingTransform((ROW_TILE, swizzle // itemsize))  # type: ignore[abstract]
     if swizzle == 16:  # Rows of 16 bytes already fall in different banks.
         return plgpu.SMEM(shape, dtype, transforms=(tiling,))
