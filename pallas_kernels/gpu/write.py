@@ -22,16 +22,19 @@ _VECTOR_BYTES = 16  # The most that a thread loads or stores at once.
 
 def write(pools: Pair, rows: Pair, slots: Int[Array, " T"], *, interpret: bool) -> Pair:
     """The pools with each of `rows` in its slot, in place. A negative slot is skipped."""
+    k_width, v_width = (pool.shape[-1] for pool in pools)
+    parts = pl.ds(0, k_width), pl.ds(k_width, v_width)
 
-    def kernel(k_pool: Any, v_pool: Any, slots: Any, k_rows: Any, v_rows: Any) -> None:
+    def kernel(k_pool: Any, v_pool: Any, slots: Any, joined: Any) -> None:
         token = lax.axis_index("token")
 
         @_in_slot(slots[token], k_pool)
         def _(page: jax.Array, offset: jax.Array) -> None:
-            k, v = (_load(ref.at[token], ref.dtype.itemsize) for ref in (k_rows, v_rows))
+            k, v = (_load(joined.at[token, part], joined.dtype.itemsize) for part in parts)
             k_pool[page, offset], v_pool[page, offset] = k, v
 
-    return _launch(kernel, pools, slots, *rows, interpret=interpret)[0]
+    # The rows are seldom in memory yet. As one operand, XLA computes both in one launch.
+    return _launch(kernel, pools, slots, jnp.concatenate(rows, axis=1), interpret=interpret)[0]
 
 
 def rope_and_write(
@@ -62,12 +65,12 @@ def rope_and_write(
         def store(ref: Any, halves: list[jax.Array]) -> None:
             ref[:, 0], ref[:, 1] = (half.astype(ref.dtype) for half in halves)
 
-        for index, halves in enumerate(qs):
-            store(q_out.at[token, index], rotate_pairs(*halves, cos, sin))
+        for index, (a, b) in enumerate(qs):
+            store(q_out.at[token, index], rotate_pairs(a, b, cos, sin))
 
         @_in_slot(slot, k_pool)
         def _(page: jax.Array, offset: jax.Array) -> None:
-            store(k_pool.at[page, offset], rotate_pairs(*k, cos, sin))
+            store(k_pool.at[page, offset], rotate_pairs(k[0], k[1], cos, sin))
             store(v_pool.at[page, offset], v)
 
     # Where the three were cut from one projection's output, XLA passes that, and copies nothing.
