@@ -50,12 +50,12 @@ def _trips(name: str, attributes: str) -> int:
     return int(found[1])
 
 
-class Graphs(NamedTuple):
-    count: int
+class Launches(NamedTuple):
+    graphs: int
     outside: list[str]  # The kind of each operation that the host runs itself.
 
 
-def cuda_graphs(chip: str, jitted: Any, *args: Any) -> Graphs:
+def cuda_graphs(chip: str, jitted: Any, *args: Any) -> Launches:
     """From the thunks that XLA would run, with its default options."""
     with tempfile.TemporaryDirectory() as folder, chips.targeting(chip) as place:
         jitted.lower(*place(args)).compile({"xla_dump_to": folder})
@@ -71,4 +71,4 @@ def cuda_graphs(chip: str, jitted: Any, *args: Any) -> Graphs:
         else:
             outside.append(kind)
             graph_depth = math.inf
-    return Graphs(count, outside)
+    return Launches(count, outside)

@@ -19,7 +19,7 @@ import numpy as np
 from flax import nnx
 
 import jax_paged_attn as jpa
-from benchmarks.compiled import Graphs, cuda_graphs, passes
+from benchmarks.compiled import Launches, cuda_graphs, passes
 from benchmarks.cpu.clock import timed
 from benchmarks.sizes import MODELS
 from benchmarks.worker import Worker
@@ -76,7 +76,7 @@ def _model_and_caches() -> tuple[Any, Any]:
     return model, jax.eval_shape(lambda: model.init_caches(**pool))
 
 
-def engine_step(mode: str) -> Graphs:
+def engine_step(mode: str) -> Launches:
     """The function that an engine jits, without the weights that making an engine takes."""
     model, caches = _model_and_caches()
     graph, state = nnx.split(model)
@@ -96,7 +96,7 @@ def engine_step(mode: str) -> Graphs:
     return cuda_graphs(CHIP, jax.jit(step, donate_argnums=1), state, pool, draws, words, {})
 
 
-def own_step(mode: Any) -> Graphs:
+def own_step(mode: Any) -> Launches:
     """`make_step` and `sample` under a plain `jit`, with every option traced."""
     model, caches = _model_and_caches()
     step = jpa.make_step(model)
@@ -138,7 +138,7 @@ def _graphs_table(_: argparse.Namespace) -> Iterator[tuple[Any, ...]]:
     for name, step in ("Engine", engine_step), ("`make_step` and `sample`", own_step):
         for mode in TOKENS:
             found = _both_routes(functools.partial(step, mode))
-            yield f"{name}, {mode}", *(f"{x.count} and {len(x.outside)}" for x in found)
+            yield f"{name}, {mode}", *(f"{x.graphs} and {len(x.outside)}" for x in found)
 
 
 def _cpu_table(args: argparse.Namespace) -> Iterator[tuple[Any, ...]]:
@@ -156,7 +156,7 @@ def _cpu_table(args: argparse.Namespace) -> Iterator[tuple[Any, ...]]:
     for name, (first, others) in MIXES.items():
         tensors = _tensors([first] + [others] * (args.rows - 1))
         runs = [functools.partial(run, program, tensors) for program in programs]
-        np.testing.assert_array_equal(*(tokens() for tokens in runs))
+        np.testing.assert_array_equal(runs[0](), runs[1]())
         rounds = [[timed(each)[0].cpu for each in runs] for _ in range(args.rounds)]
         yield name, *(f"{1e3 * seconds:.1f}" for seconds in np.min(rounds, axis=0))
 

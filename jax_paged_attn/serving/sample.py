@@ -20,9 +20,9 @@ from jax_paged_attn.sharding.varying import as_on_one_device
 PerRow = ArrayLike | Sequence[float]
 
 _RANGES = {
-    "temperature": ("0 or more and finite", lambda x: (x >= 0) & (x < np.inf)),
+    "temperature": ("0 or more, and finite in float32", lambda x: (x >= 0) & (x < np.inf)),
     "top_k": ("at least 1", lambda x: x >= 1),
-    "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
+    "top_p": ("above 0 in float32, and at most 1", lambda x: (x > 0) & (x <= 1)),
     "min_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
 }
 _FOR_THE_LOOP = "max_tokens", "stop", "stop_token_ids", "ignore_eos"

@@ -1,6 +1,7 @@
 """Both searches for a filter's cutoff against a sort in float64, and the routes that use them."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -72,7 +73,6 @@ def test_top_p_keeps_the_fewest_that_are_enough(search, vocab):
 
 
 @pytest.mark.slow
-@pytest.mark.every_jax
 @pytest.mark.parametrize("vocab", [2**18 - 1, pytest.param(2**18, marks=pytest.mark.exhaustive)])
 def test_fixed_point_neither_overflows_nor_loses_a_long_tail(vocab):
     """In the first row, each token of the tail weighs less than a whole part's last bit."""
@@ -137,6 +137,11 @@ def test_a_broken_row_gets_nan_and_harms_no_other(platform):
             assert np.flatnonzero(np.isnan(drawn.logprobs)).tolist() == [row]
             assert np.delete(drawn.tokens - SEEDED_TOKENS[0], row).tolist() == [0] * 7
             assert 0 <= drawn.tokens[row] < logits.shape[1]
+
+
+def test_a_gpu_scatters_only_integers_whose_sums_have_no_order():
+    traced = sampler("gpu").trace(*mixed_batch(), np.zeros(8, np.int32))
+    assert set(re.findall(r":(\w+)\[[\d,]*\] = scatter", str(traced.jaxpr))) == {"u32"}
 
 
 @pytest.mark.exhaustive

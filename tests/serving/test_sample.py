@@ -100,10 +100,12 @@ def test_bad_arguments_are_refused_by_name(changes, message):
 
 
 @pytest.mark.slow
-@pytest.mark.every_jax
-def test_modes_and_vmap_change_nothing():
-    want = traced(TILED, KEY, **ARRAYS)
+@pytest.mark.parametrize("vocab", [16, pytest.param(5000, marks=pytest.mark.exhaustive)])
+def test_modes_and_vmap_change_nothing(vocab):
+    logits = np.random.default_rng(0).normal(0, 2, (len(CASES), vocab)).astype(np.float32)
+    options = {name: x[: len(CASES)] for name, x in ARRAYS.items()}
+    want = traced(logits, KEY, **options)
     with switched_on(MODES):
-        got = jax.vmap(lambda x: jpa.sample(x, KEY, **ARRAYS))(TILED[None])
+        got = jax.vmap(lambda x: jpa.sample(x, KEY, **options))(logits[None])
     assert [x.dtype for x in got] == [jnp.int32, jnp.float32, jnp.float32]
     assert_same(jax.tree.map(lambda x: x[0], got), want)

@@ -80,7 +80,7 @@ def _search(
 
     def all_digits(unroll: bool) -> jax.Array:
         start = _Found(jnp.uint32(0), empty[:1], empty[:1])
-        return lax.scan(next_digit, start, _SHIFTS, unroll=unroll)[0].cutoff
+        return lax.scan(next_digit, start, jnp.asarray(_SHIFTS), unroll=unroll)[0].cutoff
 
     # A loop is quicker to compile, but XLA leaves it out of a CUDA graph.
     cutoff = lax.platform_dependent(

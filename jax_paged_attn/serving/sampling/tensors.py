@@ -40,6 +40,6 @@ def options_of(params: SamplingParams) -> dict[str, Any]:
     return {
         "top_k": np.int32(min(params.top_k or checks.INT32_MAX, checks.INT32_MAX)),
         "temperature": np.float32(min(float(params.temperature), _MAX_TEMPERATURE)),
-        "top_p": np.float32(max(params.top_p, _FLOAT32.tiny)),
+        "top_p": np.float32(max(float(params.top_p), float(_FLOAT32.tiny))),
         "min_p": np.float32(params.min_p),
     }
