@@ -86,8 +86,8 @@ class LoopCase(NamedTuple):
         kinds = sass.count_kinds(trip.path)
         yield trip.flops // (4 * MODEL.head_dim)  # Each score takes a row of K and a row of V.
         yield from (len(trip.path), len(trip.loop), *(kinds[kind] for kind in _COLUMNS))
-        by_wgmma = any("GMMA" in instruction.base for instruction in trip.path)
-        yield "" if by_wgmma else f"{kinds['shared'] / kinds['matmul']:.2f}"
+        by_mma = any(instruction.base == "HMMA" for instruction in trip.path)
+        yield f"{kinds['shared'] / kinds['matmul']:.2f}" if by_mma else ""
         yield from (kernel.registers, kernel.spill_bytes, kernel.blocks_that_fit(self.chip))
 
 
@@ -158,6 +158,8 @@ TABLES: dict[tuple[str, ...], Sequence[Any]] = {
         LoopCase("decode, page 64", "sm_90a", functools.partial(ours, "decode")),
         LoopCase("decode, page 16", "sm_90a", functools.partial(ours, "decode", 16)),
         LoopCase("decode, float8", "sm_90a", functools.partial(ours, "decode", dtype=_FLOAT8)),
+        LoopCase("prefill", "sm_100a", functools.partial(ours, "extend")),
+        LoopCase("decode", "sm_100a", functools.partial(ours, "decode")),
         LoopCase("prefill", "sm_80", functools.partial(ours, "extend")),
         LoopCase("prefill", "sm_89", functools.partial(ours, "extend")),
     ],

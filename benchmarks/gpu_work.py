@@ -30,7 +30,7 @@ def shared_out(chip: str, workload: Workload, max_seqs: int) -> Work:
     keys = _keys_by_kernel(describe_call(*operands).replace(target=target))
     return Work(
         launched,
-        busy=sum(np.count_nonzero(x) for x in keys),
+        busy=sum(int(np.count_nonzero(x)) for x in keys),
         imbalance=sum(x.max() for x in keys) / sum(x.mean() for x in keys),
         reads=sum(x.sum() for x in keys)
         / sum(kv for _, kv in workload.lengths)
@@ -61,7 +61,7 @@ def keys_by_thread_block(plan: Plan, config: GPUConfig) -> np.ndarray:
 
         return jax.lax.fori_loop(0, plan.items_of(thread_block, launched, kv_heads), add, 0)
 
-    keys = jax.vmap(keys_of)(np.arange(launched, dtype=np.int32))
+    keys = jax.vmap(keys_of)(jax.lax.iota(np.int32, launched))
     return np.pad(np.asarray(keys, np.int64), (0, config.thread_blocks - launched))
 
 

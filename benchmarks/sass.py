@@ -30,12 +30,13 @@ _RESERVED_BYTES = 1024  # The shared memory that CUDA adds to each thread block'
 
 # The opcodes of each kind, without their modifiers. The rest are "other".
 KINDS = {
-    "matmul": "HGMMA QGMMA IGMMA HMMA QMMA IMMA",
+    "matmul": "HGMMA QGMMA IGMMA HMMA QMMA IMMA UTCHMMA",
     "float": "FFMA FFMA2 FMUL FMUL2 FADD FADD2 FMNMX FMNMX3",
     "exp": "MUFU",
     "convert": "F2F F2FP F2I I2F I2FP",
     "half": "HADD2 HMUL2 HFMA2",
     "shared": "LDS LDSM STS STSM",
+    "tmem": "LDTM STTM",
     "copy": "UTMALDG UBLKCP LDGSTS",
     "global": "LDG STG",
     "spill": "LDL STL",
@@ -71,6 +72,8 @@ class Instruction(NamedTuple):
             return 2 * 16 * int(shape[1]) * int(shape[2])
         if shape := re.match(r"\wMMA\.168(\d+)", self.opcode):
             return 2 * 16 * 8 * int(shape[1])
+        if self.base == "UTCHMMA":  # Its shape is in a register. Ours are 128 x 128 x 16.
+            return 2 * 32 * 128 * 16
         raise ValueError(f"cannot read the shape of {self.opcode}")
 
 

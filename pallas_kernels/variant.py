@@ -137,8 +137,8 @@ class Variant:
         on_scores = dataclasses.replace(
             self, per_head=others, **{name: getattr(Variant, name) for name in _NOT_ON_SCORES}
         )
-        is_plain = jax.tree.structure(on_scores) == jax.tree.structure(Variant(self.scale))
-        return self.scale * LOG2_E if is_plain else None
+        plain: object = jax.tree.structure(Variant(self.scale))
+        return self.scale * LOG2_E if plain == jax.tree.structure(on_scores) else None
 
     def visible(
         self, at: At, key_start: jax.Array, key_stop: jax.Array, like: jax.Array

@@ -42,6 +42,17 @@ class XLAForAccelerators(jpa.backends.XLA):
         return super()._config(dataclasses.replace(call, target=target), decode=decode)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AlwaysTcgen05(jpa.backends.MosaicGPU):
+    """Blackwell's prefill kernel for every call that it can take, however short the queries."""
+
+    def _takes_tcgen05(self, call):
+        return not self._why_no_tcgen05(call)
+
+    def _kernels(self, call, mode):
+        return ["prefill"] if self._takes_tcgen05(call) else super()._kernels(call, mode)
+
+
 def make_backend(name):
     """On its own hardware where that is present, and otherwise in the interpreter."""
     name, _, chip = name.partition("-")
@@ -54,6 +65,8 @@ def make_backend(name):
     if name == "emulated":
         absent_chips.require(chip)
         return EmulatedGPU(chip=chip)
+    if chip == "tcgen05":
+        return AlwaysTcgen05(interpret=True, interpret_as="10.0")
     if name == "mosaic_gpu":
         if not chip and find_target().compute_capability in ARCHS:
             return jpa.backends.MosaicGPU()
@@ -71,11 +84,12 @@ def emulated(*chips):
 
 # Each new shape takes these several seconds to compile.
 CORE_ONLY_IN_CI = {"emulated-sm_80", "emulated-sm_89", "emulated-sm_90a"}
-CORE_ONLY_IN_CI |= {"mosaic_gpu-8.9", "xla-accelerator"}
+CORE_ONLY_IN_CI |= {"mosaic_gpu-8.9", "mosaic_gpu-tcgen05", "xla-accelerator"}
 OTHER_TILINGS = ["xla-accelerator", "mosaic_gpu-8.9", "mosaic_gpu-10.0"]
 BACKENDS = [
     *("reference", "xla", "mosaic_tpu", "mosaic_gpu"),
-    # 10.0 has the copies of 9.0 and the matmuls of 8.9, so it takes only some of the tests.
+    # 10.0 decodes with the copies of 9.0 and the matmuls of 8.9, so it takes only some tests.
+    pytest.param("mosaic_gpu-tcgen05", marks=pytest.mark.slow),
     *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILINGS[:2]),
     *emulated("sm_80", "sm_89", "sm_90a"),
 ]

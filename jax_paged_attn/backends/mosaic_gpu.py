@@ -14,7 +14,7 @@ from jax_paged_attn.backends.target import Target
 from jax_paged_attn.common import checks
 from pallas_kernels import compat
 from pallas_kernels.gpu import config as gpu
-from pallas_kernels.gpu.config import ARCHS, ROWS, GPUConfig
+from pallas_kernels.gpu.config import ARCHS, ROWS, TMEM_ROWS, GPUConfig
 from pallas_kernels.gpu.plan import Kernel, Limits
 from pallas_kernels.pages import PageFormat, Pages, Pair
 from pallas_kernels.softmax import Attended
@@ -28,10 +28,13 @@ _WIDEST_DOUBLED = 128  # The output's columns, for a warpgroup that has 128 rows
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MosaicGPU(PallasBackend):
-    """Pallas kernels for NVIDIA GPUs from Ampere on: by wgmma on Hopper, and by mma elsewhere.
+    """Pallas kernels for NVIDIA GPUs from Ampere on.
+
+    They multiply by wgmma on Hopper, by tcgen05 in most prefills on Blackwell, and else by mma.
 
     Attributes:
         block_q: 64 or 128: the rows of a prefill tile, with one for each token and query head.
+            Blackwell then multiplies by mma. With 256 it must use tcgen05.
         block_kv: 64 or 128.
         interpret_as: The compute capability whose kernels `interpret=True` runs.
     """
@@ -44,9 +47,10 @@ class MosaicGPU(PallasBackend):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.one_of("interpret_as", self.interpret_as, tuple(ARCHS))
-        for name in "block_q", "block_kv":
-            if getattr(self, name) not in (None, 64, 128):
-                raise ValueError(f"{name} must be 64 or 128, got {getattr(self, name)}")
+        if self.block_q not in (None, 64, 128, 256):
+            raise ValueError(f"block_q must be 64 or 128, or 256 on Blackwell, got {self.block_q}")
+        if self.block_kv not in (None, 64, 128):
+            raise ValueError(f"block_kv must be 64 or 128, got {self.block_kv}")
 
     def unsupported(self, call: Call) -> str | None:
         checks.instance("call", call, Call)
@@ -93,6 +97,8 @@ class MosaicGPU(PallasBackend):
 
     def _unsupported_rows(self, call: Call) -> str | None:
         form, wgmma = call.cache.storage.format, self._arch(call).wgmma
+        if self.block_q == 2 * TMEM_ROWS:
+            return self._why_no_tcgen05(call)
         if gpu.needs_two_consumers(form):
             what = "latent attention" if call.latent else f"a v_head_dim of {form.v_head_dim}"
             if not wgmma:
@@ -106,6 +112,19 @@ class MosaicGPU(PallasBackend):
             return "block_q=128 needs a Hopper GPU, or heads of 128 at most" if too_wide else None
         else:
             what = "block_q=128"
+        return self._too_few_threads(what)
+
+    def _why_no_tcgen05(self, call: Call) -> str | None:
+        form, what = call.cache.storage.format, "block_q=256"
+        if not self._arch(call).tcgen05:
+            return f"{what} needs compute capability 10.0 or 10.3"
+        if call.latent or form.dtype.itemsize == 1 or {form.head_dim, form.v_head_dim} - {64, 128}:
+            return f"{what} needs a 16-bit KVCache with heads of 64 or 128"
+        if self._needs_narrow_tiles(call):
+            return f"{what} takes no mask, bias, dropout or batch_invariant"
+        return self._too_few_threads(what)
+
+    def _too_few_threads(self, what: str) -> str | None:
         if self.interpret and not compat.can_interpret_warpgroups(3):
             return f"interpreting {what} needs 5 CPU threads: start Python with PJRT_NPROC=8"
         return None
@@ -129,18 +148,26 @@ class MosaicGPU(PallasBackend):
             interpret=self.interpret,
             block_q=ROWS,
         )
+        if not decode and self._takes_tcgen05(call):
+            return dataclasses.replace(narrow, block_q=2 * TMEM_ROWS).fitted(self.block_kv)
         if not decode and self.block_q != ROWS:
             wide = dataclasses.replace(narrow, block_q=2 * ROWS).fitted(self.block_kv)
             if self.block_q or (wide.blocks_per_multiprocessor and self._gains_by(wide, call)):
                 return wide
         return narrow.fitted(self.block_kv)
 
+    def _takes_tcgen05(self, call: Call) -> bool:
+        if self.block_q:
+            return self.block_q == 2 * TMEM_ROWS
+        return len(call.q) * _group(call) > ROWS and not self._why_no_tcgen05(call)
+
+    def _needs_narrow_tiles(self, call: Call) -> bool:
+        """A mask, a bias and dropout need the registers that more rows would."""
+        return self.batch_invariant or bool(call.options & {"mask", "bias", "dropout_rate"})
+
     def _gains_by(self, wide: GPUConfig, call: Call) -> bool:
         """Whether a call is better off with tiles of 128 rows."""
-        # A mask, a bias and dropout need the registers that more rows would.
-        if self.batch_invariant or call.options & {"mask", "bias", "dropout_rate"}:
-            return False
-        if len(call.q) * _group(call) <= ROWS or wide.shares_rows:
+        if self._needs_narrow_tiles(call) or len(call.q) * _group(call) <= ROWS or wide.shares_rows:
             return False
         if wide.has_producer:
             return not self.interpret or compat.can_interpret_warpgroups(3)

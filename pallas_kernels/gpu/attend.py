@@ -1,8 +1,9 @@
 """A consumer warpgroup's work on one split: its rows against the KV blocks, and their results."""
 
+import abc
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.config import GPUConfig
 from pallas_kernels.gpu.plan import Split
-from pallas_kernels.gpu.protocol.matmuls import MatmulOps, Wgmma
+from pallas_kernels.gpu.protocol.matmuls import MatmulOps, QueryBuffer, Wgmma
 from pallas_kernels.gpu.protocol.memory import unhoisted
 from pallas_kernels.gpu.protocol.rings import Ring
 from pallas_kernels.gpu.protocol.team import Team
@@ -21,16 +22,17 @@ from pallas_kernels.gpu.scores import Scorer, Totals, Weights
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.variant import Variant
 
+Matmuls = TypeVar("Matmuls", bound=QueryBuffer)
 _VECTOR_BYTES = 16  # The most that a thread loads or stores at once.
 
 
 @dataclasses.dataclass(frozen=True)
-class Consumer:
+class Consumer(abc.ABC, Generic[Matmuls]):
     split: Split
     kv_head: jax.Array
     sizes: QuerySizes
     ring: Ring
-    matmuls: MatmulOps
+    matmuls: Matmuls
     team: Team
     config: GPUConfig
 
@@ -38,18 +40,89 @@ class Consumer:
         """All three are refs, or hold refs."""
         self.ring.open()
         self._load_q(q)
-        rows = self._own_rows(RowLayout.of_matmuls(self.config.interpret))
+        rows = self._own_rows(self.matmuls.layout)
         scorer = Scorer(self.split.tile, rows, rows.options(variant), self.config.block_kv)
-        acc = rows.layout.full((self.config.consumer_rows, self.config.consumer_columns), 0)
-        state = scorer.nothing_seen(), acc
+        softmax = scorer.softmax(*self._all_blocks(scorer))
+        self._afresh()._store(softmax, variant, results)
+
+    @abc.abstractmethod
+    def _all_blocks(self, scorer: Scorer) -> tuple[Totals, jax.Array]:
+        """The rows' totals, and their weighted sums of V."""
+
+    def _empty(self, scorer: Scorer) -> tuple[Totals, jax.Array]:
+        shape = self.config.consumer_rows, self.config.consumer_columns
+        return scorer.nothing_seen(), self.matmuls.layout.full(shape, 0)
+
+    def _load_q(self, q: Any) -> None:
+        """Each consumer brings an equal part of the tile's rows into shared memory."""
+        count = self.config.block_q // self.config.consumers
+        first, layout = self.team.member * count, self._contiguous(q)
+        rows = PackedRows.of(self.split.tile, first, count, self.kv_head, self.sizes, layout)
+        self.matmuls.put_q(layout.gather(q, rows.in_q), first, self.team)
+
+    def _afresh(self) -> "Consumer[Matmuls]":
+        """The same, but the compiler cannot tell, and so holds no row's address in the loop."""
+        tile = self.split.tile
+        tile = tile._replace(row_start=unhoisted(tile.row_start, tile.key_stop))
+        return dataclasses.replace(self, split=self.split._replace(tile=tile))
+
+    def _store(self, softmax: Softmax, variant: Variant, results: Results) -> None:
+        rows = self._own_rows(self.matmuls.layout)
+
+        def finish() -> None:
+            self._store_finished(rows, softmax, rows.options(variant), results)
+
+        if results.partial_out is None:
+            return finish()
+        lax.cond(self.split.parts > 1, lambda: self._store_partial(rows, softmax, results), finish)
+
+    def _store_finished(
+        self, rows: PackedRows, softmax: Softmax, variant: Variant, results: Results
+    ) -> None:
+        out, lse = variant.finish(softmax.output(), softmax.lse())
+        if results.lse is not None:
+            self._store_lse(rows, results.lse, rows.in_q, lse)
+        if self.matmuls.can_relayout(out.shape, results.out.dtype):
+            rows = self._own_rows(self._contiguous(results.out))
+            out = self.matmuls.relayout(out.astype(results.out.dtype), rows.layout)
+        rows.store(self._own_columns(results.out), rows.in_q, out)
+
+    def _store_partial(self, rows: PackedRows, softmax: Softmax, results: Results) -> None:
+        place = (
+            self.split.first_partial + (rows.rows - self.split.tile.row_start) * self.split.parts
+        )
+        place = place * self.sizes.kv_heads + self.kv_head
+        self._store_lse(rows, results.partial_lse, place, softmax.lse())
+        rows.store(self._own_columns(results.partial_out), place, softmax.output())
+
+    def _store_lse(self, rows: PackedRows, ref: Any, places: jax.Array, lse: Any) -> None:
+        is_first_with_them = not self.config.shares_rows or self.team.member == 0
+        pl.when(is_first_with_them)(lambda: rows.store(ref, places, lse))
+
+    def _own_rows(self, layout: RowLayout) -> PackedRows:
+        count = self.config.consumer_rows
+        first = 0 if self.config.shares_rows else self.team.member * count
+        return PackedRows.of(self.split.tile, first, count, self.kv_head, self.sizes, layout)
+
+    def _own_columns(self, ref: Any) -> Any:
+        width = self.config.consumer_columns
+        return ref.at[:, pl.ds(self.team.member * width, width)] if self.config.shares_rows else ref
+
+    def _contiguous(self, ref: Any) -> RowLayout:
+        per_lane = _VECTOR_BYTES // jnp.dtype(ref.dtype).itemsize
+        return RowLayout.contiguous(ref.shape[1], per_lane, self.config.interpret)
+
+
+class RegisterConsumer(Consumer[MatmulOps]):
+    """Its output so far is in registers."""
+
+    def _all_blocks(self, scorer: Scorer) -> tuple[Totals, jax.Array]:
+        state, (first, stop) = self._empty(scorer), self.ring.blocks
         if self.config.has_producer and not self.config.shares_rows:
-            first, stop = self.ring.blocks
-            state = lax.cond(first < stop, lambda: self._overlapped(scorer, *state), lambda: state)
-        else:
-            state = lax.fori_loop(
-                *self.ring.blocks, lambda block, state: self._serial(scorer, block, *state), state
-            )
-        self._afresh()._store(scorer.softmax(*state), variant, results)
+            return lax.cond(first < stop, lambda: self._overlapped(scorer, *state), lambda: state)
+        return lax.fori_loop(
+            first, stop, lambda block, state: self._serial(scorer, block, *state), state
+        )
 
     def _serial(
         self, scorer: Scorer, block: jax.Array, totals: Totals, acc: jax.Array
@@ -102,62 +175,3 @@ class Consumer:
         totals, acc, p = lax.fori_loop(first + 1, stop, trip, state)
         with ring.reading(stop - 1)[1] as v:
             return totals, matmuls.add_pv(acc, p, v, issued=team.pass_turn)
-
-    def _load_q(self, q: Any) -> None:
-        """Each consumer brings an equal part of the tile's rows into shared memory."""
-        count = self.config.block_q // self.config.consumers
-        first, layout = self.team.member * count, self._contiguous(q)
-        rows = PackedRows.of(self.split.tile, first, count, self.kv_head, self.sizes, layout)
-        self.matmuls.put_q(layout.gather(q, rows.in_q), first, self.team)
-
-    def _afresh(self) -> "Consumer":
-        """The same, but the compiler cannot tell, and so holds no row's address in the loop."""
-        tile = self.split.tile
-        tile = tile._replace(row_start=unhoisted(tile.row_start, tile.key_stop))
-        return dataclasses.replace(self, split=self.split._replace(tile=tile))
-
-    def _store(self, softmax: Softmax, variant: Variant, results: Results) -> None:
-        rows = self._own_rows(RowLayout.of_matmuls(self.config.interpret))
-
-        def finish() -> None:
-            self._store_finished(rows, softmax, rows.options(variant), results)
-
-        if results.partial_out is None:
-            return finish()
-        lax.cond(self.split.count > 1, lambda: self._store_partial(rows, softmax, results), finish)
-
-    def _store_finished(
-        self, rows: PackedRows, softmax: Softmax, variant: Variant, results: Results
-    ) -> None:
-        out, lse = variant.finish(softmax.output(), softmax.lse())
-        if results.lse is not None:
-            self._store_lse(rows, results.lse, rows.in_q, lse)
-        if self.matmuls.can_relayout(out.shape, results.out.dtype):
-            rows = self._own_rows(self._contiguous(results.out))
-            out = self.matmuls.relayout(out.astype(results.out.dtype), rows.layout)
-        rows.store(self._own_columns(results.out), rows.in_q, out)
-
-    def _store_partial(self, rows: PackedRows, softmax: Softmax, results: Results) -> None:
-        place = (
-            self.split.first_partial + (rows.rows - self.split.tile.row_start) * self.split.count
-        )
-        place = place * self.sizes.kv_heads + self.kv_head
-        self._store_lse(rows, results.partial_lse, place, softmax.lse())
-        rows.store(self._own_columns(results.partial_out), place, softmax.output())
-
-    def _store_lse(self, rows: PackedRows, ref: Any, places: jax.Array, lse: Any) -> None:
-        is_first_with_them = not self.config.shares_rows or self.team.member == 0
-        pl.when(is_first_with_them)(lambda: rows.store(ref, places, lse))
-
-    def _own_rows(self, layout: RowLayout) -> PackedRows:
-        count = self.config.consumer_rows
-        first = 0 if self.config.shares_rows else self.team.member * count
-        return PackedRows.of(self.split.tile, first, count, self.kv_head, self.sizes, layout)
-
-    def _own_columns(self, ref: Any) -> Any:
-        width = self.config.consumer_columns
-        return ref.at[:, pl.ds(self.team.member * width, width)] if self.config.shares_rows else ref
-
-    def _contiguous(self, ref: Any) -> RowLayout:
-        per_lane = _VECTOR_BYTES // jnp.dtype(ref.dtype).itemsize
-        return RowLayout.contiguous(ref.shape[1], per_lane, self.config.interpret)

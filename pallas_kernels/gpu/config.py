@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from pallas_kernels.pages import PageFormat
 
 ROWS = 64  # The fewest query rows that a warpgroup multiplies: 16 for each warp.
+TMEM_ROWS = 128  # Those of a warpgroup that multiplies by tcgen05: one for each thread.
 ROW_TILE = 8  # Slices of a swizzled buffer start and end on multiples of this many rows.
 RESERVED_BYTES = 2 * 1024  # Of each thread block's shared memory, for CUDA and the barriers.
 _STAGES = 4, 2, 1  # Powers of two, since finding a block's stage must be cheap.
@@ -20,6 +21,7 @@ class Arch(NamedTuple):
     tma: bool  # Else pages come by cp.async.
     wgmma: bool  # Else the matmuls are by mma.
     widens_8_bit: bool = True  # Else such values are widened by integer arithmetic.
+    tcgen05: bool = False  # Whether prefill can multiply in tensor memory, in place of mma.
 
 
 # By compute capability.
@@ -28,8 +30,8 @@ ARCHS = {
     "8.6": Arch(100 << 10, tma=False, wgmma=False, widens_8_bit=False),  # A10, RTX 30
     "8.9": Arch(100 << 10, tma=False, wgmma=False, widens_8_bit=False),  # L4, L40, RTX 40
     "9.0": Arch(228 << 10, tma=True, wgmma=True),  # H100, H200
-    "10.0": Arch(228 << 10, tma=True, wgmma=False),  # B200
-    "10.3": Arch(228 << 10, tma=True, wgmma=False),  # B300
+    "10.0": Arch(228 << 10, tma=True, wgmma=False, tcgen05=True),  # B200
+    "10.3": Arch(228 << 10, tma=True, wgmma=False, tcgen05=True),  # B300
     "12.0": Arch(100 << 10, tma=True, wgmma=False),  # RTX 50
 }
 
@@ -59,9 +61,19 @@ class GPUConfig:
         return needs_two_consumers(self.form)
 
     @property
+    def in_tmem(self) -> bool:
+        """Whether the matmuls are by tcgen05."""
+        return self.block_q == 2 * TMEM_ROWS
+
+    @property
+    def async_matmuls(self) -> bool:
+        """Whether the tensor cores read shared memory themselves, while the warps run on."""
+        return self.arch.wgmma or self.in_tmem
+
+    @property
     def consumers(self) -> int:
         """The warpgroups that compute. With mma one takes all the rows, and loads K and V once."""
-        return 2 if self.shares_rows or (self.arch.wgmma and self.block_q > ROWS) else 1
+        return 2 if self.shares_rows or (self.async_matmuls and self.block_q > ROWS) else 1
 
     @property
     def has_producer(self) -> bool:
@@ -121,7 +133,7 @@ class GPUConfig:
 
     def _block_sizes(self) -> list[int]:
         """Those whose scores fit in registers beside the output, from the largest."""
-        if not self.arch.wgmma:
+        if not self.async_matmuls:
             return [64, 32] if self.consumer_rows * self.form.v_head_dim <= ROWS * 192 else [32]
         if self.has_producer and max(self.form.q_dim, self.form.v_head_dim) <= 128:
             return [128]

@@ -14,12 +14,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.attend import Consumer
+from pallas_kernels.gpu.attend import RegisterConsumer
+from pallas_kernels.gpu.attend_tmem import TmemConsumer
 from pallas_kernels.gpu.config import GPUConfig
 from pallas_kernels.gpu.plan import Plan, Split
 from pallas_kernels.gpu.protocol import memory, rings
 from pallas_kernels.gpu.protocol.fetch import Source
 from pallas_kernels.gpu.protocol.matmuls import matmul_ops_type
+from pallas_kernels.gpu.protocol.tcgen05 import Tcgen05
 from pallas_kernels.gpu.protocol.team import Pair, Team
 from pallas_kernels.gpu.rows import QuerySizes, Results
 from pallas_kernels.pages import Pages
@@ -27,6 +29,7 @@ from pallas_kernels.variant import Variant
 
 T = TypeVar("T")
 _REGISTERS = 3 * 168  # For a thread of each of three warpgroups, which start with equal shares.
+_REDUCTION_BYTES = 128  # Within `RESERVED_BYTES`.
 _COPYING_REGISTERS, _WIDENING_REGISTERS = 40, 72  # What a producer keeps of its share.
 
 
@@ -42,6 +45,7 @@ def launch(
 ) -> Results:
     """Writes the plan's rows into `results`, and leaves the other rows as they are."""
     thread_blocks = plan.thread_blocks(config)
+    consumer_type, matmuls_type = _consumer_types(config)
 
     def kernel(results: Results, inputs: Any, **scratch: Any) -> None:
         q, pages, plan, variant = inputs
@@ -59,11 +63,11 @@ def launch(
             lax.fori_loop(0, plan.items_of(*share), item, 0)
 
         def consume(team: Team, make_ring: Callable[[Source], rings.Ring]) -> None:
-            matmuls = matmul_ops_type(config)(smem, team.member, config)
+            matmuls = matmuls_type(smem, team.member, config)
 
             def attend(split: Split, source: Source) -> None:
                 ring = make_ring(source)
-                consumer = Consumer(split, source.kv_head, sizes, ring, matmuls, team, config)
+                consumer = consumer_type(split, source.kv_head, sizes, ring, matmuls, team, config)
                 consumer.attend(q, variant, results)
 
             for_each_item(attend)
@@ -94,11 +98,24 @@ def launch(
         thread_name="warpgroup",
         interpret=config.interpret,
         kernel_name=name,
+        reduces_across_warps=config.in_tmem,
     )
 
 
+def _consumer_types(config: GPUConfig) -> tuple[Any, Any]:
+    if config.in_tmem:
+        return TmemConsumer, Tcgen05
+    return RegisterConsumer, matmul_ops_type(config)
+
+
 def update_in_place(
-    kernel: Callable[..., None], results: T, inputs: Any, *, interpret: bool, **options: Any
+    kernel: Callable[..., None],
+    results: T,
+    inputs: Any,
+    *,
+    interpret: bool,
+    reduces_across_warps: bool = False,
+    **options: Any,
 ) -> T:
     """Launches `kernel(results, inputs, **scratch)` on refs. Shapes stand for new arrays."""
     outputs, result_structure = jax.tree.flatten(results)
@@ -112,10 +129,13 @@ def update_in_place(
             **scratch,
         )
 
+    scratch_bytes = _REDUCTION_BYTES if reduces_across_warps else 0
     run = plgpu.kernel(
         on_leaves,
         out_type=outputs if is_new else [],
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, reduction_scratch_bytes=scratch_bytes
+        ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         **options,
     )

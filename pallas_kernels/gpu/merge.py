@@ -28,8 +28,8 @@ class SplitRows(NamedTuple):
 
     row: Int[Array, " rows"]  # -1 past the last.
     first: Int[Array, " rows"]  # Its first partial result, and how many follow on from that.
-    count: Int[Array, " rows"]
-    most: Int[Array, " groups"]  # The largest `count` in each group.
+    parts: Int[Array, " rows"]
+    most: Int[Array, " groups"]  # The largest `parts` in each group.
     groups: Int[Array, " 1"]
 
 
@@ -53,12 +53,13 @@ def merge(
         def _(item: jax.Array) -> None:
             group, kv_head = (op(item, jnp.int32(sizes.kv_heads)) for op in (lax.div, lax.rem))
             index = group * together + layout.iota((together,))
-            row, first, count = (layout.gather(ref, index) for ref in listed[:3])
+            row, first, parts = (layout.gather(ref, index) for ref in listed[:3])
             rows = PackedRows(jnp.maximum(row, 0), row >= 0, kv_head, sizes, layout)
-            softmax = _combine(partial, rows, first, count, listed.most[group])
+            softmax = _combine(partial, rows, first, parts, listed.most[group])
             out, lse = rows.options(variant).finish(softmax.output(), softmax.lse())
             rows.store(results.out, rows.in_q, out)
             if results.lse is not None:
+                assert lse is not None
                 rows.store(results.lse, rows.in_q, lse)
 
     heads = variant.per_head
@@ -82,18 +83,18 @@ def _list_rows(partials: Partials, capacity: int, together: int) -> SplitRows:
     nth = index - (ends - partials.rows)[tile]
     # The last group's spare rows repeat the very first row, whose results exist.
     tile, nth = jnp.where(real, tile, tile[0]), jnp.where(real, nth, 0)
-    count = jnp.where(real, partials.count[tile], 1)
+    parts = jnp.where(real, partials.parts[tile], 1)
     return SplitRows(
         row=jnp.where(real, partials.row_start[tile] + nth, -1),
-        first=partials.first[tile] + nth * count,
-        count=count,
-        most=count.reshape(-1, together).max(axis=1),
+        first=partials.first[tile] + nth * parts,
+        parts=parts,
+        most=parts.reshape(-1, together).max(axis=1),
         groups=-(-ends[-1:] // together),
     )
 
 
 def _combine(
-    partial: Results, rows: PackedRows, first: jax.Array, count: jax.Array, most: jax.Array
+    partial: Results, rows: PackedRows, first: jax.Array, parts: jax.Array, most: jax.Array
 ) -> Softmax:
     """An online softmax, with each split's LSE as a logit and its output as the value."""
     layout, shape = rows.layout, (len(first), partial.partial_out.shape[1])
@@ -101,9 +102,9 @@ def _combine(
 
     def load(nth: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A row with fewer splits reads its last again, with no weight."""
-        place = (first + jnp.minimum(nth, count - 1)) * rows.sizes.kv_heads + rows.kv_head
+        place = (first + jnp.minimum(nth, parts - 1)) * rows.sizes.kv_heads + rows.kv_head
         lse, out = (layout.gather(ref, place) for ref in (partial.partial_lse, partial.partial_out))
-        return jnp.where(nth < count, lse * LOG2_E, -jnp.inf), out
+        return jnp.where(nth < parts, lse * LOG2_E, -jnp.inf), out
 
     def add(trip: jax.Array, state: Softmax) -> Softmax:
         logits, outs = zip(*(load(trip * at_once + i) for i in range(at_once)), strict=True)

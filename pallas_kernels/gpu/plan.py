@@ -38,8 +38,8 @@ class Split(NamedTuple):
     """
 
     tile: Tile
-    count: jax.Array  # How many splits the tile has. If several, each gives a partial result.
-    first_partial: jax.Array  # The first row's place among those. Rows are `count` places apart.
+    parts: jax.Array  # How many splits the tile has. If several, each gives a partial result.
+    first_partial: jax.Array  # The first row's place among those. Rows are `parts` places apart.
 
 
 _FIELDS = len(Tile._fields) + 2
@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     """The splits of one kernel, longest first. In the kernel both fields are refs."""
 
     splits: Int[Array, "capacity fields"]
-    count: Int[Array, " 1"]
+    length: Int[Array, " 1"]
 
     def thread_blocks(self, config: GPUConfig) -> int:
         """How many are launched: those that the chip runs at once, if there can be work for all."""
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 
     def items_of(self, thread_block: jax.Array, thread_blocks: int, kv_heads: int) -> jax.Array:
         """How many work items are dealt to a thread block."""
-        items = self.count[0] * kv_heads
+        items = self.length[0] * kv_heads
         whole_rounds = lax.div(items, jnp.int32(thread_blocks))
         one_more = _dealt(whole_rounds, thread_block, thread_blocks) < items
         return whole_rounds + one_more.astype(jnp.int32)
@@ -68,8 +68,8 @@ class Plan(NamedTuple):
         """A thread block's `nth` split, and its KV head."""
         item, heads = _dealt(nth, thread_block, thread_blocks), jnp.int32(kv_heads)
         index = lax.div(item, heads)
-        *tile, count, first_partial = (self.splits[index, field] for field in range(_FIELDS))
-        return Split(Tile(*tile), count, first_partial), lax.rem(item, heads)
+        *tile, parts, first_partial = (self.splits[index, field] for field in range(_FIELDS))
+        return Split(Tile(*tile), parts, first_partial), lax.rem(item, heads)
 
 
 def _dealt(round_: Any, thread_block: Any, thread_blocks: int) -> jax.Array:
@@ -83,7 +83,7 @@ class Partials(NamedTuple):
 
     row_start: Int[Array, " tiles"]
     rows: Int[Array, " tiles"]  # 0 if it was not split.
-    count: Int[Array, " tiles"]
+    parts: Int[Array, " tiles"]
     first: Int[Array, " tiles"]
 
 
@@ -198,12 +198,12 @@ def _blocks_before(nth: jax.Array, blocks: jax.Array, count: jax.Array) -> jax.A
 def _nth_split(whole: Split, nth: jax.Array, block_kv: int) -> Split:
     tile, (first, stop) = whole.tile, whole.tile.blocks(block_kv)
     start, end = (
-        (first + _blocks_before(n, stop - first, whole.count)) * block_kv for n in (nth, nth + 1)
+        (first + _blocks_before(n, stop - first, whole.parts)) * block_kv for n in (nth, nth + 1)
     )
     tile = tile._replace(
         key_start=jnp.maximum(tile.key_start, start), key_stop=jnp.minimum(tile.key_stop, end)
     )
-    return Split(tile, whole.count, whole.first_partial + nth)
+    return Split(tile, whole.parts, whole.first_partial + nth)
 
 
 def _busiest(

@@ -18,7 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import compat
-from pallas_kernels.softmax import RowStats
+from pallas_kernels.softmax import PER_ROW, RowStats
 
 _WARPS, _LANES = 4, 32
 
@@ -39,6 +39,11 @@ class RowLayout:
     def of_matmuls(cls, interpret: bool) -> "RowLayout":
         """That of a matmul's result, which wgmma and mma share."""
         return cls(plgpu.Layout.WGMMA, 64, interpret)
+
+    @classmethod
+    def of_tensor_memory(cls, interpret: bool) -> "RowLayout":
+        """Each thread has one whole row."""
+        return cls(plgpu.Layout.TCGEN05_TMEM_NATIVE, _WARPS * _LANES, interpret)
 
     @classmethod
     def contiguous(cls, width: int, per_lane: int, interpret: bool) -> "RowLayout":
@@ -62,6 +67,11 @@ class RowLayout:
     def per_row(self) -> Any:
         return self.layout.reduce(1)
 
+    @property
+    def stats(self) -> RowStats:
+        is_shared_out = self.layout == plgpu.Layout.WGMMA and not self.interpret
+        return ThreadSums() if is_shared_out else PER_ROW
+
     def iota(self, shape: tuple[int, ...], axis: int = 0) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=self._for(shape))
 
@@ -72,7 +82,7 @@ class RowLayout:
         """
         if self.interpret:
             return start + jnp.arange(count)
-        result = plgpu.ShapeDtypeStruct((count,), jnp.int32, self.per_row)
+        result = plgpu.ShapeDtypeStruct((count,), np.dtype(np.int32), self.per_row)
 
         @plgpu.inline_mgpu(arg_types=(self.per_row,), return_type=result)
         def from_first(_: Any, rows: Any) -> Any:
@@ -175,7 +185,7 @@ class ThreadSums(RowStats):
 
 
 def _per_row_type(rows: int) -> Any:
-    return plgpu.ShapeDtypeStruct((rows,), jnp.float32, plgpu.Layout.WGMMA.reduce(1))
+    return plgpu.ShapeDtypeStruct((rows,), np.dtype(np.float32), plgpu.Layout.WGMMA.reduce(1))
 
 
 def _per_row_array(values: list[Any], rows: int) -> Any:

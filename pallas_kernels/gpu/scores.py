@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu.registers import ThreadSums
 from pallas_kernels.gpu.rows import PackedRows
-from pallas_kernels.softmax import LOWEST, PER_ROW, RowStats, Softmax
+from pallas_kernels.softmax import LOWEST, PER_ROW, Softmax
 from pallas_kernels.tiles import Tile
 from pallas_kernels.variant import At, Variant
 
@@ -47,6 +46,7 @@ class Scorer:
     rows: PackedRows
     variant: Variant  # From `rows.options`.
     block_kv: int
+    slack: float = 0.0  # A row's `max` may fall this far behind, in base-2 logits.
 
     def nothing_seen(self) -> Totals:
         return Totals(*(self.rows.layout.full(self.rows.rows.shape, x) for x in (LOWEST, 0)))
@@ -54,6 +54,9 @@ class Scorer:
     def weigh(self, block: jax.Array, dots: jax.Array, before: Totals) -> Weights:
         scores = self._scores(block * self.block_kv, dots)
         top = jnp.maximum(before.max, PER_ROW.max(scores))
+        if self.slack:
+            is_behind = top - before.max > self.slack / (self._folded or 1)
+            top = jnp.where(is_behind, top, before.max)
         if self._folded is None:
             decay, exponent = before.max - top, scores - PER_ROW.broadcast(top, scores)
         else:
@@ -62,16 +65,12 @@ class Scorer:
             exponent = scores * PER_ROW.broadcast(factor, scores)
             exponent -= PER_ROW.broadcast(top * factor, scores)
         decay, p = jnp.exp2(decay), jnp.exp2(exponent)
-        totals = Totals(top, decay * before.sum + self._sums.partial_sum(p))
+        totals = Totals(top, decay * before.sum + self.rows.layout.stats.partial_sum(p))
         return Weights(totals, decay, self.variant.drop(p, self._at(block * self.block_kv, p)))
 
     def softmax(self, totals: Totals, acc: jax.Array) -> Softmax:
         top = totals.max if self._folded is None else totals.max * self._folded
-        return Softmax(top, self._sums.total(totals.sum), acc)
-
-    @property
-    def _sums(self) -> RowStats:
-        return PER_ROW if self.rows.layout.interpret else ThreadSums()
+        return Softmax(top, self.rows.layout.stats.total(totals.sum), acc)
 
     @property
     def _folded(self) -> float | None:

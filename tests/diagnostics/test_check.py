@@ -72,7 +72,7 @@ def test_every_hopper_kernel_is_reached(monkeypatch):
         *(("decode", 1, False, dtype) for dtype in sixteen + eight),
         ("prefill", 1, False, "bfloat16"),
         *(("prefill", 2, False, dtype) for dtype in sixteen + eight),
-        *((k, 2, True, dtype) for k in ("decode", "prefill") for dtype in ("bfloat16", eight[0])),
+        *(("prefill", 2, True, dtype) for dtype in ("bfloat16", eight[0])),  # It decodes too.
     }
     keys = [max_kv_len(call) for call, kernel, _ in reached if kernel == "decode"]
     assert min(keys) < 2 * FEWEST_KEYS <= max(keys)  # Without and with split keys.

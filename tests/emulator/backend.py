@@ -48,6 +48,9 @@ class EmulatedGPU(jpa.backends.MosaicGPU):
     def _config(self, call, *, decode):
         return super()._config(self._on_chip(call), decode=decode)
 
+    def _why_no_tcgen05(self, call):
+        return "the emulator has no tcgen05"
+
     def _attend(self, call, mode):
         with self._emulating():
             return super()._attend(call, mode)

@@ -228,6 +228,6 @@ def test_on_hopper_ten_shapes_are_three_checks(monkeypatch):
     assert [
         (len(call.q), [backend._config(x, decode=d).consumers for x, d in backend._launches(call)])
         for backend, _, call in calls
-    ] == [(32, [1]), (64, [1, 1]), (512, [2, 1])]
+    ] == [(32, [1]), (64, [1]), (512, [2, 1])]
     (lengths,) = kernel_check.batches_for(calls[-1][-1])
     assert max(q_len for q_len, _ in lengths) > 256 and max(kv_len for _, kv_len in lengths) > 2048

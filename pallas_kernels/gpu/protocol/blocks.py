@@ -45,7 +45,7 @@ def zero_stale(v: Any, block: jax.Array, tile: Tile, config: GPUConfig) -> None:
     first = block * config.block_kv
     live = tile.key_start - first, tile.key_stop - first
     zero_outside(v, *live, value_tile_columns(config), config.interpret)
-    if config.arch.wgmma:
+    if config.async_matmuls:
         plgpu.commit_smem()  # Rule 3.
 
 

@@ -28,24 +28,17 @@ def _nothing() -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class MatmulOps(abc.ABC):
-    """With a subclass for each matmul instruction. `issued` runs once a matmul is under way."""
+class QueryBuffer:
+    """What all kinds of matmul share: a consumer's Q, in shared memory."""
 
     memory: SharedMemory
     consumer: Any  # This warpgroup's index.
     config: GPUConfig
 
-    @abc.abstractmethod
-    def qk(self, block: jax.Array, keys: list[Any], issued: Hook) -> jax.Array:
-        """`q @ k.T`, where `k` is `keys` side by side."""
-
-    @abc.abstractmethod
-    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any, issued: Hook = _nothing) -> jax.Array:
-        """`acc + p @ v`."""
-
-    def as_operand(self, p: jax.Array) -> jax.Array:
-        """Rounds float32 weights for `add_pv`."""
-        return p.astype(self.config.value_dtype)
+    @property
+    def layout(self) -> RowLayout:
+        """That of the scores and the output, in registers."""
+        return RowLayout.of_matmuls(self.config.interpret)
 
     def put_q(self, q: jax.Array, first_row: Any, team: Team) -> None:
         """Stores this consumer's part of a tile's queries."""
@@ -53,7 +46,7 @@ class MatmulOps(abc.ABC):
         target = self.memory.q.at[0, pl.ds(first_row, len(q))] if shared else self._own_q()
         team.meet()  # Rule 2: the other one may still be reading the last tile's.
         compat.store_unoptimized(target, q)
-        if self.config.arch.wgmma:
+        if self.config.async_matmuls:
             plgpu.commit_smem()  # Rule 3.
         team.meet()
 
@@ -70,6 +63,22 @@ class MatmulOps(abc.ABC):
         if not self.config.shares_rows:
             return self.memory.q.at[self.consumer]
         return self.memory.q.at[0 if block is None else unhoisted(0, block)]
+
+
+class MatmulOps(QueryBuffer, abc.ABC):
+    """Matmuls into registers. `issued` runs once one is under way."""
+
+    @abc.abstractmethod
+    def qk(self, block: jax.Array, keys: list[Any], issued: Hook) -> jax.Array:
+        """`q @ k.T`, where `k` is `keys` side by side."""
+
+    @abc.abstractmethod
+    def add_pv(self, acc: jax.Array, p: jax.Array, v: Any, issued: Hook = _nothing) -> jax.Array:
+        """`acc + p @ v`."""
+
+    def as_operand(self, p: jax.Array) -> jax.Array:
+        """Rounds float32 weights for `add_pv`."""
+        return p.astype(self.config.value_dtype)
 
 
 class Wgmma(MatmulOps):

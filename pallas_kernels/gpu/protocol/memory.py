@@ -1,4 +1,4 @@
-"""A thread block's shared memory."""
+"""A thread block's shared memory, and on Blackwell its tensor memory."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,9 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.config import ROW_TILE, GPUConfig
+from pallas_kernels.gpu.config import ROW_TILE, TMEM_ROWS, GPUConfig
 
 K, V = OPERANDS = 0, 1
+
+
+class TensorMemory(NamedTuple):
+    """Refs with a row for each thread of a consumer, and the barriers that tcgen05 completes."""
+
+    dots: Any  # Whoever's turn it is has them.
+    p: Any  # These two have half of their columns for each consumer.
+    acc: Any
+    qk_done: Any  # And these two a barrier for each.
+    pv_done: Any
 
 
 class SharedMemory(NamedTuple):
@@ -26,6 +36,7 @@ class SharedMemory(NamedTuple):
     stale_landed: Any = None  # Completed by TMA, for a block that the producer must clean.
     turn: Any = None  # One for each consumer, completed by the other.
     meeting: Any = None  # Completed and awaited by both consumers.
+    tmem: Any = None  # A `TensorMemory`.
 
 
 def unhoisted(index: Any, step: jax.Array) -> jax.Array:
@@ -70,14 +81,26 @@ def scratch_types(config: GPUConfig, pool_dtype: Any) -> dict[str, Any]:
         types["landed"] = barriers(config.stages, copies_per_stage(config))
     if config.has_producer:
         types["released"] = barriers(shared_stages(config), config.consumers)
-        types["turn"] = plgpu.Barrier(num_barriers=config.consumers)
+        types["turn"] = _for_each_consumer(config)
         if config.wide_stages:
             types["widened"] = barriers(config.wide_stages, 1)
         else:
             types["stale_landed"] = plgpu.Barrier(num_arrivals=copies_per_stage(config))
     if config.shares_rows:
         types["meeting"] = plgpu.Barrier(num_arrivals=config.consumers)
+    if config.in_tmem:
+        types["tmem"] = TensorMemory(
+            dots=plgpu.TMEM((TMEM_ROWS, config.block_kv), jnp.float32),
+            p=plgpu.TMEM((TMEM_ROWS, 2 * config.block_kv), config.value_dtype, packed=True),
+            acc=plgpu.TMEM((TMEM_ROWS, 2 * form.v_head_dim), jnp.float32),
+            qk_done=_for_each_consumer(config),
+            pv_done=_for_each_consumer(config),
+        )
     return types
+
+
+def _for_each_consumer(config: GPUConfig) -> Any:
+    return plgpu.Barrier(num_barriers=config.consumers, orders_tensor_core=config.in_tmem)
 
 
 def value_tile_columns(config: GPUConfig) -> int:
@@ -93,7 +116,7 @@ def _has_even_tiles(config: GPUConfig) -> bool:
 
 def _widest_swizzle(config: GPUConfig) -> int:
     """wgmma takes as many keys at once as V's swizzle is wide, in values."""
-    return min(2 * config.block_kv, 128) if config.arch.wgmma else 128
+    return min(2 * config.block_kv, 128) if config.async_matmuls else 128
 
 
 def _swizzle(row_bytes: int, even_tiles: bool, widest: int) -> int:
