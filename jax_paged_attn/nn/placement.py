@@ -84,7 +84,7 @@ class Placement:
             raise ValueError(
                 f"a fused parameter needs {self.plain_shape[-1]} columns, got {list(plain.shape)}"
             )
-        shards = [plain[..., np.r_[tuple(self._columns(i))]] for i in range(self.mesh_axis.size)]
+        shards = [plain[..., self._indices(i)] for i in range(self.mesh_axis.size)]
         return np.stack(shards, axis=-len(self.shape))
 
     def plain(self, whole: np.ndarray) -> np.ndarray:
@@ -94,12 +94,15 @@ class Placement:
         shards = np.moveaxis(whole, -len(self.shape), 0)
         plain = np.empty((*shards.shape[1:-1], self.plain_shape[-1]), whole.dtype)
         for index, shard in enumerate(shards):
-            plain[..., np.r_[tuple(self._columns(index))]] = shard
+            plain[..., self._indices(index)] = shard
         return plain
 
     def joined(self, arranged: jax.Array) -> jax.Array:
         """As `plain`, but computed on the devices. It also takes the projection's output."""
         return _joined(self, arranged)
+
+    def _indices(self, shard: int) -> np.ndarray:
+        return np.concatenate([np.arange(part.start, part.stop) for part in self._columns(shard)])
 
     def _columns(self, shard: int) -> list[slice]:
         """The plain columns that one device holds, as a slice for each part."""

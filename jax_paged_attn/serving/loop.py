@@ -165,7 +165,7 @@ class EngineLoop:
             draws.logprobs.tolist(),
             draws.sampling_logprobs.tolist(),
         )
-        if np.isnan(draws.logprobs).any():
+        if np.isnan(np.asarray(draws.logprobs)).any():
             _warn_of_nan(grown)
         return grown
 

@@ -15,8 +15,8 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.transform.graph import Cond, Node, Scan, Value
 from jax_paged_attn.transform.proof import IDENTITIES
 
-_COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
-_COMPARISONS |= {"gt": np.greater, "ge": np.greater_equal}  # type: ignore[dict-item]
+_COMPARISONS: dict[str, Callable[..., Any]] = {"eq": np.equal, "ne": np.not_equal}
+_COMPARISONS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **_COMPARISONS,
     **dict.fromkeys([*IDENTITIES, "convert_element_type"], lambda x: x),
