@@ -124,7 +124,8 @@ def test_the_kernels_import_only_jax():
         for _, dotted in imports(tree)
     }
     # jax brings NumPy, and jaxtyping only annotates shapes.
-    assert packages - sys.stdlib_module_names == {"pallas_kernels", "jax", "numpy", "jaxtyping"}
+    with_jax = {"jax", "jaxlib", "numpy"}
+    assert packages - sys.stdlib_module_names == {"pallas_kernels", "jaxtyping", *with_jax}
 
 
 @pytest.mark.parametrize(
