@@ -81,7 +81,7 @@ def engine_step(mode: str) -> Launches:
     model, caches = _model_and_caches()
     graph, state = nnx.split(model)
     weights: Any = types.SimpleNamespace(model=functools.partial(nnx.merge, graph))
-    shape = inputs.StepShape(mode == "decode", TOKENS[mode], SEQS, SEQS, PAGES, 1, False)
+    shape = inputs.StepShape(mode == "decode", TOKENS[mode], SEQS, SEQS, PAGES, 1, False, 0)
     limits = Limits(
         pools=(Pool(window=None, span=None, num_pages=SEQS * PAGES, page_size=PAGE_SIZE),),
         page_size=PAGE_SIZE,

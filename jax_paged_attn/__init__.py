@@ -4,6 +4,7 @@ from jax_paged_attn import backends, diagnostics, linen, masks, models, nn
 from jax_paged_attn.allocator import PageAllocator
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, LatentCache, StateCache
+from jax_paged_attn.common.encoder_spec import EncoderSpec
 from jax_paged_attn.ops.alibi import alibi_slopes
 from jax_paged_attn.ops.attention import merge_attention, paged_attention, shared_prefix_attention
 from jax_paged_attn.ops.copies import copy_pages, copy_slots
@@ -15,7 +16,7 @@ from jax_paged_attn.ops.ragged import attention_weights, ragged_attention
 from jax_paged_attn.ops.rope import apply_rope
 from jax_paged_attn.serving.engine import Engine
 from jax_paged_attn.serving.llm import LLM
-from jax_paged_attn.serving.model import Model
+from jax_paged_attn.serving.model import EncoderDecoderModel, Model
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.rollout import Rollout, rollout
 from jax_paged_attn.serving.sample import sample
@@ -31,6 +32,8 @@ __all__ = [
     "At",
     "Batch",
     "Draws",
+    "EncoderDecoderModel",
+    "EncoderSpec",
     "Engine",
     "EngineStats",
     "KVCache",

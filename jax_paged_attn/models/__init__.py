@@ -1,10 +1,11 @@
-"""A decoder composed of layer kinds, and its checkpoints."""
+"""A decoder composed of layer kinds, Whisper, and their checkpoints."""
 
 from jax_paged_attn.models.checkpoint import from_pretrained
 from jax_paged_attn.models.config import DecoderConfig
 from jax_paged_attn.models.decoder import Decoder
 from jax_paged_attn.models.kinds import AttentionLayer, GatedDeltaLayer, SharedKVLayer
 from jax_paged_attn.models.saving import save_pretrained
+from jax_paged_attn.models.whisper import load_whisper
 
 __all__ = [
     "AttentionLayer",
@@ -13,5 +14,6 @@ __all__ = [
     "GatedDeltaLayer",
     "SharedKVLayer",
     "from_pretrained",
+    "load_whisper",
     "save_pretrained",
 ]

@@ -70,7 +70,7 @@ def from_pretrained(
 
     (graph, state), placed = nnx.split(model), placements(model)
     params = dict(nnx.to_flat_state(state))
-    stored = tensors_of(list(params), _open_tensors(folder), model.config)
+    stored = tensors_of(list(params), open_tensors(folder), model.config)
     for (path, param), tensors in zip(params.items(), stored, strict=True):
         placement = mesh_axis and placed.get(path, Placement(mesh_axis, param.shape))
         shape = placement.plain_shape if placement else param.shape
@@ -98,30 +98,32 @@ def abstract_model(
     backend, _ = named_backend(implementation), MeshAxis.of(mesh, head_axis)
     if isinstance(mesh, jax.sharding.AbstractMesh):
         raise TypeError("mesh must have devices to load onto, but it is an AbstractMesh")
-    if dtype is None:
-        platform = find_target().platform if mesh is None else mesh.devices.flat[0].platform
-        plain_cpu = platform == "cpu" and not isinstance(backend, PallasBackend)
-        dtype = jnp.float32 if plain_cpu else jnp.bfloat16
-    dtype = checks.float_dtype("dtype", dtype)
-    config, origin = described(_fetch_config(name_or_folder, revision))
+    dtype = checks.float_dtype("dtype", default_dtype(backend, mesh) if dtype is None else dtype)
+    config, origin = described(fetch_config(name_or_folder, revision))
     options |= {"implementation": backend, "mesh": mesh, "head_axis": head_axis}
     model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
     model.origin = origin
     return model
 
 
+def default_dtype(backend: Implementation, mesh: jax.sharding.Mesh | None) -> DTypeLike:
+    platform = find_target().platform if mesh is None else mesh.devices.flat[0].platform
+    is_plain_cpu = platform == "cpu" and not isinstance(backend, PallasBackend)
+    return jnp.float32 if is_plain_cpu else jnp.bfloat16
+
+
 def read_config(name_or_folder: hub.ModelName, *, revision: str | None = None) -> DecoderConfig:
-    return decoder_config(_fetch_config(name_or_folder, revision))
+    return decoder_config(fetch_config(name_or_folder, revision))
 
 
-def _fetch_config(name_or_folder: hub.ModelName, revision: str | None) -> Path:
+def fetch_config(name_or_folder: hub.ModelName, revision: str | None) -> Path:
     names = "config.json", files.GENERATION_CONFIG, files.ADAPTER
     folder = hub.fetch(name_or_folder, *names, revision=revision)
     files.refuse_adapter(folder, name_or_folder)
     return folder
 
 
-def _open_tensors(folder: Path) -> dict[str, Any]:
+def open_tensors(folder: Path) -> dict[str, Any]:
     """The open file behind each tensor name. Where two files have a tensor, they must agree."""
     opened = {path: _open(path) for path in files.weight_files(folder)}
     homes: dict[str, Path] = {}

@@ -69,17 +69,22 @@ def tensors_of(
 ) -> list[list[Stored]]:
     """For the path of each parameter, its tensors. `files` has the open file behind each name."""
     tensors = {k: x for k, x in _by_plain_name(files).items() if not _is_never_used(k, config)}
-    if config.tie_embeddings and (head := tensors.pop(_HEAD, None)):
-        # A saver keeps either of two tied tensors, or both.
-        embed = tensors.setdefault(_EMBED, head)
+    if config.tie_embeddings:
+        drop_tied_head(tensors, _EMBED, _HEAD)
+    names = [tensor_names(path, config) for path in paths]
+    check_names({name for parts in names for name in parts}, tensors)
+    return [[tensors[name] for name in parts] for parts in names]
+
+
+def drop_tied_head(tensors: dict[str, Stored], embed_name: str, head_name: str) -> None:
+    """A saver keeps either of two tied tensors, or both. This leaves the embedding."""
+    if head := tensors.pop(head_name, None):
+        embed = tensors.setdefault(embed_name, head)
         if embed is not head and not same_values(embed, head):
             raise ValueError(
                 f"tie_word_embeddings is set, but {head.name} differs from {embed.name}; "
                 "to use both, set it to false in config.json"
             )
-    names = [tensor_names(path, config) for path in paths]
-    _check_names({name for parts in names for name in parts}, tensors)
-    return [[tensors[name] for name in parts] for parts in names]
 
 
 def _by_plain_name(files: Mapping[str, Any]) -> dict[str, Stored]:
@@ -136,7 +141,7 @@ def _is_never_used(name: str, config: DecoderConfig) -> bool:
     return index < config.num_layers and isinstance(config._layer(index), SharedKVLayer)
 
 
-def _check_names(wanted: set[str], tensors: Mapping[str, Stored]) -> None:
+def check_names(wanted: set[str], tensors: Mapping[str, Stored]) -> None:
     extra = {name: tensors[name].name for name in sorted(tensors.keys() - wanted)}
     inside = [stored for name, stored in extra.items() if name.startswith(("model.", "lm_head."))]
     if adapters := [name for name in inside if re.search(r"\.(lora_|base_layer\.)", name)]:

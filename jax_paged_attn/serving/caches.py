@@ -78,9 +78,10 @@ class Footprint(NamedTuple):
 
     page_bytes: dict[SlidingWindow, int]  # For each pool, widest window first.
     state_bytes: int | None  # None without a `StateCache`.
+    encoder_page_bytes: int = 0
 
     @classmethod
-    def of(cls, caches: Any) -> "Footprint":
+    def of(cls, caches: Any, encoder_caches: Any = None) -> "Footprint":
         """From caches of one page and one state, which may be shapes.
 
         Only our paged caches are known to be sharded. A model's own arrays count as pages that have
@@ -99,6 +100,7 @@ class Footprint(NamedTuple):
         return cls(
             {window: sizes[window] for window in widest_first(sizes)} or {None: 0},
             sum(state.nbytes for state in states) if states else None,
+            sum(x.nbytes // x.storage.num_shards for x in kv_caches(encoder_caches)),
         )
 
 

@@ -16,6 +16,7 @@ from jax_paged_attn.serving.checks.kv_audit import by_pool, read_page
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_EMBED_DIM
 from jax_paged_attn.serving.config.options import EngineOptions
+from jax_paged_attn.serving.encoder import encoder_spec
 from jax_paged_attn.serving.execution.hosts import Hosts
 from jax_paged_attn.serving.execution.runner import ModelRunner
 from jax_paged_attn.serving.execution.weights import Weights
@@ -59,12 +60,13 @@ class EngineCore:
         self.limits = limits = sizing.choose_limits(
             model,
             weights.replicated.addressable_devices,
-            Footprint.of(one_page),
+            Footprint.of(*one_page),
             least=hosts.least,
             **options.sizes,
         )
         prefix_caching, check_kv = options.enable_prefix_caching, options.check_kv
-        stored = [options.cache_options.get(name) for name in ("dtype", "k_scale", "v_scale")]
+        each = options.cache_options, options.encoder_cache_options
+        stored = [given.get(name) for given in each for name in ("dtype", "k_scale", "v_scale")]
         hosts.check_same("the engine's options", lambda: (limits, prefix_caching, check_kv, stored))
         seed = hosts.first(secrets.randbits(64))
         self._processor = InputProcessor(
@@ -236,18 +238,19 @@ class EngineCore:
         if not old.structure_changed(model):
             return
         one_page, limits = self._options.one_page(model), self.limits
-        weights, footprint = Weights(model, mesh_of(one_page), before=old), Footprint.of(one_page)
+        weights, footprint = Weights(model, mesh_of(one_page), before=old), Footprint.of(*one_page)
         promise = sizing.window_of(model, self._options.sliding_window)
         windows = [(window, window or promise) for window in footprint.page_bytes]
         same_pool = (
             weights.replicated == old.replicated
             and windows == [(pool.window, pool.span) for pool in limits.pools]
             and (footprint.state_bytes is not None) == bool(limits.num_states)
+            and encoder_spec(model) == limits.encoder
         )
         if not (same_pool and self._processor.follow(weights)):
             raise RuntimeError(
-                "the model's devices, sliding window, kinds of cache, vocabulary or dtype have "
-                "changed since the engine was made; make a new Engine"
+                "the model's devices, sliding window, kinds of cache, encoder_spec, vocabulary or "
+                "dtype have changed since the engine was made; make a new Engine"
             )
         with self.loop.transaction():
             runner = self.loop.runner
@@ -269,7 +272,4 @@ class EngineCore:
             self.loop.scheduler.forget_prefixes()
 
     def _new_runner(self, weights: Weights) -> ModelRunner:
-        dtype, keep_writes = self._processor.embed_dtype, self._options.check_kv
-        return ModelRunner(
-            self._options.init_caches, weights, self.limits, dtype, keep_writes=keep_writes
-        )
+        return ModelRunner(self._options, weights, self.limits, self._processor.embed_dtype)

@@ -18,7 +18,7 @@ from jax_paged_attn.serving.core import EngineCore, Submission
 from jax_paged_attn.serving.frontend.prompts import listed
 from jax_paged_attn.serving.lock import EngineLock
 from jax_paged_attn.serving.loop import Receipt
-from jax_paged_attn.serving.model import Model
+from jax_paged_attn.serving.model import EncoderDecoderModel, Model
 from jax_paged_attn.serving.progress import TokenBar
 from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
 from jax_paged_attn.serving.stats import EngineStats
@@ -28,7 +28,7 @@ Tokens = Sequence[int] | Prompt
 
 
 class Engine:
-    """Serves a decoder-only model: an `nnx.Module` with `init_caches`, `__call__` and `logits`.
+    """Serves a model: an `nnx.Module` with `init_caches`, `__call__` and `logits`.
 
     Each step runs one mixed batch: a token for every request that is decoding, and chunks of
     prompts in what is left of the token budget.
@@ -40,7 +40,7 @@ class Engine:
     make the same calls in the same order, and each gets all the outputs.
 
     Args:
-        model: See `Model`.
+        model: See `Model` and `EncoderDecoderModel`.
         num_pages: Pages in the pool. By default, what `memory_fraction` holds, but no more than
             `max_num_seqs` requests can use. It takes more if a given `max_model_len` needs it, and
             raises `ValueError` if free memory cannot hold that. Where the caches declare several
@@ -48,6 +48,8 @@ class Engine:
             or it is a dict from each window to its size.
         num_states: Rows of each `StateCache`: one for each running continuation, and the rest for
             snapshots. By default three for each and eight more, in at most half of the memory.
+        num_encoder_pages: Pages for the K and V of an encoder's outputs. By default enough for
+            the longest input of each running request, in at most half of the memory.
         page_size: By default 128 on a TPU, 64 on a GPU and 16 elsewhere.
         max_num_seqs: The most continuations that run at once.
         max_num_batched_tokens: The most tokens in a step.
@@ -57,6 +59,7 @@ class Engine:
         sliding_window: A promise that no layer looks further back, so that older pages can be
             freed. It is only for caches that declare no window of their own.
         cache_options: More keywords for `model.init_caches`, such as an 8-bit `dtype` and scales.
+        encoder_cache_options: The same for `model.init_encoder_caches`.
         memory_fraction: The default pool's share of free memory: 0.8, or 0.05 on a CPU.
         enable_prefix_caching: Whether requests reuse the pages of prefixes seen before.
         num_speculative_tokens: Turns on speculative decoding, with drafts of up to this length.
@@ -67,10 +70,11 @@ class Engine:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | EncoderDecoderModel,
         *,
         num_pages: int | ByWindow[int] | None = None,
         num_states: int | None = None,
+        num_encoder_pages: int | None = None,
         page_size: int | None = None,
         max_num_seqs: int = 32,
         max_num_batched_tokens: int = 512,
@@ -78,6 +82,7 @@ class Engine:
         eos_token_ids: Iterable[int] = (),
         sliding_window: int | None = None,
         cache_options: Mapping[str, Any] | None = None,
+        encoder_cache_options: Mapping[str, Any] | None = None,
         memory_fraction: float | None = None,
         enable_prefix_caching: bool = True,
         num_speculative_tokens: int | None = None,
@@ -89,6 +94,7 @@ class Engine:
             model=model,
             num_pages=num_pages,
             num_states=num_states,
+            num_encoder_pages=num_encoder_pages,
             page_size=page_size,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
@@ -96,6 +102,7 @@ class Engine:
             eos_token_ids=eos_token_ids,
             sliding_window=sliding_window,
             cache_options=cache_options,
+            encoder_cache_options=encoder_cache_options,
             memory_fraction=memory_fraction,
             enable_prefix_caching=enable_prefix_caching,
             num_speculative_tokens=num_speculative_tokens,
@@ -112,7 +119,7 @@ class Engine:
         self._loop, limits = self._core.loop, self._core.limits
         self.num_pages, self.page_size = limits.num_pages, limits.page_size
         self.num_pages_by_window, self.num_states = limits.pages_by_window, limits.num_states
-        self.max_model_len = limits.max_len
+        self.num_encoder_pages, self.max_model_len = limits.num_encoder_pages, limits.max_len
 
     @property
     def _model(self) -> Any:

@@ -8,8 +8,10 @@ import numpy as np
 from flax import nnx
 
 from jax_paged_attn.batch import Batch
+from jax_paged_attn.common.encoder_spec import EncoderSpec
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.serving.caches import init_caches
+from jax_paged_attn.serving.encoder import encoder_spec, trial_keywords
 
 
 @runtime_checkable
@@ -30,11 +32,47 @@ class Model(Protocol):
         """`[rows, vocab]`, from some rows of the hidden states."""
 
 
+class EncoderDecoderModel(Protocol):
+    """What they take too: a `Model` that has an `encoder_spec`, and so these other methods."""
+
+    @property
+    def encoder_spec(self) -> EncoderSpec:
+        """What its encoder takes. It may be a plain attribute."""
+
+    def init_caches(self, *, num_pages: int, page_size: int) -> Any:
+        """As a `Model`'s, for the decoder's own K and V."""
+
+    def init_encoder_caches(self, *, num_pages: int, page_size: int) -> Any:
+        """Any pytree of empty `KVCache`s, for the K and V that cross-attention reads."""
+
+    def encode(self, inputs: jax.Array, caches: Any, batch: Batch, /) -> Any:
+        """Those caches, with the K and V of the encoder's output written.
+
+        `inputs` has a leading axis of requests, and is padded with zeros along its last. `batch`
+        is from `Batch.from_padded`, with a column for each position of the output.
+        """
+
+    def __call__(
+        self,
+        token_ids: jax.Array,
+        caches: Any,
+        batch: Batch,
+        /,
+        *,
+        encoder_caches: Any,
+        encoder_batch: Batch,
+    ) -> tuple[jax.Array, Any]:
+        """As a `Model`'s. `encoder_batch` has the same queries, over the encoder's keys."""
+
+    def logits(self, hidden: jax.Array, /) -> jax.Array:
+        """As a `Model`'s."""
+
+
 def forward(
-    model: Any, token_ids: Any, caches: Any, batch: Batch, logit_rows: Any = None, **embeds: Any
+    model: Any, token_ids: Any, caches: Any, batch: Batch, logit_rows: Any = None, **keywords: Any
 ) -> tuple[jax.Array, Any]:
     """The logits of `logit_rows`, by default each sequence's last, and the new caches."""
-    hidden, caches = model(token_ids, caches, batch, **embeds)
+    hidden, caches = model(token_ids, caches, batch, **keywords)
     return model.logits(hidden[batch.last_tokens if logit_rows is None else logit_rows]), caches
 
 
@@ -50,7 +88,8 @@ def check_model(model: Any) -> None:
             if is_linen
             else f"model must be an nnx.Module, got {kind}"
         )
-    for method in "init_caches", "__call__", "logits":
+    of_encoder = () if encoder_spec(model) is None else ("init_encoder_caches", "encode")
+    for method in "init_caches", "__call__", "logits", *of_encoder:
         if not callable(getattr(model, method, None)):
             raise TypeError(
                 f"model must have a method {method}, and {type(model).__name__} has none"
@@ -68,5 +107,5 @@ def abstract_forward(graph: Any, state: Any, page_size: int, **embeds: Any) -> t
 def _one_token(graph: Any, state: Any, token_ids: jax.Array, batch: Batch, embeds: Any) -> Any:
     model = nnx.merge(graph, state)
     caches = init_caches(model, num_pages=1, page_size=batch.page_size)
-    hidden, _ = model(token_ids, caches, batch, **embeds)
+    hidden, _ = model(token_ids, caches, batch, **embeds, **trial_keywords(model, batch))
     return hidden, model.logits(hidden)

@@ -98,17 +98,19 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prompt:
-    """Token ids, some of whose positions take an embedding in place of their token's.
+    """Token ids, with embeddings in place of some of them, or with an input for an encoder.
 
     Attributes:
         token_ids: Any token of the vocabulary may stand at an embedded position.
         embeds: `[rows, dim]`, with a row for each token or for each true entry of `embed_mask`.
         embed_mask: Which positions are embedded; all of them by default.
+        encoder_input: For an `EncoderDecoderModel`, as its `encoder_spec` describes.
     """
 
     token_ids: Sequence[int]
-    embeds: ArrayLike
+    embeds: ArrayLike | None = None
     embed_mask: ArrayLike | Sequence[bool] | None = None
+    encoder_input: ArrayLike | Sequence[int] | None = dataclasses.field(default=None, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

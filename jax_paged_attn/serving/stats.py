@@ -16,6 +16,7 @@ class EngineStats:
         prefix_hit_tokens: Those among them that came from the prefix cache or from a sibling.
         copied_pages: Pages copied so that one of `n` continuations could write to its own.
         preemptions: Times that a request gave up its pages to an older one.
+        encoder_runs: Inputs run through the model's encoder.
         draft_tokens: Tokens guessed by speculative decoding.
         accepted_draft_tokens: Those among them that were right.
         peak_used_pages: The most that `used_pages` has been.
@@ -33,6 +34,7 @@ class EngineStats:
     prefix_hit_tokens: int = 0
     copied_pages: int = 0
     preemptions: int = 0
+    encoder_runs: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     peak_used_pages: int = 0

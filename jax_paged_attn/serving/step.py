@@ -13,17 +13,19 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.common.windows import widest_first
 from jax_paged_attn.serving.caches import kv_caches
 from jax_paged_attn.serving.config.sizing import trained_length, window_of
+from jax_paged_attn.serving.encoder import encoder_spec
 from jax_paged_attn.serving.execution.model_watch import AttributeWatch
-from jax_paged_attn.serving.model import Model, check_model, forward
+from jax_paged_attn.serving.model import EncoderDecoderModel, Model, check_model, forward
 from jax_paged_attn.transform.model import PagedModel, check_length
 
 
-def make_step(model: Model, *, sliding_window: int | None = None) -> "Step":
+def make_step(model: Model | EncoderDecoderModel, *, sliding_window: int | None = None) -> "Step":
     """Jits one step of a `Model`, for a serving loop of your own.
 
     The result is called as `step(nnx.state(model), token_ids, caches, batch, logit_rows=None)` and
     returns `(logits, caches)`. It donates the caches, so the old ones must not be used again.
     Logits are computed for `logit_rows` only, which defaults to `batch.last_tokens`.
+    An `EncoderDecoderModel`'s step also takes `encoder_caches` and `encoder_batch`.
     Pages behind the caches' own windows, or else behind `sliding_window`, may be -1 in the table.
     If a module or an attribute of the model is replaced, the step follows, and compiles again.
     """
@@ -49,7 +51,15 @@ class Step:
         return getattr(self._current(), name)
 
     def __call__(
-        self, state: Any, token_ids: Any, caches: Any, batch: Batch, logit_rows: Any = None
+        self,
+        state: Any,
+        token_ids: Any,
+        caches: Any,
+        batch: Batch,
+        logit_rows: Any = None,
+        *,
+        encoder_caches: Any = None,
+        encoder_batch: Batch | None = None,
     ) -> tuple[jax.Array, Any]:
         jitted = self._current()
         if len(self._by_structure) > 1:
@@ -66,7 +76,19 @@ class Step:
             own = [x for x in pools if x.sliding_window == window or not batch._windows]
             if own:
                 self._check_pages(own, batch.for_window(window))
-        return jitted(state, token_ids, caches, batch, logit_rows)
+        encoded = self._checked_encoded(encoder_caches, encoder_batch)
+        return jitted(state, token_ids, caches, batch, logit_rows, **encoded)
+
+    def _checked_encoded(self, caches: Any, batch: Any) -> dict[str, Any]:
+        keywords = {"encoder_caches": caches, "encoder_batch": batch}
+        has_encoder = encoder_spec(self._watch.model) is not None
+        for name, value in keywords.items():
+            if (value is not None) != has_encoder:
+                raise TypeError(f"{name} goes with a model that has an encoder_spec, and no other")
+        for pool in kv_caches(caches):
+            checks.instance("encoder_batch", batch, Batch)
+            check_reads(pool, batch)
+        return keywords if has_encoder else {}
 
     def _check_pages(self, pools: list[KVCache], batch: Batch) -> None:
         """A smaller pool may belong to layers that make a page table of their own."""
@@ -92,8 +114,13 @@ class Step:
 def _jit_step(graph: Any) -> Any:
     @functools.partial(jax.jit, donate_argnames="caches")
     def step(
-        state: Any, token_ids: jax.Array, caches: Any, batch: Batch, logit_rows: Any = None
+        state: Any,
+        token_ids: jax.Array,
+        caches: Any,
+        batch: Batch,
+        logit_rows: Any = None,
+        **encoded: Any,
     ) -> tuple[jax.Array, Any]:
-        return forward(nnx.merge(graph, state), token_ids, caches, batch, logit_rows)
+        return forward(nnx.merge(graph, state), token_ids, caches, batch, logit_rows, **encoded)
 
     return step

@@ -21,7 +21,7 @@ from tests.models.test_models import SIZES, STORED
 from tests.models.test_saving import saved
 from tests.models.test_training import with_nnx_lora, with_qwix_lora
 from tests.nn.test_adapters import BATCH, IDS, close
-from tests.serving.toy import assert_greedy, greedy, make_engine
+from tests.serving.toy import greedy, make_engine
 from tests.support import oracle, tiny, tiny_mixed
 from tests.support.tiny import PROMPT
 
@@ -94,19 +94,30 @@ def test_a_text_tower_loads_and_is_saved_as_it_was(name, tmp_path):
         np.testing.assert_allclose(got[key], want[key], 0, 1e-7 * ("qwen" in name), strict=True)
 
 
-@pytest.mark.parametrize("name", ["gemma4"])
+def assert_generated(cases, tokens, logprobs):
+    assert tokens == [case["new_ids"] for case in cases]
+    np.testing.assert_allclose(logprobs, [case["logprobs"] for case in cases], atol=ATOL)
+
+
+@each_family
 @pytest.mark.exhaustive
-def test_an_engine_and_a_rollout_follow_the_training_pass(name, tmp_path):
-    model, prompts = load(tmp_path, name), [PROMPT, PROMPT[:3], PROMPT[:19], PROMPT[5:]]
-    outputs = make_engine(model, max_num_seqs=2).generate(prompts, greedy())
-    for prompt, output in zip(prompts, outputs, strict=True):
-        assert_greedy(model, prompt, output)
-    padded = np.int32([prompt + [0] * (24 - len(prompt)) for prompt in prompts])
-    options = {"page_size": 4, "max_num_seqs": 2, "max_num_batched_tokens": 8}
-    rolled = jpa.rollout(
-        model, padded, list(map(len, prompts)), jax.random.key(0), greedy(), **options
-    )
-    assert rolled.tokens.tolist() == [output.token_ids for output in outputs]
+def test_an_engine_generates_transformers_tokens(name, tmp_path):
+    engine = make_engine(load(tmp_path, name), num_pages=10, max_num_seqs=4)
+    cases = STORED["greedy"][name]
+    outputs = engine.generate([PROMPT[: case["prompt_len"]] for case in cases], greedy(10, n=2))
+    twice = [case for case in cases for _ in range(2)]
+    assert_generated(twice, [x.token_ids for x in outputs], [x.logprobs for x in outputs])
+    assert min(engine.stats.preemptions, engine.stats.prefix_hit_tokens) > 0
+
+
+@each_family
+@pytest.mark.exhaustive
+def test_a_rollout_generates_transformers_tokens(name, tmp_path):
+    cases = STORED["greedy"][name]
+    prompts = [PROMPT] * len(cases), [case["prompt_len"] for case in cases]
+    options = {"page_size": 4, "max_num_seqs": 3, "max_num_batched_tokens": 8}
+    got = jpa.rollout(load(tmp_path, name), *prompts, jax.random.key(0), greedy(10, n=2), **options)
+    assert_generated([x for x in cases for _ in range(2)], got.tokens.tolist(), got.logprobs)
 
 
 @pytest.mark.parametrize("adapt", [with_nnx_lora, with_qwix_lora])

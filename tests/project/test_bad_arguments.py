@@ -35,11 +35,12 @@ RIGHT = {
     "prompts": {"keys", "generator"},
     **{f"LLM.{method}.prompts": {"keys", "generator", "str"} for method in ("generate", "stream")},
     **{name: {"dict"} for name in ("cache_options", "chat_template_kwargs", "rope_scaling")},
+    "encoder_cache_options": {"dict"},
     **{f"make_step().{tree}": {"dict"} for tree in ("state", "caches")},
     "Engine.update_weights.state": {"dict"},
 }
 HOOKS = {"linen.PagedAttention.setup"}  # For Flax to call.
-HOOKS |= {name for name in public_names() if name.split(".")[0] == "Model"}  # A protocol.
+HOOKS |= {name for name in public_names() if name.split(".")[0].endswith("Model")}  # Protocols.
 # For dispatch to call, with a result of any type.
 HOOKS |= {name for name in public_names() if name.endswith(".synchronize")}
 # Keywords of other libraries, which someone may well bring.

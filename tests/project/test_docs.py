@@ -15,7 +15,7 @@ from tests.support.scenario import Shapes
 
 
 def marks(page, code):
-    if "jpa.LLM(" in code:
+    if "jpa.LLM(" in code or "load_whisper(" in code:
         # Each of these compiles a real model, so CI runs only the README's.
         tier = pytest.mark.slow if page.stem == "README" else pytest.mark.exhaustive
         return [tier, pytest.mark.optimized]

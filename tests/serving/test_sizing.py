@@ -17,7 +17,7 @@ MIB, GIB = 2**20, 2**30
 def default_limits(model, devices, **options):
     unset = "num_pages", "num_states", "max_model_len", "sliding_window", "memory_fraction"
     sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
-    options = dict.fromkeys(unset) | sizes | options
+    options = dict.fromkeys([*unset, "num_encoder_pages"]) | sizes | options
     options |= {"num_speculative_tokens": None, "enable_prefix_caching": True}
     one_page = jax.eval_shape(lambda: init_caches(model, num_pages=1, page_size=16))
     return sizing.choose_limits(model, devices, Footprint.of(one_page), **options)

@@ -21,7 +21,7 @@ import jax_paged_attn as jpa
 from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.diagnostics import report
 from tests.serving import words
-from tests.support import tiny
+from tests.support import speech, tiny
 from tests.transform import uncached
 
 X, ROWS = np.ones((2, 2, 8), np.float32), np.ones((2, 8), np.float32)
@@ -308,6 +308,10 @@ def models():
         "models.save_pretrained": eager(
             jpa.models.save_pretrained, model=model, folder=_checkpoint()[1] / "saved"
         ),
+        "models.load_whisper": eager(
+            jpa.models.load_whisper,
+            name_or_folder=speech.save_smallest(_checkpoint()[1] / "speech"),
+        ),
         "models.from_pretrained": eager(
             jpa.models.from_pretrained, name_or_folder=_checkpoint()[1]
         ),
@@ -342,6 +346,7 @@ def serving():
     return {
         "SamplingParams": eager(jpa.SamplingParams),
         "Prompt": eager(jpa.Prompt, {}, add, token_ids=[3, 4], embeds=ROWS),
+        "EncoderSpec": eager(jpa.EncoderSpec, shape=[2, 4]),
         "paged": eager(jpa.paged, forward=uncached.tiny, params=uncached.tiny_params()),
         "make_step": eager(jpa.make_step, model=model),
         "make_step()": call(jpa.make_step(model), caches=np.zeros(2, np.float32), **step),

@@ -49,15 +49,19 @@ def model_type(config: DecoderConfig, origin: Origin | None) -> str:
     return "mistral" if any(kind.sliding_window for kind in kinds) else "llama"
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     """Reads config.json with transformers, which knows each family's defaults and older forms."""
     path = folder / "config.json"
-    _check_model(hub.read_json(path))  # Before transformers looks for its class.
     auto, errors = hub.require("transformers").AutoConfig, hub.require("huggingface_hub.errors")
     try:
-        config = auto.from_pretrained(folder, trust_remote_code=False).to_dict()
+        return auto.from_pretrained(folder, trust_remote_code=False).to_dict()
     except (errors.StrictDataclassError, ArithmeticError, AttributeError, KeyError) as error:
         raise ValueError(f"transformers refuses {path}: {hub.one_line(error)}") from error
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    _check_model(hub.read_json(folder / "config.json"))  # Before transformers looks for its class.
+    config = read_settings(folder)
     _check_family(config)  # It may have chosen another.
     return config if config["model_type"] in FAMILIES else _text_tower(config)
 
@@ -66,6 +70,7 @@ def _check_family(config: Settings) -> None:
     if (family := config.get("model_type")) not in _MODEL_TYPES:
         raise NotImplementedError(
             f"model_type {family!r} is not supported; these are: {', '.join(_MODEL_TYPES)}"
+            + "; load_whisper loads this one" * (family == "whisper")
         )
 
 

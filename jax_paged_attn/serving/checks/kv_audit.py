@@ -104,8 +104,8 @@ def read_page(pools: list[Any], page: Any) -> list[tuple[jax.Array, jax.Array]]:
 
 
 def _prefix_digests(continuation: Continuation, drafts: list[int]) -> list[bytes]:
-    """For each position, a digest of the salt and of every input up to it."""
-    digest, prefixes = hashlib.sha256(ascii(continuation.params.cache_salt).encode()), []
+    """For each position, a digest of its context and of every input up to it."""
+    digest, prefixes = hashlib.sha256(ascii(continuation.context).encode()), []
     for position, token in enumerate(continuation.tokens + drafts):
         embed = continuation.embeds.get(position)
         digest.update(b" %d" % token if embed is None else b" [%b]" % embed.tobytes())

@@ -24,6 +24,8 @@ class Budget:
     prefix_caching: bool
     num_states: int | None  # If the caller has chosen.
     most_states: float = math.inf
+    num_encoder_pages: int | None = None  # Likewise.
+    most_encoder_inputs: float = math.inf
 
     def sized(self, num_pages: int) -> Limits:
         """With `num_pages` in the widest pool."""
@@ -35,7 +37,13 @@ class Budget:
         for pool in narrower:
             held = math.ceil(seqs * pool.window_pages) + limits.pages_for(limits.max_tokens)
             pools.append(dataclasses.replace(pool, num_pages=min(held, num_pages)))
-        return dataclasses.replace(limits, pools=tuple(pools), num_states=self._states(seqs))
+        inputs = int(max(min(math.ceil(seqs), limits.max_seqs, self.most_encoder_inputs), 1))
+        return dataclasses.replace(
+            limits,
+            pools=tuple(pools),
+            num_states=self._states(seqs),
+            num_encoder_pages=self.num_encoder_pages or inputs * limits.encoder_width,
+        )
 
     def nbytes(self, limits: Limits) -> dict[str, int]:
         """On each device, by a name for each kind."""
@@ -45,6 +53,8 @@ class Budget:
         }
         if limits.num_states:
             sizes["recurrent state"] = limits.num_states * (self.footprint.state_bytes or 0)
+        if limits.encoder:
+            sizes["cross-attention"] = limits.num_encoder_pages * self.footprint.encoder_page_bytes
         return sizes
 
     def total(self, num_pages: int) -> int:

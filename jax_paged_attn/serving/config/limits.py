@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jax_paged_attn.common.encoder_spec import EncoderSpec
+
 # Upper limits on a caller's sizes. Each is checked before any memory is allocated.
 MAX_N = 2**16
 MAX_REQUEST_TOKENS = 2**28  # `n` times the prompt's length, since each continuation has a copy.
@@ -50,6 +52,13 @@ class Limits:
     max_len: int  # Of a continuation, prompt included.
     num_states: int = 0  # Rows of each `StateCache`, if the model has any.
     max_drafts: int = 0  # For each continuation in a step.
+    encoder: EncoderSpec | None = None
+    num_encoder_pages: int = 0
+
+    @property
+    def encoder_width(self) -> int:
+        """The pages that the encoder's longest output takes; 0 without an encoder."""
+        return self.pages_for(self.encoder._max_positions) if self.encoder else 0
 
     @property
     def num_pages(self) -> int:

@@ -14,6 +14,7 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.serving.caches import Footprint, init_caches, kv_caches
 from jax_paged_attn.serving.config import sizing
+from jax_paged_attn.serving.encoder import encoder_spec, init_encoder_caches
 from jax_paged_attn.serving.model import check_model
 
 
@@ -24,6 +25,7 @@ class EngineOptions:
     model: dataclasses.InitVar[Any]
     num_pages: int | ByWindow[int] | None
     num_states: int | None
+    num_encoder_pages: int | None
     page_size: int | None
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -31,6 +33,7 @@ class EngineOptions:
     eos_token_ids: Any
     sliding_window: int | None
     cache_options: Any
+    encoder_cache_options: Any
     memory_fraction: float | None
     enable_prefix_caching: bool
     num_speculative_tokens: int | None
@@ -43,7 +46,10 @@ class EngineOptions:
         for name in "enable_prefix_caching", "check_kv":
             setattr(self, name, checks.flag(name, getattr(self, name)))
         self.eos_token_ids = checks.id_set("eos_token_ids", self.eos_token_ids)
-        self.cache_options = _copied_cache_options(self.cache_options)
+        for name in "cache_options", "encoder_cache_options":
+            setattr(self, name, _copied_cache_options(name, getattr(self, name)))
+        if self.encoder_cache_options and encoder_spec(model) is None:
+            raise ValueError("encoder_cache_options is given, but the model has no encoder_spec")
         if self.tokenizer is not None and not _can_decode(self.tokenizer):
             raise TypeError(
                 "tokenizer must be a transformers tokenizer, as AutoTokenizer.from_pretrained "
@@ -53,8 +59,8 @@ class EngineOptions:
             raise TypeError(
                 f"compilation_cache_dir must be a path, got {self.compilation_cache_dir!r:.80}"
             )
-        caches = self.one_page(model)
-        sizing.requested_budget(model, Footprint.of(caches), **self.sizes)
+        caches, encoder_caches = self.one_page(model)
+        sizing.requested_budget(model, Footprint.of(caches, encoder_caches), **self.sizes)
         if self.check_kv and not kv_caches(caches):
             raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
 
@@ -65,13 +71,20 @@ class EngineOptions:
     def init_caches(self, model: Any, **sizes: int) -> Any:
         return init_caches(model, **sizes, **self.cache_options)
 
-    def one_page(self, model: Any) -> Any:
-        """The shapes of a pool of one page, and of one state."""
+    def init_encoder_caches(self, model: Any, **sizes: int) -> Any:
+        return init_encoder_caches(model, **sizes, **self.encoder_cache_options)
+
+    def one_page(self, model: Any) -> tuple[Any, Any]:
+        """The shapes of the caches with one page and one state, and of any encoder's caches."""
         graph, state = nnx.split(model)
         sizes = {"num_pages": 1, "page_size": sizing.page_size_of(self.page_size)}
+
+        def both(model: Any) -> tuple[Any, Any]:
+            return self.init_caches(model, **sizes), self.init_encoder_caches(model, **sizes)
+
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(state)):
-            return jax.eval_shape(lambda s: self.init_caches(nnx.merge(graph, s), **sizes), state)
-        return jax.eval_shape(lambda: self.init_caches(model, **sizes))
+            return jax.eval_shape(lambda s: both(nnx.merge(graph, s)), state)
+        return jax.eval_shape(lambda: both(model))
 
     def warn_of_unused(self) -> None:
         if self.num_pages is not None and self.memory_fraction is not None:
@@ -84,13 +97,13 @@ def _can_decode(tokenizer: Any) -> bool:
     )
 
 
-def _copied_cache_options(options: Any) -> dict[str, Any]:
+def _copied_cache_options(what: str, options: Any) -> dict[str, Any]:
     """The pool is made again after each change of weights, when the caller's may have changed."""
     if not isinstance(options, Mapping | None) or not all(type(k) is str for k in options or ()):
-        raise TypeError(f"cache_options must be a dict of keywords, got {options!r:.80}")
+        raise TypeError(f"{what} must be a dict of keywords, got {options!r:.80}")
     for name in "num_pages", "page_size", "num_states":
         if name in (options or {}):
-            raise TypeError(f"cache_options has {name}, which is an option of the engine itself")
+            raise TypeError(f"{what} has {name}, which is an option of the engine itself")
     return {
         name: value.copy() if isinstance(value, np.ndarray | list) else value
         for name, value in (options or {}).items()

@@ -12,6 +12,7 @@ from jax_paged_attn.common.limits import (
     MAX_STATES,
     MAX_TABLE_ENTRIES,
     MAX_TOKENS,
+    check_table,
 )
 from jax_paged_attn.common.units import in_units
 from jax_paged_attn.common.windows import ByWindow
@@ -20,6 +21,7 @@ from jax_paged_attn.serving.caches import Footprint
 from jax_paged_attn.serving.config.budget import SPARE_SEQS, Budget
 from jax_paged_attn.serving.config.limits import MAX_DRAFTS, MAX_PAGES, Limits, Pool
 from jax_paged_attn.serving.config.memory import free_bytes
+from jax_paged_attn.serving.encoder import encoder_spec
 from jax_paged_attn.transform.model import PagedModel
 
 _DEFAULT_TOKENS = 16384  # In a pool or a request, where nothing else gives a size.
@@ -30,6 +32,7 @@ _HOST_SHARE = 0.05  # Other programs need the host's memory too.
 OPTIONS = (
     "num_pages",
     "num_states",
+    "num_encoder_pages",
     "page_size",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -47,6 +50,7 @@ def requested_budget(
     *,
     num_pages: int | ByWindow[int] | None,
     num_states: int | None,
+    num_encoder_pages: int | None,
     page_size: int | None,
     max_num_seqs: int,
     max_num_batched_tokens: int,
@@ -81,6 +85,7 @@ def requested_budget(
         max_tokens=tokens,
         max_len=given[0] * size if given else _DEFAULT_TOKENS,  # For a model that names no limit.
         max_drafts=_optional("num_speculative_tokens", num_speculative_tokens, MAX_DRAFTS) or 0,
+        encoder=encoder_spec(model),
     )
     if asked:
         _check_table(limits, asked)
@@ -93,6 +98,7 @@ def requested_budget(
         fewest_seqs=fewest,
         prefix_caching=enable_prefix_caching,
         num_states=_checked_states(num_states, footprint, limits),
+        num_encoder_pages=_checked_encoder_pages(num_encoder_pages, limits),
     )
     if not given:
         return budget
@@ -152,6 +158,21 @@ def _checked_states(num_states: int | None, footprint: Footprint, limits: Limits
     if footprint.state_bytes is None:
         raise ValueError("num_states is given, but model.init_caches returns no StateCache")
     return num_states
+
+
+def _checked_encoder_pages(given: int | None, limits: Limits) -> int | None:
+    check_table(limits.max_seqs, limits.encoder_width)
+    if given is None:
+        return None
+    given = checks.integer("num_encoder_pages", given, maximum=MAX_PAGES)
+    if limits.encoder is None:
+        raise ValueError("num_encoder_pages is given, but the model has no encoder_spec")
+    if given < limits.encoder_width:
+        raise ValueError(
+            f"num_encoder_pages is {given}, but the encoder's longest output needs "
+            f"{limits.encoder_width} pages of {limits.page_size}"
+        )
+    return given
 
 
 def _with_max_len(model: Any, limits: Limits, asked: int | None) -> Limits:
@@ -230,16 +251,20 @@ def _default_sizes(model: Any, budget: Budget, memory: _Memory, fraction: float 
     if memory.free == _UNKNOWN:
         return budget.sized(min(max(min(ample, usable), needed), MAX_PAGES))
 
-    frugal = dataclasses.replace(budget, most_states=1)
+    frugal = dataclasses.replace(budget, most_states=1, most_encoder_inputs=1)
     if (spare := memory.bytes_in(1) - frugal.total(needed)) < 0:
         raise _shortage(frugal, memory, needed)
     share = fraction or (_HOST_SHARE if memory.is_host else ACCELERATOR_SHARE)
-    if state_bytes := budget.footprint.state_bytes:
-        # States may take half of the budget, or all that pages have no use for.
-        whole = memory.bytes_in(share)
-        for_states = min(max(whole / 2, whole - frugal.total(usable)), spare + state_bytes)
-        most = memory.rounded(int(for_states / state_bytes))
-        budget = dataclasses.replace(budget, most_states=most)
+    # States and the encoder's K and V share half of the budget, or all that pages have no use for.
+    one_each = {
+        "most_states": budget.footprint.state_bytes,
+        "most_encoder_inputs": budget.footprint.encoder_page_bytes * limits.encoder_width,
+    }
+    others, whole = {name: size for name, size in one_each.items() if size}, memory.bytes_in(share)
+    for name, size in others.items():
+        part = max(whole / 2, whole - frugal.total(usable)) / len(others)
+        most: Any = {name: memory.rounded(int(min(part, spare / len(others) + size) / size))}
+        budget = dataclasses.replace(budget, **most)
 
     def pages_in(share: float) -> int:
         return memory.rounded(budget.pages_in(memory.bytes_in(share)))

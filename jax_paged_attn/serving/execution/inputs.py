@@ -36,6 +36,7 @@ class StepShape(NamedTuple):
     pages: int  # Columns of the page tables.
     tables: int
     has_states: bool
+    encoder_pages: int  # Columns of the encoder's page table, if there is one.
 
     @property
     def edits(self) -> int:
@@ -57,16 +58,18 @@ def inputs_dtype(shape: StepShape) -> np.dtype:
     ]
     if shape.has_states:
         fields += [("state_rows", np.int32, shape.seqs), ("state_sources", np.int32, shape.seqs)]
+    if shape.encoder_pages:
+        fields += [("encoder_rows", np.int32, shape.seqs * (1 + shape.encoder_pages))]
     return np.dtype([(name, dtype, (count,)) for name, dtype, count in fields])
 
 
 def all_shapes(limits: Limits) -> list[StepShape]:
     """For decode and then for mixed steps: fewest rows first, and of those, narrowest first."""
     seqs, draws = limits.max_seqs, limits.max_seqs * (1 + limits.max_drafts)
-    decode = [(True, n, n, n) for n in _ladder(min(seqs, limits.max_tokens), 1, 4)]
-    mixed = [(False, n, min(n, seqs), min(n, draws)) for n in _ladder(limits.max_tokens)]
+    decode = [(True, n, n, n) for n in ladder(min(seqs, limits.max_tokens), 1, 4)]
+    mixed = [(False, n, min(n, seqs), min(n, draws)) for n in ladder(limits.max_tokens)]
     widest = limits.pages_for(limits.max_len)
-    kinds = len(limits.pools), bool(limits.num_states)
+    kinds = len(limits.pools), bool(limits.num_states), limits.encoder_width
     return [
         StepShape(*sizes, pages, *kinds)
         for sizes in decode + mixed
@@ -80,7 +83,7 @@ def _widths(seqs: int, widest: int) -> list[int]:
     return [*itertools.takewhile(lambda pages: 2 * pages < widest, narrow), widest]
 
 
-def _ladder(top: int, *first: int) -> list[int]:
+def ladder(top: int, *first: int) -> list[int]:
     doubling = (_FEWEST_MIXED_ROWS << i for i in range(top.bit_length()))
     return [n for n in (*first, *doubling) if n < top] + [top]
 
@@ -105,6 +108,8 @@ def prepare_inputs(
     inputs["kv_lens"][:count] = scheduled.kv_lens
     if scheduled.state_rows is not None:
         inputs["state_rows"][:count], inputs["state_sources"][:count] = scheduled.state_rows
+    if scheduled.encoder_rows is not None:
+        inputs["encoder_rows"][: scheduled.encoder_rows.size] = scheduled.encoder_rows.ravel()
     q_lens = inputs["q_lens"][:count]
     q_lens[:] = 1
     for index, q_len in scheduled.q_lens.items():

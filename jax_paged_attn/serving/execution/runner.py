@@ -22,7 +22,10 @@ from jax_paged_attn.serving.caches import (
     whole_logits,
 )
 from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.config.options import EngineOptions
+from jax_paged_attn.serving.encoder import encoder_keywords
 from jax_paged_attn.serving.execution import records
+from jax_paged_attn.serving.execution.encoder_runner import EncoderRunner
 from jax_paged_attn.serving.execution.inputs import (
     DRAW,
     PAGE_COPY,
@@ -63,19 +66,12 @@ class ModelRunner:
     """Launches steps without waiting for them. Each can read the draws of the one before."""
 
     def __init__(
-        self,
-        init_caches: Callable[..., Any],
-        weights: Weights,
-        limits: Limits,
-        embed_dtype: Any,
-        *,
-        keep_writes: bool,
+        self, options: EngineOptions, weights: Weights, limits: Limits, embed_dtype: Any
     ) -> None:
-        """`init_caches(model, **sizes)` makes the caches."""
-        self._init_caches = functools.partial(_new_caches, init_caches, limits)
+        self._init_caches = functools.partial(_new_caches, options, limits)
         self._jitted_init: tuple[Weights, Any] | None = None
-        self.writes: list[Any] = []  # With `keep_writes`: the K and V of the latest step's writes.
-        self._on_write = self.writes.append if keep_writes else None
+        self.writes: list[Any] = []  # With `check_kv`: the K and V of the latest step's writes.
+        self._on_write = self.writes.append if options.check_kv else None
         self.weights, self._limits, self._embed_dtype = weights, limits, embed_dtype
         self._shapes = all_shapes(limits)
         self._requests = np.zeros(limits.max_seqs, REQUEST)  # By request slot.
@@ -102,6 +98,9 @@ class ModelRunner:
             out_shardings=shardings,
         )
         self._edit = jax.jit(_edit, donate_argnums=0, out_shardings=shardings[-1])
+        self._encoder = None
+        if limits.encoder:
+            self._encoder = EncoderRunner(weights, self._structure, shardings, limits)
 
     @property
     def caches(self) -> Any:
@@ -145,6 +144,8 @@ class ModelRunner:
 
         if not all(itertools.starmap(is_same, self._compiled)):
             self._step, self._traced_with, self._compiled = step, traced_with, set()
+        if self._encoder:
+            self._encoder.replace_weights(weights, self._pool)
         self.weights = self._traced_with[0] = weights
 
     def _jit_init(self, weights: Weights) -> Any:
@@ -165,7 +166,7 @@ class ModelRunner:
         limits = self._limits
         rows = len(limits.pools) * limits.max_seqs
         table = np.full((rows, limits.pages_for(limits.max_len)), -1, np.int32)
-        arrays, structure = jax.tree.flatten((self._make_caches(weights), table))
+        arrays, structure = jax.tree.flatten((*self._make_caches(weights), table))
         return [weights.on_devices(x) for x in arrays], structure
 
     def release_pool(self) -> None:
@@ -187,6 +188,9 @@ class ModelRunner:
             )
             request["prompt_len"] = continuation.prompt_len
             request["sampling"] = SamplingTensors.of(continuation.params, continuation.seed)
+        for run in scheduled.encoder_runs:
+            assert self._encoder is not None
+            self._pool = self._encoder.run(self._pool, run)
         if scheduled.copies:
             self._copy_pages(scheduled.copies)
         embed_dim = len(next(iter(scheduled.embeds.values()))) if scheduled.embeds else None
@@ -210,6 +214,9 @@ class ModelRunner:
             self._draws.block_until_ready()
         self._draws = draws
         self._edit_table([])
+        if self._encoder:
+            for length in bar("Encoder", progress, iterable=self._encoder.lengths, unit="shape"):
+                self._pool = jax.block_until_ready(self._encoder.warm_up(self._pool, length))
         if self.can_copy:
             self._copy_pages({})
 
@@ -219,6 +226,8 @@ class ModelRunner:
         with watching_calls() as seen:
             for shape, dim in self._all_steps(embed_dim):
                 self._step.trace(*self._arguments(SchedulerOutput(), shape, [], dim))
+            if self._encoder:
+                self._encoder.trace(self._pool)
         return seen
 
     def _all_steps(self, embed_dim: int | None) -> list[tuple[StepShape, int | None]]:
@@ -258,9 +267,14 @@ class ModelRunner:
         self._pool = self._copy(self._pool, records.as_words(each))
 
 
-def _new_caches(init_caches: Callable[..., Any], limits: Limits, model: Any) -> Any:
-    sizes = {"page_size": limits.page_size, "num_states": max(limits.num_states, 1)}
-    return init_pools(functools.partial(init_caches, model, **sizes), limits.pages_by_window)
+def _new_caches(options: EngineOptions, limits: Limits, model: Any) -> tuple[Any, Any]:
+    """The decoder's caches, and the encoder's or None."""
+    page_size, states = limits.page_size, max(limits.num_states, 1)
+    init = functools.partial(options.init_caches, model, page_size=page_size, num_states=states)
+    return (
+        init_pools(init, limits.pages_by_window),
+        options.init_encoder_caches(model, num_pages=limits.num_encoder_pages, page_size=page_size),
+    )
 
 
 @standard_modes()
@@ -278,7 +292,7 @@ def _step(
 ) -> tuple[jax.Array, list[jax.Array]]:
     """Edits the page table, runs the model and samples. Returns the draws and the new pool."""
     inputs = records.unpack(input_words, inputs_dtype(shape))
-    caches, table = structure.unflatten(pool)
+    caches, encoder_caches, table = structure.unflatten(pool)
     table = _edited(table, **inputs["table_edits"])
     batch = _batch(inputs, table, shape, limits)
     tokens, just_drawn = inputs["tokens"], records.unpack(previous_draws, DRAW)["tokens"]
@@ -286,9 +300,12 @@ def _step(
         tokens < 0, just_drawn[jnp.maximum(~tokens, 0)], tokens
     )  # See `SchedulerOutput.tokens`.
     rows, requests = inputs["logit_rows"], inputs["requests"]
-    (weights,) = traced_with
+    (weights,), keywords = traced_with, dict[str, Any](embeds)
+    if shape.encoder_pages:
+        each = inputs["encoder_rows"].reshape(shape.seqs, -1)
+        keywords |= encoder_keywords(encoder_caches, batch, each[:, 0], each[:, 1:])
     with watching_writes(on_write):
-        logits, written = forward(weights.model(arrays), tokens, caches, batch, rows, **embeds)
+        logits, written = forward(weights.model(arrays), tokens, caches, batch, rows, **keywords)
     check_states_written(caches, written)
     num_generated = batch.positions[rows] + 1 - requests["prompt_len"]
     drawn = sample(
@@ -296,7 +313,8 @@ def _step(
     )
     # Every shape returns as many, so that any step can follow any other.
     padding = (0, len(previous_draws) - shape.draws), (0, 0)
-    return jnp.pad(records.pack(drawn._asdict(), DRAW), padding), jax.tree.leaves((written, table))
+    draws = jnp.pad(records.pack(drawn._asdict(), DRAW), padding)
+    return draws, jax.tree.leaves((written, encoder_caches, table))
 
 
 def _batch(inputs: Any, table: jax.Array, shape: StepShape, limits: Limits) -> Batch:
@@ -321,11 +339,11 @@ def _batch(inputs: Any, table: jax.Array, shape: StepShape, limits: Limits) -> B
 def _copy(
     structure: Any, limits: Limits, pool: list[jax.Array], copy_words: jax.Array
 ) -> list[jax.Array]:
-    caches, table = structure.unflatten(pool)
+    caches, *others = structure.unflatten(pool)
     pairs = records.unpack(copy_words, PAGE_COPY)
     src, dst = (dict(zip(limits.pages_by_window, pairs[x], strict=True)) for x in ("src", "dst"))
     caches = copy_everywhere(caches, src, dst)
-    return jax.tree.leaves((caches, table))
+    return jax.tree.leaves((caches, others))
 
 
 def _edit(table: jax.Array, edit_words: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.frontend.prompts import check_is_tokens
 from jax_paged_attn.serving.model import abstract_forward
 from jax_paged_attn.serving.request import Prompt, SamplingParams
-from jax_paged_attn.serving.scheduling.continuation import Continuation
+from jax_paged_attn.serving.scheduling.continuation import Continuation, EncoderInput
 
 
 class InputProcessor:
@@ -58,9 +58,11 @@ class InputProcessor:
         checks.instance(f"params of {name}", params, SamplingParams)
         if params.stop and self._detokenizer is None:
             raise ValueError(f"{name} has stop strings, which need Engine(tokenizer=...) or LLM")
-        embedded = isinstance(prompt, Prompt)
-        tokens = self._tokens(name, prompt.token_ids if embedded else prompt)
-        embeds = self._embeds(name, prompt, len(tokens)) if embedded else {}
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        tokens = self._tokens(name, prompt.token_ids)
+        is_embedded = prompt.embeds is not None or prompt.embed_mask is not None
+        embeds = self._embeds(name, prompt, len(tokens)) if is_embedded else {}
+        encoder_input = self._encoder_input(name, prompt.encoder_input)
         if int(params.n) * len(tokens) > MAX_REQUEST_TOKENS:
             raise ValueError(
                 f"{name} has {len(tokens)} tokens and n={params.n}, but their product must be at "
@@ -88,6 +90,7 @@ class InputProcessor:
                 prompt_index=prompt_index,
                 siblings=siblings,
                 embeds=embeds,
+                encoder_input=encoder_input,
                 text=text,
             )
             siblings.append(continuation)
@@ -124,6 +127,20 @@ class InputProcessor:
             raise ValueError(f"embeds of {name} holds NaN or Inf, as {self.embed_dtype}")
         self.check_embed_dim(f"embeds of {name}", rows.shape[1])
         return dict(zip(np.flatnonzero(mask).tolist(), rows, strict=True))
+
+    def _encoder_input(self, name: str, given: Any) -> EncoderInput | None:
+        if (spec := self._limits.encoder) is None:
+            if given is not None:
+                raise ValueError(f"{name} has an encoder_input, but the model has no encoder_spec")
+            return None
+        if given is None:
+            raise ValueError(
+                f"the model has an encoder, so {name} must be a Prompt with an encoder_input"
+            )
+        array = spec._array(f"encoder_input of {name}", given)
+        spec._check_values(f"encoder_input of {name}", array)
+        digest = hashlib.blake2b(array.tobytes(), digest_size=32).digest()
+        return EncoderInput(array, spec._positions(array.shape[-1]), digest)
 
     def check_embed_dim(self, name: str, dim: int) -> None:
         """Only the model knows what width it takes. The first that it accepts then holds."""

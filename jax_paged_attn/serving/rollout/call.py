@@ -19,8 +19,9 @@ from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.serving.caches import Footprint, can_copy, init_caches, kv_caches
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_ROLLOUT_TOKENS
-from jax_paged_attn.serving.model import Model, abstract_forward, check_model
+from jax_paged_attn.serving.model import EncoderDecoderModel, Model, abstract_forward, check_model
 from jax_paged_attn.serving.request import SamplingParams
+from jax_paged_attn.serving.rollout.encoder import EncoderInputs, checked_inputs
 from jax_paged_attn.serving.rollout.loop import Loop, Rollout, Rows
 from jax_paged_attn.serving.rollout.plan import Plan
 from jax_paged_attn.serving.rollout.processor import LogitsProcessor, checked_processor
@@ -31,7 +32,7 @@ from jax_paged_attn.sharding.varying import as_on_one_device
 
 @standard_modes()
 def rollout(
-    model: Model,
+    model: Model | EncoderDecoderModel,
     tokens: ArrayLike,
     lengths: Ints,
     key: jax.Array,
@@ -44,6 +45,8 @@ def rollout(
     max_num_seqs: int | None = None,
     max_num_batched_tokens: int | None = None,
     logits_processor: LogitsProcessor | None = None,
+    encoder_inputs: ArrayLike | None = None,
+    encoder_lengths: Ints | None = None,
 ) -> Rollout:
     """Continues a batch of prompts without leaving the device. It may be called under `jit`.
 
@@ -52,7 +55,7 @@ def rollout(
     raised only for a model in float16, which overflows easily.
 
     Args:
-        model: See `Model`.
+        model: See `Model` and `EncoderDecoderModel`.
         tokens: Prompts as `[B, S]`, padded on the right with anything.
         lengths: Of the prompts. Under `jit`, a length of 0 gives an empty row.
         key: A JAX random key, in place of `params.seed`.
@@ -71,6 +74,9 @@ def rollout(
             before the temperature. It is traced for one row: `logits` is `f32[vocab]`, the first
             `length` of `tokens` are the row's new tokens, and `row` is its index in the result.
             `logprobs` stay the model's own.
+        encoder_inputs: For an `EncoderDecoderModel`: an input for each prompt, padded along the
+            last axis with anything. Each is encoded once, whatever `n` is.
+        encoder_lengths: Along that axis; all of it by default.
     """
     check_model(model)
     params = SamplingParams() if params is None else params
@@ -82,6 +88,7 @@ def rollout(
     size = sizing.page_size_of(page_size)
     tokens, lengths = _checked_prompts(model, tokens, lengths, size)
     _check_size(len(tokens), tokens.shape[1], params)
+    encoded = checked_inputs(model, len(tokens), encoder_inputs, encoder_lengths)
     _check_key(key)
     if mesh is None and data_axis is not None:
         checks.instance("data_axis", data_axis, str)
@@ -95,7 +102,7 @@ def rollout(
     if logits_processor is not None:
         _, logits = abstract_forward(graph, state, size)
         processor = checked_processor(logits_processor, logits.shape[-1], params.max_tokens)
-    result = _on_replicas(graph, options, replicas, state, processor, tokens, lengths, key)
+    result = _on_replicas(graph, options, replicas, state, processor, tokens, lengths, encoded, key)
     if not isinstance(result.logprobs, jax.core.Tracer):
         _warn_if(jnp.isnan(result.logprobs).any())
     elif _uses_float16(graph, state, size):
@@ -208,6 +215,7 @@ def _on_replicas(
     processor: Partial | None,
     tokens: jax.Array,
     lengths: jax.Array,
+    encoder_inputs: EncoderInputs | None,
     key: jax.Array,
 ) -> Rollout:
     run: Callable[..., Rollout] = functools.partial(_on_one_replica, graph, options)
@@ -221,8 +229,8 @@ def _on_replicas(
         axes = {replicas.name} | {axis for axis, n in replicas.mesh.shape.items() if n == 1}
         rows = replicas.spec(0)
         alone = functools.partial(as_on_one_device, run)  # So a user's model needs no `pcast`.
-        run = replicas.map(alone, (P(), P(), rows, rows, rows, rows), rows, axes)
-    return run(*lax.stop_gradient((state, processor)), tokens, lengths, *ids)
+        run = replicas.map(alone, (P(), P(), *[rows] * 5), rows, axes)
+    return run(*lax.stop_gradient((state, processor, encoder_inputs)), tokens, lengths, *ids)
 
 
 def _row_ids(key: jax.Array, count: int) -> tuple[jax.Array, ...]:
@@ -235,6 +243,7 @@ def _on_one_replica(
     options: _Options,
     state: Any,
     processor: Partial | None,
+    encoder_inputs: EncoderInputs | None,
     tokens: jax.Array,
     lengths: jax.Array,
     indices: jax.Array,
@@ -246,7 +255,8 @@ def _on_one_replica(
     rows = Rows(indices, seeds, jnp.where(lengths > 0, room, 0).repeat(n))
     one_page = _abstract_caches(model, options.page_size)
     if not can_copy(one_page):  # So each row runs its prompt.
-        tokens, lengths, n = tokens.repeat(n, axis=0), lengths.repeat(n), 1
+        prompts = tokens, lengths, encoder_inputs
+        (tokens, lengths, encoder_inputs), n = jax.tree.map(lambda x: x.repeat(n, 0), prompts), 1
     plan = Plan(
         prompts=len(tokens),
         n=n,
@@ -263,6 +273,7 @@ def _on_one_replica(
         state=state,
         prompts=tokens,
         prompt_lens=lengths,
+        encoder_inputs=encoder_inputs,
         rows=rows,
         sampling=SamplingTensors.of(params),
         stop_ids=options.stop_ids,

@@ -26,6 +26,7 @@ from jax_paged_attn.serving.caches import (
     whole_logits,
 )
 from jax_paged_attn.serving.model import abstract_forward
+from jax_paged_attn.serving.rollout.encoder import Encoded, EncoderInputs
 from jax_paged_attn.serving.rollout.plan import Plan
 from jax_paged_attn.serving.rollout.processor import sample_processed
 from jax_paged_attn.serving.sampling import SamplingTensors
@@ -58,6 +59,7 @@ class _Carry(NamedTuple):
     row: Int[Array, " slots"]
     running: Bool[Array, " slots"]
     result: Rollout
+    encoded: Encoded | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,7 @@ class Loop:
     state: Any
     prompts: Int[Array, "prompts longest"]
     prompt_lens: Int[Array, " prompts"]
+    encoder_inputs: EncoderInputs | None
     rows: Rows
     sampling: SamplingTensors  # Of one row, since all differ only in their seeds.
     stop_ids: tuple[int, ...]
@@ -81,6 +84,8 @@ class Loop:
         """In loops rather than branches, since XLA may copy a pool that passes through a `cond`."""
         finished = jnp.pad(~carry.running, (0, self.plan.queue))
         carry = carry._replace(pages=carry.pages.release(finished))
+        if self.encoder_inputs is not None:
+            carry = self._while(self._queue_is_not_encoded, self._encode_next, carry)
         carry = self._while(self._next_prompt_is_incomplete, self._prefill, carry)
         return self._while(self._should_decode, self._draw_and_decode, self._start_rows(carry))
 
@@ -94,6 +99,20 @@ class Loop:
     def _should_decode(self, carry: _Carry) -> jax.Array:
         return carry.running.any() & ~(self._rows_wait(carry) & self._free_slots(carry).any())
 
+    def _queue_is_not_encoded(self, carry: _Carry) -> jax.Array:
+        assert carry.encoded is not None
+        plan = self.plan
+        return carry.encoded.done < jnp.minimum(carry.started // plan.n + plan.queue, plan.prompts)
+
+    def _encode_next(self, carry: _Carry) -> _Carry:
+        assert carry.encoded is not None and self.encoder_inputs is not None
+        plan = self.plan
+        in_slots = jnp.where(carry.running, carry.row // plan.n, plan.prompts)
+        waits = jnp.arange(plan.prompts) >= carry.started // plan.n
+        is_needed = waits.at[in_slots].set(True, mode="drop")
+        encoded = carry.encoded.with_next(self._model(), self.encoder_inputs, plan, is_needed)
+        return carry._replace(encoded=encoded)
+
     def _prefill(self, carry: _Carry) -> _Carry:
         """Runs the queue's next tokens, which may begin and end within prompts."""
         plan = self.plan
@@ -103,7 +122,7 @@ class Loop:
         prompts, q_lens = jnp.zeros_like(in_order).at[:, places].set(in_order)
         pages, batch = _extend_some(carry.pages, plan.slots, q_lens, plan.prefill_tokens, "mixed")
         token_ids = self.prompts[prompts[batch.seq_ids], batch.positions]
-        hidden, caches = self._last_hidden(token_ids, carry.caches, batch)
+        hidden, caches = self._last_hidden(token_ids, carry, batch, prompts)
         queue_hidden = _where_rows(q_lens > 0, hidden, carry.queue_hidden)
         return carry._replace(pages=pages, caches=caches, queue_hidden=queue_hidden)
 
@@ -157,14 +176,20 @@ class Loop:
         running = carry.running & (so_far.lengths + 1 < rows.room) & ~stops
 
         pages, batch = _extend_some(carry.pages, 0, running.astype(jnp.int32), plan.slots, "decode")
-        hidden, caches = self._last_hidden(draws.tokens[batch.seq_ids], carry.caches, batch)
+        token_ids = draws.tokens[batch.seq_ids]
+        hidden, caches = self._last_hidden(token_ids, carry, batch, carry.row // plan.n)
         return carry._replace(
             pages=pages, caches=caches, hidden=hidden, running=running, result=result
         )
 
-    def _last_hidden(self, token_ids: jax.Array, caches: Any, batch: Batch) -> tuple[Any, Any]:
+    def _last_hidden(
+        self, token_ids: jax.Array, carry: _Carry, batch: Batch, prompts: jax.Array
+    ) -> tuple[Any, Any]:
         """The hidden state of each sequence's last token, and the new caches."""
-        hidden, new = self._model()(jnp.where(batch.token_mask, token_ids, 0), caches, batch)
+        model, caches, keywords = self._model(), carry.caches, {}
+        if carry.encoded is not None and self.encoder_inputs is not None:
+            keywords = carry.encoded.keywords(model, self.encoder_inputs, self.plan, batch, prompts)
+        hidden, new = model(jnp.where(batch.token_mask, token_ids, 0), caches, batch, **keywords)
         # A model may return a tuple for a list, but a loop's carry must keep its structure.
         new = jax.tree.unflatten(jax.tree.structure(caches), jax.tree.leaves(new))
         return hidden[batch.last_tokens], new
@@ -191,7 +216,9 @@ class Loop:
 
     def _while(self, condition: Any, body: Any, carry: _Carry) -> _Carry:
         inputs = self.state, self.prompts, self.prompt_lens, self.rows, self.processor
-        return while_loop(condition, body, carry, may_vary=bool(varying_axes(inputs)))
+        return while_loop(
+            condition, body, carry, may_vary=bool(varying_axes((inputs, self.encoder_inputs)))
+        )
 
     def _empty(self) -> _Carry:
         plan = self.plan
@@ -213,6 +240,7 @@ class Loop:
             row=jnp.zeros(plan.slots, jnp.int32),
             running=jnp.zeros(plan.slots, bool),
             result=Rollout(zeros.astype(jnp.int32), jnp.zeros(plan.rows, jnp.int32), zeros, zeros),
+            encoded=self.encoder_inputs and Encoded.empty(self._model(), self.encoder_inputs, plan),
         )
 
 

@@ -3,12 +3,18 @@
 import dataclasses
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_paged_attn.serving.detokenizer import OutputText
 from jax_paged_attn.serving.request import FinishReason, RequestOutput, SamplingParams
+
+
+class EncoderInput(NamedTuple):
+    array: np.ndarray  # The engine's own copy.
+    positions: int  # Of the encoder's output.
+    digest: bytes
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -40,6 +46,7 @@ class Continuation:
     prompt_index: int | None = None
     siblings: list["Continuation"] = dataclasses.field(default_factory=list)  # Itself included.
     embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By position.
+    encoder_input: EncoderInput | None = None
     text: OutputText | None = None
     # Who is told when it grows: a call of `generate` or `stream`, or else whoever calls `step`.
     inbox: "Inbox" = dataclasses.field(default_factory=dict)
@@ -69,12 +76,18 @@ class Continuation:
             },
         }
 
+    @property
+    def context(self) -> tuple[str | None, bytes | None]:
+        """What, besides its tokens, another must have in common with it to share its pages."""
+        return self.params.cache_salt, self.encoder_input.digest if self.encoder_input else None
+
     def identity(self) -> tuple[Any, ...]:
         """What it was asked to do, in a form whose `repr` is the same in any process."""
         embeds = [(position, row.tobytes()) for position, row in self.embeds.items()]
         # Stops may have come from a set, whose order follows the process's hashes.
         params = dataclasses.replace(self.params, stop=sorted(self.params.stop), stop_token_ids=())
-        return self.tokens[: self.prompt_len], embeds, params, self.seed, sorted(self.stop_ids)
+        prompt = self.tokens[: self.prompt_len], embeds, self.context
+        return prompt, params, self.seed, sorted(self.stop_ids)
 
     def append(self, token: int, logprob: float, sampling_logprob: float) -> None:
         self.logprobs.append(logprob)

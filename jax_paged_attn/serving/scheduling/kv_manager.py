@@ -2,6 +2,7 @@
 
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.scheduling.continuation import Allocation, Continuation
+from jax_paged_attn.serving.scheduling.encoder_pages import EncoderPages
 from jax_paged_attn.serving.scheduling.keys import page_keys
 from jax_paged_attn.serving.scheduling.kind import CachedPrefix, CacheKind
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
@@ -18,7 +19,8 @@ class KVCacheManager:
         self._edits: dict[tuple[int, int], int] = {}
         self.tables = [PageTable(limits, i, self._edits) for i in range(len(limits.pools))]
         self.states = StateRows(limits) if limits.num_states else None
-        self.kinds: list[CacheKind] = [*self.tables, *filter(None, [self.states])]
+        self.encoder = EncoderPages(limits, prefix_caching) if limits.encoder else None
+        self.kinds: list[CacheKind] = [*self.tables, *filter(None, [self.states, self.encoder])]
         self.pool = self.tables[0].pool  # The widest window's, which the engine's counters are of.
         self._windowed = [table for table in self.tables if table.sizes.span]
 
@@ -29,13 +31,16 @@ class KVCacheManager:
         return edits
 
     def complete(self, scheduled: SchedulerOutput) -> None:
-        """Adds the copies that the step needs first, and its rows of the states."""
+        """Adds what must run before the step, and where its states and encoder outputs are."""
         if scheduled.admitted:
             for index, table in enumerate(self.tables):
                 if table.copies:
                     scheduled.copies[index], table.copies = table.copies, []
         if self.states:
             scheduled.state_rows = self.states.take_rows(scheduled.request_slots)
+        if self.encoder:
+            scheduled.encoder_runs = self.encoder.take_runs()
+            scheduled.encoder_rows = self.encoder.rows(scheduled.request_slots)
 
     def forget(self) -> None:
         """Empties the prefix cache."""

@@ -2,6 +2,8 @@
 
 import array
 import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,11 @@ from jax_paged_attn.serving.scheduling.continuation import Allocation, Continuat
 def _ints() -> "array.array[int]":
     """Unlike a list, it goes to and from NumPy as one block."""
     return array.array("i")
+
+
+class EncoderRun(NamedTuple):
+    array: np.ndarray
+    pages: list[int]  # For its K and V.
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,6 +41,8 @@ class SchedulerOutput:
     # Pages to copy before the step runs, as `(src, dst)`, by the index of their pool.
     copies: dict[int, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)
     state_rows: np.ndarray | None = None  # `[2, seqs]`: the rows that each writes, and reads.
+    encoder_runs: Sequence[EncoderRun] = ()  # To make before the step runs.
+    encoder_rows: np.ndarray | None = None  # For each: its encoder's positions, and their pages.
 
     def add(
         self, continuation: Continuation, request_slot: int, start: int, tokens: list[int]

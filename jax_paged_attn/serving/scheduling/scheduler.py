@@ -81,6 +81,7 @@ class Scheduler:
         stats.steps += bool(scheduled.tokens)
         stats.computed_tokens += len(scheduled.tokens)
         stats.preemptions += len(scheduled.preempted)
+        stats.encoder_runs += len(scheduled.encoder_runs)
         stats.copied_pages += sum(map(len, scheduled.copies.values()))
         used = self.limits.num_pages - self.kv_manager.pool.num_free
         stats.peak_used_pages = max(stats.peak_used_pages, used)
