@@ -23,7 +23,7 @@ PINS_tpu = "jax[tpu]==$(JAX)"
 PINS_gpu = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) \
 	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime nvidia-cuda-nvdisasm
 
-.PHONY: demo test test-all lint notebooks env
+.PHONY: demo test test-all test-tunix lint notebooks env
 
 # At 16 tokens a step, the long prompt is still in prefill while the short ones decode.
 demo: env
@@ -42,6 +42,11 @@ test-all:
 		$(MAKE) test VENV=$(if $(filter file,$(origin VENV)),.venv-compilers,$(VENV)) \
 		PINS='$(foreach kind,$(COMPILERS),$(or $(PINS_$(kind)),$(error no compiler $(kind)))) $(PINS)' \
 		TESTS='$(if $(filter file,$(origin TESTS)),,$(TESTS))'
+
+# Tunix's learners on our rollout. Tunix needs Python 3.12, and an older jax than the other targets'.
+test-tunix:
+	JAX_PLATFORMS=cpu $(MAKE) test EXTRAS=tunix \
+		TESTS='$(if $(filter file,$(origin TESTS)),tests/integrations/test_tunix.py,$(TESTS))'
 
 # Runs the notebooks, or those in NOTEBOOKS, and stores their outputs.
 notebooks: env

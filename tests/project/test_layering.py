@@ -16,7 +16,7 @@ LAYERS = [
     "jax_paged_attn.__main__",
     "jax_paged_attn.cli",
     "jax_paged_attn",
-    "jax_paged_attn.diagnostics",
+    "jax_paged_attn.diagnostics jax_paged_attn.integrations",
     "jax_paged_attn.serving",
     "jax_paged_attn.models jax_paged_attn.linen",
     "jax_paged_attn.nn",
