@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.tree_util import Partial
@@ -20,6 +21,8 @@ PRIMITIVES = frozenset(
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"}
     | {"convert_element_type", "broadcast_in_dim", "jit", "custom_jvp_call"}
 )
+# These come and go with the mesh and the modes that a mod is traced under.
+_BY_CONTEXT = "reshard", "pvary", "convert_element_type"
 _DTYPES = "float32", "int32", "bool"
 _SHAPE = 8, 128
 _ON_BOOLEANS: dict[str, Callable[..., Any]] = {
@@ -53,6 +56,29 @@ def _elementwise(jaxpr: Any, floats: dict[int, Any], others: dict[int, Any], *ar
     arrays = [x for _, x in sorted((floats | others).items())]
     one = jnp.vectorize(lambda *scalars: jax.core.eval_jaxpr(jaxpr, arrays, *scalars)[0])
     return one(*jax.tree.leaves(args))
+
+
+def fingerprint(mod: Callable[..., Any], *, takes_scores: bool) -> tuple[Any, ...]:
+    """What the mod computes just now: its primitives' names, and the numbers that they take.
+
+    Python reads a closure's variables at each call, so a mod that was made in a loop may compute
+    something else by the time that it is traced again.
+    """
+    traced = trace(lambda *args: mod(*args), takes_scores=takes_scores)  # Past `jit`'s cache.
+    parts: list[Any] = [
+        x.shape if isinstance(x, jax.core.Tracer) else _bytes(x) for x in traced.consts
+    ]
+    for equation in _equations(traced.jaxpr):
+        parts += [_bytes(x.val) for x in equation.invars if isinstance(x, Literal)]
+        if equation.primitive.name not in _BY_CONTEXT:
+            parts += [equation.primitive.name, equation.params.get("y")]
+    return tuple(parts)
+
+
+def _bytes(x: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    with jax.ensure_compile_time_eval():
+        return np.asarray(jax.random.key_data(x) if is_key else x, np.float64).tobytes()
 
 
 def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str | None:

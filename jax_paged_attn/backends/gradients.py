@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jax_paged_attn.backends.call import Call
+from jax_paged_attn.backends.mod_watch import CURE, ModWatch
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.modes import standard_modes
@@ -70,7 +71,17 @@ def check_backward_arguments(call: Call, result: Any, cotangents: Any) -> None:
 def with_backward(forward: Forward, backward: Backward, call: Call) -> Result:
     """`forward(call)`, with the gradients that `backward` gives."""
     call = call.replace(needs_backward=False)
-    return _attend(forward, backward, differentiable_arrays(call), call)
+    watch = ModWatch({name: getattr(call, name) for name, x in FIELDS.items() if x.is_function})
+
+    def checked_backward(*args: Any) -> Gradients:
+        if name := watch.changed():
+            raise ValueError(
+                f"{name} reads a variable that has changed since the call, so its gradient would "
+                f"be that of another function; {CURE}"
+            )
+        return backward(*args)
+
+    return _attend(forward, checked_backward, differentiable_arrays(call), call)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

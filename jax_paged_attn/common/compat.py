@@ -1,7 +1,10 @@
 """Differences between jax versions, and the private jax names that this package needs."""
 
 import contextlib
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import jax
@@ -9,6 +12,8 @@ import jax.numpy as jnp
 
 # In older jax, a `shard_map` over some axes gathered its arguments over the other Explicit ones.
 SHARD_MAP_KEEPS_EXPLICIT_AXES = jax.__version_info__ >= (0, 11, 2)
+
+_watching_symbols = threading.RLock()
 
 
 def storage_dtype(dtype: jnp.dtype) -> jnp.dtype:
@@ -43,6 +48,38 @@ def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
     from jax._src import config
 
     return config._check_vma(False)
+
+
+@contextlib.contextmanager
+def watching_symbols(report: Callable[[Any, Any, FrameType], None]) -> Iterator[None]:
+    """Calls `report(size, other, caller)` when this thread tests a symbolic size for equality.
+
+    jax answers that they differ where it cannot tell, and takes every such size as true. So a
+    test of truth is reported too, as one against 0. The answers stay as they are.
+    """
+    from unittest import mock
+
+    from jax._src.export.shape_poly import _DimExpr
+
+    thread = threading.get_ident()
+
+    def watched(answer: Callable[[Any, Any], bool]) -> Callable[..., bool]:
+        def test(size: Any, other: Any = 0) -> bool:
+            if threading.get_ident() == thread:
+                report(size, other, sys._getframe(1))
+            return answer(size, other)
+
+        return test
+
+    with _watching_symbols:
+        answers = {
+            "__eq__": _DimExpr.__eq__,
+            "__ne__": _DimExpr.__ne__,
+            "__bool__": lambda *_: True,
+        }
+        tests = {name: watched(answer) for name, answer in answers.items()}
+        with mock.patch.multiple(_DimExpr, create=True, **tests):
+            yield
 
 
 @contextlib.contextmanager

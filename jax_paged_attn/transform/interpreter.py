@@ -93,6 +93,7 @@ class Interpreter:
         place, windows = self._program.calls[node]
         backend, wants_lse = node.site.implementation, node.outputs[1] in self._needed
         cache = write_kv(caches[place], k, v, batch, layer, backend)
+        node.site.check_mods(node.where)
         options = node.site.options(option_arrays)
         options.update(layer=layer, implementation=backend)
 

@@ -86,6 +86,7 @@ def analyse(jaxpr: Any, max_len: int | None) -> Program:
     calls: dict[Node, PagedCall] = {}
     for call, scans, cache in found:
         _check_rows(call, length)
+        call.site.check_mods(call.where)
         calls[call] = PagedCall(cache, windows_of(call, scans, evaluator, max_len or 0))
     return Program(
         block=block,

@@ -16,15 +16,15 @@ from typing import Any
 import jax
 from jax import export
 
-from jax_paged_attn.transform.graph import Attention, Cond, Node, Scan, Value
+from jax_paged_attn.transform.graph import Cond, Node, Scan, Value
 from jax_paged_attn.transform.refusal import Refusal
 
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
     clz complex conj cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor fma ge gt
     imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul ne neg
-    nextafter not one_minus_square or population_count pow real rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+    nextafter not one_minus_square or polynomial population_count pow real rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
     bitcast_convert_type convert_element_type reduce_precision
 """
 # These change an array's placement or its gradient, but not its value.
@@ -47,6 +47,7 @@ _MIXING = (
     "tokens may meet only in dot_product_attention: call it in place of any other attention, and "
     "write a model that mixes them otherwise as a Model"
 )
+_BY_LENGTH = "computes with the sequence's length, which grows as it is served", _OWN_ROWS
 
 
 def prove(nodes: Iterable[Node], length: Any) -> None:
@@ -81,20 +82,18 @@ def _fault(node: Node, length: Any) -> tuple[str, str] | None:
         )
     if not all(_has_rows(x, length) for x in node.inputs if x.token_axes):
         return None  # The node that made that input is at fault.
-    if isinstance(node, Attention) and any(x.token_axes for x in node.inputs[3:]):
-        cure = "let a mod read positions from its argument, and close over nothing else by token"
-        return "gives attention an option that differs by token", cure
-    if all(_has_rows(x, length) for x in node.outputs) and _RULES[node.name](node):
-        return None
-    return f"mixes or moves tokens outside attention, by {_described(node)}", _MIXING
+    if not (all(_has_rows(x, length) for x in node.outputs) and _RULES[node.name](node)):
+        return f"mixes or moves tokens outside attention, by {_described(node)}", _MIXING
+    offsets = [node.params.get(name) for name in ("start_indices", "padding_config")]
+    return _BY_LENGTH if _has_symbol(offsets) else None
 
 
 def _fault_in_new_rows(node: Node, length: Any) -> tuple[str, str] | None:
     """For a node whose inputs have no token axis. If its result has one, all rows must be equal."""
     result = next((x for x in node.outputs if x.token_axes), None)
-    if result is None and any(map(export.is_symbolic_dim, jax.tree.leaves(dict(node.params)))):
-        return "computes with the sequence's length, which grows as it is served", _OWN_ROWS
     if result is None:
+        return _BY_LENGTH if _has_symbol(dict(node.params)) else None
+    if node.name == "tile" and _repeats_one_row(node) and _has_rows(result, length):
         return None
     if node.name.startswith(("random_", "rng_")):
         return "draws random numbers for its tokens", "switch dropout off for serving"
@@ -104,6 +103,14 @@ def _fault_in_new_rows(node: Node, length: Any) -> tuple[str, str] | None:
     if not _has_rows(result, length):
         return f"makes {result.aval.str_short()}, which is not one row for each token", _MIXING
     return None
+
+
+def _repeats_one_row(tile: Node) -> bool:
+    return all(tile.inputs[0].shape[axis] == 1 for axis in tile.outputs[0].token_axes)
+
+
+def _has_symbol(params: Any) -> bool:
+    return any(map(export.is_symbolic_dim, jax.tree.leaves(params)))
 
 
 def _has_rows(x: Value, length: Any) -> bool:
@@ -176,7 +183,8 @@ def _convolution(node: Node) -> bool:
 
 
 def _attention(node: Node) -> bool:
-    return all(x.token_axes == (0,) for x in node.inputs[:3])
+    rows, options = node.inputs[:3], node.inputs[3:]
+    return all(x.token_axes == (0,) for x in rows) and not any(x.token_axes for x in options)
 
 
 _RULES: dict[str, Callable[[Node], bool]] = {

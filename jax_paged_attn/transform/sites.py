@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 from jax.tree_util import Partial
 
+from jax_paged_attn.backends import mod_watch
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.common import checks
 from jax_paged_attn.options import CACHE_ONLY, FIELDS, Sizes, check_options
@@ -46,6 +47,12 @@ class Site:
     mesh_axis: MeshAxis | None
     static_options: dict[str, Any]
     array_options: Any  # The structure of the other options, whose leaves are the last operands.
+    watch: mod_watch.ModWatch
+
+    def check_mods(self, where: str) -> None:
+        if name := self.watch.changed():
+            cause = f"has a {name} that reads a variable which has changed since the call"
+            raise Refusal(cause, mod_watch.CURE, where)
 
     def options(self, arrays: Sequence[jax.Array]) -> dict[str, Any]:
         """For `paged_attention`, but for the window."""
@@ -88,15 +95,15 @@ def mark(
     window = fields.pop("local_window_size", (None, None))
     static = {name: value for name, value in fields.items() if FIELDS[name].is_static}
     static["scale"] = None if scale is None else checks.positive_number("scale", scale)
-    arrays, structure = jax.tree.flatten(
-        {
-            name: _as_pytree(name, value) if FIELDS[name].is_function else value
-            for name, value in fields.items()
-            if name not in static
-        }
-    )
+    functions = {
+        name: _as_pytree(name, x) for name, x in fields.items() if FIELDS[name].is_function
+    }
+    others = {name: value for name, value in fields.items() if name not in static}
+    arrays, structure = jax.tree.flatten(others | functions)
     heads = MeshAxis(mesh, head_axis) if mesh and head_axis in mesh.axis_names else None
-    site = Site(is_causal, window, implementation, heads, static, structure)
+    site = Site(
+        is_causal, window, implementation, heads, static, structure, mod_watch.ModWatch(functions)
+    )
     q, k, v = (y.squeeze(0) for y in (x.q, x.k, x.v))
     mask = np.True_ if x.mask is None else x.mask.squeeze(0)
     out, lse = attention_p.bind(q, k, v, mask, *arrays, site=site)
@@ -143,7 +150,14 @@ def _as_pytree(name: str, mod: Any) -> Partial:
         return mod(*scores, at._replace(seq=at.seq * 0))
 
     takes_scores = name == "score_mod"
-    if checks.is_concrete(mods.trace(mod, takes_scores=takes_scores).consts):
+    arrays = mods.trace(in_first_sequence, takes_scores=takes_scores).consts
+    if any(export.is_symbolic_dim(size) for x in arrays for size in x.shape):
+        cure = "let it read positions from its argument, and close over nothing else by token"
+        raise Refusal(f"has a {name} that closes over an array with a row for each token", cure)
+    if "dim_as_value" in mods.fingerprint(mod, takes_scores=takes_scores):
+        cause = f"has a {name} that computes with the sequence's length"
+        raise Refusal(cause, "use at.q_pos and at.kv_pos")
+    if checks.is_concrete(arrays):
         return Partial(in_first_sequence)
     return mods.with_arrays_as_leaves(in_first_sequence, takes_scores=takes_scores)
 

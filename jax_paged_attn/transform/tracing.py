@@ -12,6 +12,7 @@ from flax import nnx
 from jax import export
 
 from jax_paged_attn.transform import sites
+from jax_paged_attn.transform.branches import refusing_branches
 from jax_paged_attn.transform.params import Layout
 from jax_paged_attn.transform.program import Program, analyse
 from jax_paged_attn.transform.refusal import Refusal
@@ -72,8 +73,9 @@ def _logits(
         if isinstance(node, nnx.Module):
             node.eval()
     params = layout.rebuild(held)
-    result = forward(params, tokens, positions)
-    result = result if head is None else head(params, result)
+    with refusing_branches(tokens.shape[1]):
+        result = forward(params, tokens, positions)
+        result = result if head is None else head(params, result)
     if not isinstance(result, jax.Array):
         raise Refusal(
             f"returns a {type(result).__name__} from {'forward' if head is None else 'head'}",

@@ -96,6 +96,19 @@ def test_gradients_are_jaxs(backend):
         np.testing.assert_allclose(got, want, atol=2e-5)
 
 
+@pytest.mark.every_jax
+def test_there_is_no_gradient_of_a_mod_that_has_changed_since_its_call():
+    def loss(q, k, v):
+        reach = 2
+        near = {"mask_mod": lambda at: at.q_pos - at.kv_pos < reach}
+        out = jpa.dot_product_attention(q, k, v, implementation="xla", **near)
+        reach = 5
+        return out.sum()
+
+    with pytest.raises(ValueError, match=r"mask_mod reads a variable that has changed.*w=w"):
+        jax.eval_shape(jax.grad(loss), *qkv())
+
+
 @pytest.mark.exhaustive
 def test_padding_may_hold_nan():
     q, k, v = qkv()

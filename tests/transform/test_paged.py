@@ -266,6 +266,7 @@ def within_each_token(x, tokens, positions):
         (routed + pairs).reshape(x.shape),
         jnp.take_along_axis(x, jnp.argsort(x, axis=-1), axis=-1),
         jax.vmap(jax.vmap(lambda row, i: row.at[i].add(row[0])))(x, tokens % WIDTH),
+        jnp.sinc(x) * jnp.tile(jnp.linspace(0, 1, WIDTH), (x.shape[1], 1)),
         jnp.cumsum(x[..., ::-1], axis=-1) / 8,
         jnp.roll(x, 3, axis=-1).at[..., 2:5].multiply(2).at[..., 0].set(1),
         jnp.pad(x[..., 1:], [(0, 0), (0, 0), (1, 0)]),

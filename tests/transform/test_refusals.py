@@ -63,6 +63,15 @@ FAULTS = {
     "last of table": (lambda x: x + lax.slice_in_dim(TABLE, x.shape[1] - 1, x.shape[1]), LENGTH),
     "numpy": (lambda x: x + np.arange(int(x.shape[1]))[:, None], PYTHON),
     "threshold": (lambda x: 2 * x if x.shape[1] > 40 else x, PYTHON),
+    "one length": (lambda x: 2 * x if x.shape[1] == 16 else x, "whether S is 16.*one path"),
+    "even": (lambda x: 2 * x if x.shape[1] % 2 != 0 else x, r"whether mod\(S, 2\) is 0"),
+    "whole blocks": (lambda x: x if x.shape[1] // 8 else 2 * x, r"whether floordiv\(S, 8\) is 0"),
+    "under jit": (jax.jit(lambda x: 2 * x if x.shape == (1, 8, WIDTH) else x), "whether S is 8"),
+    "features by length": (
+        lambda x: lax.pad(x, 0.0, [(0, 0, 0), (0, 0, 0), (x.shape[1], -x.shape[1], 0)]),
+        LENGTH,
+    ),
+    "tiled table": (lambda x: x + jnp.tile(TABLE[:2], (x.shape[1], 1))[::2], "(own rows|mixes)"),
     "mean": (lambda x: x - x.mean(axis=1, keepdims=True), MIXES("reduce_sum")),
     "faint": (lambda x: x + 1e-30 * x.max(), MIXES("reduce_max")),
     "cumsum": (lambda x: jnp.cumsum(x, axis=1), MIXES("cumsum")),
@@ -121,6 +130,34 @@ def test_a_fault_outside_attention_is_refused(fault):
     change, message = FAULTS[fault]
     with pytest.raises(ValueError, match=f"paged cannot serve this model: it .*{message}"):
         jpa.paged(functools.partial(tiny, before=lambda x, *_: change(x)), PARAMS, max_model_len=64)
+
+
+def test_tests_of_the_length_that_no_served_sequence_turns_are_allowed():
+    def checked(x, tokens, _):
+        length = x.shape[1]
+        assert length and x.shape[:2] == tokens.shape and length not in (None, -1, 0, 1, 65)
+        return x
+
+    assert jpa.paged(functools.partial(tiny, before=checked), PARAMS, max_model_len=64)
+
+
+@pytest.mark.parametrize("reaches", [(2, 5), np.int32([[2, 2], [2, 5]])], ids=["numbers", "arrays"])
+def test_a_mod_that_reads_a_loops_variable_is_refused(reaches):
+    def attend(bind, tokens, positions, q, k, v):
+        for reach in reaches:
+
+            def near(at, bound=None):
+                own = reach if bound is None else bound  # noqa: B023
+                return at.q_pos - at.kv_pos < jnp.broadcast_to(own, HEADS)[at.head]
+
+            q = causal(q, k, v, mask_mod=functools.partial(near, bound=reach) if bind else near)
+        return q
+
+    assert jpa.paged(functools.partial(tiny, attend=functools.partial(attend, True)), PARAMS)
+    with pytest.raises(
+        ValueError, match=r"a mask_mod that reads a variable which has changed.*w=w"
+    ):
+        jpa.paged(functools.partial(tiny, attend=functools.partial(attend, False)), PARAMS)
 
 
 def test_a_refusal_names_the_line():
@@ -242,7 +279,11 @@ BAD_CALLS = {
     ),
     "mod by token": (
         lambda t, *qkv: causal(*qkv, mask_mod=lambda at: t[0][at.kv_pos] > 0),
-        "gives attention an option that differs by token",
+        "a mask_mod that closes over an array with a row for each token",
+    ),
+    "mod by length": (
+        lambda t, *qkv: causal(*qkv, score_mod=lambda scores, at: scores / t.shape[1]),
+        "a score_mod that computes with the sequence's length",
     ),
     "none": (lambda t, q, k, v: v, "has no attention to page"),
 }
