@@ -14,6 +14,7 @@ from jax_paged_attn.ops.latent import mla_attention, read_latent, write_latent
 from jax_paged_attn.ops.quantize import calibrate_scale
 from jax_paged_attn.ops.ragged import attention_weights, ragged_attention
 from jax_paged_attn.ops.rope import apply_rope
+from jax_paged_attn.serving.async_llm import AsyncLLM
 from jax_paged_attn.serving.engine import Engine
 from jax_paged_attn.serving.llm import LLM
 from jax_paged_attn.serving.model import EncoderDecoderModel, Model
@@ -29,6 +30,7 @@ from pallas_kernels.variant import At
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "At",
     "Batch",
     "Draws",

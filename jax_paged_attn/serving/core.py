@@ -48,6 +48,9 @@ class Submission:
         self.unfinished.difference_update(c for c in updated if c.finish_reason)
         return updated
 
+    def outputs(self) -> list[RequestOutput]:
+        return [continuation.output() for continuation in self.continuations]
+
 
 class EngineCore:
     """All of an engine's state. `Engine` calls each method with its lock held."""
@@ -166,6 +169,13 @@ class EngineCore:
             if not submission.inbox:  # Otherwise another thread has just run a step.
                 self.loop.advance(overlap=True)
         return submission.take_updated()
+
+    def advance_for(self, submissions: list[Submission]) -> None:
+        """Runs a step, unless another thread has just run one for them."""
+        if submissions and not any(submission.inbox for submission in submissions):
+            self._follow_model()
+            with self.loop.transaction():
+                self.loop.advance(overlap=True)
 
     def stream_step(self, submission: Submission) -> list[RequestOutput]:
         self._follow_model()

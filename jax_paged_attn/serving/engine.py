@@ -197,7 +197,7 @@ class Engine:
         with TokenBar(submission.continuations, shown) as bar, self._serving(submission):
             while submission.unfinished:
                 bar.count(self._lock.run(self._core.wait_for_updates, submission))
-        return [continuation.output() for continuation in submission.continuations]
+        return submission.outputs()
 
     def stream(
         self, prompts: Sequence[Tokens], params: Params = None

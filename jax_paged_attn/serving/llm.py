@@ -72,14 +72,14 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues each prompt, a string or a list of token ids. No chat template is applied."""
         progress = _progress(progress, options)
-        params = _params("generate", params, options)
+        params = merged_params("generate", params, options)
         return self.engine.generate(self._encode(prompts), params, progress=progress)
 
     def stream(
         self, prompts: Prompts, params: Params = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """As `generate`, but yields an output whenever one grows. Print its `new_text`."""
-        params = _params("stream", params, options)
+        params = merged_params("stream", params, options)
         return self.engine.stream(self._encode(prompts), params)
 
     def chat(
@@ -155,7 +155,7 @@ def _progress(progress: bool, options: dict[str, Any]) -> bool:
     )
 
 
-def _params(method: str, params: Any, options: dict[str, Any]) -> Params:
+def merged_params(method: str, params: Any, options: dict[str, Any]) -> Params:
     """`params` or its vLLM spelling, with the fields that were given as keywords."""
     if (alias := options.pop("sampling_params", None)) is not None:
         if params is not None:

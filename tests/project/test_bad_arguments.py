@@ -33,7 +33,11 @@ RIGHT = {
     **dict.fromkeys(["head_axis", "data_axis", "cache_salt", "revision"], frozenset({"str"})),
     **dict.fromkeys(["name_or_folder", "folder", "compilation_cache_dir"], frozenset({"str"})),
     "prompts": {"keys", "generator"},
-    **{f"LLM.{method}.prompts": {"keys", "generator", "str"} for method in ("generate", "stream")},
+    **{
+        f"{kind}.{method}.prompts": {"keys", "generator", "str"}
+        for kind in ("LLM", "AsyncLLM")
+        for method in ("generate", "stream")
+    },
     **{name: {"dict"} for name in ("cache_options", "chat_template_kwargs", "rope_scaling")},
     "encoder_cache_options": {"dict"},
     **{f"make_step().{tree}": {"dict"} for tree in ("state", "caches")},

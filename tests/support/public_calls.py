@@ -1,5 +1,6 @@
 """One valid call of each public function, class and method, for tests that spoil an argument."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -343,7 +344,21 @@ def serving():
         with context:
             pass
 
+    served = jpa.AsyncLLM(llm)
+    text, chat = {"prompts": ["w3"], "max_tokens": 1}, {"messages": CHAT, "max_tokens": 1}
+
+    def drain(stream):
+        async def read():
+            return [output async for output in stream]
+
+        return asyncio.run(read())
+
     return {
+        "AsyncLLM": eager(jpa.AsyncLLM, llm=llm),
+        "AsyncLLM.generate": eager(served.generate, SAMPLING | vllm, asyncio.run, **text),
+        "AsyncLLM.stream": eager(served.stream, SAMPLING | vllm, drain, **text),
+        "AsyncLLM.chat": eager(served.chat, SAMPLING | vllm, asyncio.run, **chat),
+        "AsyncLLM.stream_chat": eager(served.stream_chat, SAMPLING | vllm, drain, **chat),
         "SamplingParams": eager(jpa.SamplingParams),
         "Prompt": eager(jpa.Prompt, {}, add, token_ids=[3, 4], embeds=ROWS),
         "EncoderSpec": eager(jpa.EncoderSpec, shape=[2, 4]),
