@@ -28,6 +28,11 @@ CONFIG = jpa.models.DecoderConfig(
     head_dim=64,
 )
 STOP, SHORTEST, LONGEST = 0, 16, 512  # A token, and the lengths of outputs.
+OUTPUTS: dict[str, Callable[[int], np.ndarray]] = {
+    "log-uniform": lambda count: np.geomspace(SHORTEST, LONGEST, count),
+    "uniform": lambda count: np.linspace(SHORTEST, LONGEST, count),
+    "equal": lambda count: np.full(count, 64),
+}
 
 
 class Measured(jpa.models.Decoder):
@@ -104,15 +109,10 @@ def decode_steps(ends: np.ndarray, rows: int) -> tuple[int, int]:
     return int(ends.reshape(-1, rows).max(axis=1).sum()), max(free_at)
 
 
-def report_refills(model: Any, batches: int, rows: int, rounds: int) -> None:
+def report_refills(model: Any, batches: int, rows: int, rounds: int, names: list[str]) -> None:
     rng, prompts = np.random.default_rng(0), batches * rows
     tokens = rng.integers(1, CONFIG.vocab_size, (prompts, 128))
     lengths = rng.integers(16, 129, prompts)
-    outputs = {
-        "Log-uniform": np.geomspace(SHORTEST, LONGEST, prompts),
-        "Uniform": np.linspace(SHORTEST, LONGEST, prompts),
-        "All 64": np.full(prompts, 64),
-    }
     plain = functools.partial(generate, model)
     runs = functools.partial(in_batches, plain, rows), functools.partial(plain, max_num_seqs=rows)
     for run in runs:
@@ -121,8 +121,8 @@ def report_refills(model: Any, batches: int, rows: int, rounds: int) -> None:
     print(f"{prompts} prompts in {rows} rows, without refills and with\n")
     print("| Output lengths | Decode steps | CPU seconds | Speed-up | Identical rows |")
     print("|---|--:|--:|--:|--:|")
-    for name, spread in outputs.items():
-        ends = rng.permutation(spread.round().astype(np.int32))
+    for name in names:
+        ends = np.random.default_rng(1).permutation(OUTPUTS[name](prompts).round().astype(np.int32))
         jobs = [functools.partial(run, tokens, lengths, ends) for run in runs]
         turns = [[timed(job) for job in jobs] for _ in range(rounds)]
         without, refilled = (min(turn[i][0].cpu for turn in turns) for i in range(2))
@@ -138,13 +138,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--batches", type=int, default=8, help="prompts for each row")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--outputs", nargs="+", choices=OUTPUTS, default=list(OUTPUTS))
     args = parser.parse_args()
     model = Measured(CONFIG, dtype=jnp.float32, rngs=nnx.Rngs(0))
     if args.only != "refills":
         report_memory(model)
         print()
     if args.only != "memory":
-        report_refills(model, args.batches, args.rows, args.rounds)
+        report_refills(model, args.batches, args.rows, args.rounds, args.outputs)
 
 
 if __name__ == "__main__":

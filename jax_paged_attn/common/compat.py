@@ -77,7 +77,7 @@ def watching_symbols(report: Callable[[Any, Any, FrameType], None]) -> Iterator[
             "__ne__": _DimExpr.__ne__,
             "__bool__": lambda *_: True,
         }
-        tests = {name: watched(answer) for name, answer in answers.items()}
+        tests: dict[str, Any] = {name: watched(answer) for name, answer in answers.items()}
         with mock.patch.multiple(_DimExpr, create=True, **tests):
             yield
 
