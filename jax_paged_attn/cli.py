@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
@@ -127,6 +128,20 @@ def _heads_per_device(heads: dict[str, Any], devices: int) -> dict[str, int]:
     return {"num_heads": queries // devices, "num_kv_heads": max(kv_heads // devices, 1)}
 
 
+def _cache_dir() -> Path | None:
+    """Where compiled programs are kept between runs. JAX's own settings come first."""
+    config: Any = jax.config
+    if not config.jax_enable_compilation_cache or config.jax_compilation_cache_dir:
+        return config.jax_compilation_cache_dir
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), _PROGRAM)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # What it holds is run as code.
+    except OSError as error:
+        print(f"{_PROGRAM}: compiled programs will not be kept: {error}", file=sys.stderr)
+        return None
+    return folder
+
+
 def _generate(args: argparse.Namespace) -> int:
     max_tokens = (4 if args.interpret else 32) if args.max_tokens is None else args.max_tokens
     params = SamplingParams(temperature=args.temperature, max_tokens=max_tokens, seed=args.seed)
@@ -138,6 +153,7 @@ def _generate(args: argparse.Namespace) -> int:
     for prompt in args.prompts:  # Bytes that are not UTF-8 arrive as lone surrogates.
         check_unicode("PROMPT", prompt)
     implementation, mesh = _implementation(args), _mesh(args.tensor_parallel)
+    options["compilation_cache_dir"] = _cache_dir()
     llm = LLM(args.model, args.dtype, implementation, mesh, revision=args.revision, **options)
     started = time.perf_counter()
     outputs = llm.generate(args.prompts, params, progress=sys.stderr.isatty())

@@ -22,6 +22,7 @@ def execute(path: Path) -> nbformat.NotebookNode:
     """The notebook with new outputs. An error in a cell is raised."""
     notebook = nbformat.read(path, as_version=4)
     environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Stored times are of a first run.
     environment.pop("MPLBACKEND", None)  # It would replace the kernel's inline pictures.
     environment.pop("PJRT_NPROC", None)  # The tests ask for more threads than there may be cores.
     with tempfile.TemporaryDirectory() as sockets:

@@ -44,6 +44,26 @@ def test_generate(model, capsys):
     assert capsys.readouterr().out == f"w3 w4{first}\n\nw9{second}\n"
 
 
+def test_generate_keeps_compiled_programs_in_the_users_cache(tmp_path, monkeypatch, capsys):
+    def folder(enabled=True, chosen=None):
+        def stop(*_, compilation_cache_dir, **__):
+            raise KeyboardInterrupt(given.append(compilation_cache_dir))
+
+        settings = {"jax_enable_compilation_cache": enabled, "jax_compilation_cache_dir": chosen}
+        given, config = [], types.SimpleNamespace(**settings)
+        monkeypatch.setattr(cli, "jax", types.SimpleNamespace(config=config))
+        monkeypatch.setattr(cli, "LLM", stop)
+        assert cli.main(["generate", "w1"]) == 130
+        return given[0]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert (folder(enabled=False), folder(chosen="elsewhere")) == (None, "elsewhere")
+    assert folder() == tmp_path / "jax-paged-attn" and folder().is_dir()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert folder() is None and "will not be kept" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "flags", "lines"),

@@ -1,6 +1,5 @@
 """One decoder for every family, composed of the layer kinds that its config lists."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +26,7 @@ from jax_paged_attn.nn.head import vocabulary_logits
 from jax_paged_attn.nn.interception import keeps_adapters
 from jax_paged_attn.nn.logprobs import chunked_logprobs
 from jax_paged_attn.nn.parallel import replicate_the_rest
+from jax_paged_attn.nn.pieces import layer_as_piece
 from jax_paged_attn.nn.remat import rematerialized
 from jax_paged_attn.sharding.axis import Mesh, MeshAxis
 
@@ -269,21 +269,22 @@ class Decoder(nnx.Module):
         return self.norm(x), caches
 
     def _run_layers(self, x: jax.Array, ids: Any, caches: Any, batch: Batch, mask: Any) -> Any:
-        embeddings = self.layer_embed(ids, x) if self.config.layer_embed_dim else None
+        # Unstacked at once, so that nothing has to run between the layers.
+        has_embeddings = self.config.layer_embed_dim
+        embeddings = jnp.unstack(self.layer_embed(ids, x), axis=1) if has_embeddings else None
         sources = {layer.source for layer in self.layers}
         is_stacked = isinstance(caches, KVCache)
         each = [None] * len(self.layers) if caches is None or is_stacked else list(caches)
         for i, layer in enumerate(self.layers):
             options: Any = {} if mask is None else {"mask": mask}
             if embeddings is not None:
-                options["embedding"] = embeddings[:, i]
+                options["embedding"] = embeddings[i]
             if is_stacked:
-                x, caches = layer(x, caches, batch, layer=i, **options)
+                x, caches = layer_as_piece(layer, x, caches, batch, layer=np.int32(i), **options)
                 continue
-            remat = self.remat and caches is None
-            call = functools.partial(rematerialized, layer) if remat else layer
+            call = rematerialized if self.remat and caches is None else layer_as_piece
             read = each[i if layer.source is None else layer.source]
-            x, each[i] = call(x, read, batch, keeps_kv=i in sources, **options)
+            x, each[i] = call(layer, x, read, batch, keeps_kv=i in sources, **options)
         return x, caches if caches is None or is_stacked else each
 
     @keeps_adapters

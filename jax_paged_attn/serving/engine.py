@@ -9,12 +9,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.core import EngineCore, Submission
+from jax_paged_attn.serving.execution.compiler import keep_programs_in
 from jax_paged_attn.serving.frontend.prompts import listed
 from jax_paged_attn.serving.lock import EngineLock
 from jax_paged_attn.serving.loop import Receipt
@@ -112,8 +112,7 @@ class Engine:
         )
         options.warn_of_unused()
         if compilation_cache_dir is not None:
-            compilation_cache.set_cache_dir(os.path.expanduser(compilation_cache_dir))
-            compilation_cache.reset_cache()
+            keep_programs_in(compilation_cache_dir)
 
         self._core, self._lock = EngineCore(model, options), EngineLock()
         self._loop, limits = self._core.loop, self._core.limits

@@ -1,6 +1,10 @@
-"""Progress bars, for a terminal or a notebook."""
+"""Progress bars and notices, for a terminal or a notebook."""
 
+import contextlib
+import logging
+import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 from jax_paged_attn.serving.scheduling.continuation import Continuation
@@ -13,6 +17,24 @@ def bar(label: str, shown: bool, **options: Any) -> Any:
         from tqdm.auto import tqdm
 
     return tqdm(desc=label, disable=not shown, **options)
+
+
+@contextlib.contextmanager
+def notice(message: str) -> Iterator[None]:
+    """Says what the wait is for: in the log, and while it lasts to a person who is watching.
+
+    It is erased by backspaces, since a bar's carriage return would wipe out a streamed line.
+    """
+    logging.getLogger("jax_paged_attn").info(message)
+    stream, text = sys.stderr, f" [{message}]"
+    is_watched = stream is not None and ("ipykernel" in sys.modules or stream.isatty())
+    if is_watched:
+        print(text, end="", file=stream, flush=True)
+    try:
+        yield
+    finally:
+        if is_watched:
+            print("\b \b" * len(text), end="", file=stream, flush=True)
 
 
 class TokenBar:

@@ -1,6 +1,7 @@
 """The notebooks run, their stored outputs are clean, and their set-up cell does what it says."""
 
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -73,7 +74,7 @@ def set_up(monkeypatch, tmp_path):
     """Runs the cell in an empty folder, on a pretended machine, and returns its commands."""
     (folder := tmp_path / "content").mkdir()
     monkeypatch.chdir(folder)
-    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "error")
+    monkeypatch.setattr(os, "environ", {})
 
     def set_up(source, modules=(), programs=(), imported=(), failure=""):
         commands = []
@@ -104,6 +105,7 @@ def pip(extra, clone):
 
 def test_set_up_leaves_an_installed_package_alone(set_up):
     assert set_up("", modules=["jax_paged_attn", "libtpu"]) == []
+    assert os.environ["JAX_COMPILATION_CACHE_DIR"].endswith("jax-paged-attn")
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,6 @@ def on_four_devices(cache_dir):
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     jax.monitoring.register_event_duration_secs_listener(lambda e, _, **__: events.append(e))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     model, mesh = Toy(), jax.sharding.Mesh(np.array(jax.devices()), ("model",))
     columns = jax.NamedSharding(mesh, jax.P(None, "model"))
     model.head.kernel.set_value(jax.device_put(model.head.kernel[...], columns))
@@ -68,6 +67,7 @@ def test_nothing_compiles_after_warm_up_on_four_devices_nor_on_a_second_start(tm
     def start():
         code = f"import {__name__} as test; test.on_four_devices({str(tmp_path)!r})"
         env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+        del env["JAX_ENABLE_COMPILATION_CACHE"]
         return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=ROOT).split()
 
     assert (start(), start()) == ([b"5", b"0"], [b"0", b"5"])

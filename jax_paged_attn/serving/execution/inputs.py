@@ -12,7 +12,8 @@ from jax_paged_attn.serving.sampling import SamplingTensors
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 from jax_paged_attn.serving.scheduling.pages import TableEdit
 
-_FEWEST_MIXED_ROWS = 16
+_FEWEST_DOUBLED_ROWS = 16
+_FEWEST_PREFILL_ROWS = 64  # Enough for most turns of a chat, which then compile nothing new.
 _CHEAP_TABLE = 2**17  # Entries that a step can gather at no cost to speak of.
 _WIDTH_GROWTH = 16  # Each further width of the table is one more program to compile.
 
@@ -67,7 +68,10 @@ def all_shapes(limits: Limits) -> list[StepShape]:
     """For decode and then for mixed steps: fewest rows first, and of those, narrowest first."""
     seqs, draws = limits.max_seqs, limits.max_seqs * (1 + limits.max_drafts)
     decode = [(True, n, n, n) for n in ladder(min(seqs, limits.max_tokens), 1, 4)]
-    mixed = [(False, n, min(n, seqs), min(n, draws)) for n in ladder(limits.max_tokens)]
+    # With drafts most steps are mixed, and small.
+    fewest = 1 if limits.max_drafts else min(_FEWEST_PREFILL_ROWS, limits.max_tokens)
+    rows = [n for n in ladder(limits.max_tokens) if n >= fewest]
+    mixed = [(False, n, min(n, seqs), min(n, draws)) for n in rows]
     widest = limits.pages_for(limits.max_len)
     kinds = len(limits.pools), bool(limits.num_states), limits.encoder_width
     return [
@@ -84,7 +88,7 @@ def _widths(seqs: int, widest: int) -> list[int]:
 
 
 def ladder(top: int, *first: int) -> list[int]:
-    doubling = (_FEWEST_MIXED_ROWS << i for i in range(top.bit_length()))
+    doubling = (_FEWEST_DOUBLED_ROWS << i for i in range(top.bit_length()))
     return [n for n in (*first, *doubling) if n < top] + [top]
 
 

@@ -1,5 +1,6 @@
 """The device's side of the engine: the pool, and the jitted step that ends in sampled tokens."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from jax_paged_attn.backends.watch import Seen, watching_calls
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.common.limits import check_fits
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.nn.pieces import as_piece, marking_pieces
 from jax_paged_attn.ops.kv import watching_writes
 from jax_paged_attn.serving.caches import (
     can_copy,
@@ -25,6 +27,7 @@ from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.encoder import encoder_keywords
 from jax_paged_attn.serving.execution import records
+from jax_paged_attn.serving.execution.compiler import Step, StepCompiler
 from jax_paged_attn.serving.execution.encoder_runner import EncoderRunner
 from jax_paged_attn.serving.execution.inputs import (
     DRAW,
@@ -41,7 +44,7 @@ from jax_paged_attn.serving.execution.inputs import (
 )
 from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.model import forward
-from jax_paged_attn.serving.progress import bar
+from jax_paged_attn.serving.progress import bar, notice
 from jax_paged_attn.serving.sampling import Draws, SamplingTensors, sample
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 from jax_paged_attn.serving.scheduling.pages import TableEdit
@@ -91,7 +94,8 @@ class ModelRunner:
             "out_shardings": (weights.replicated, shardings),
         }
         self._step, self._traced_with = self._jit_step(weights)
-        self._compiled: set[tuple[StepShape, int | None]] = set()  # With their `embed_dim`.
+        self._compiler = StepCompiler(self._step, weights.replicated)
+        self._compiled: dict[tuple[StepShape, int | None], Step] = {}  # With their `embed_dim`.
         self._copy = jax.jit(
             functools.partial(_copy, self._structure, limits),
             donate_argnums=0,
@@ -118,7 +122,7 @@ class ModelRunner:
         """
         traced_with = [weights]
         step = functools.partial(_step, traced_with, self._structure, self._limits, self._on_write)
-        return jax.jit(step, **self._jit_options), traced_with
+        return jax.jit(marking_pieces(step), **self._jit_options), traced_with
 
     def fits_pool(self, weights: Weights) -> bool:
         """Whether a changed model would make the same pool."""
@@ -143,7 +147,8 @@ class ModelRunner:
             return old.as_text() == new.as_text()
 
         if not all(itertools.starmap(is_same, self._compiled)):
-            self._step, self._traced_with, self._compiled = step, traced_with, set()
+            self._step, self._traced_with, self._compiled = step, traced_with, {}
+            self._compiler = StepCompiler(step, weights.replicated)
         if self._encoder:
             self._encoder.replace_weights(weights, self._pool)
         self.weights = self._traced_with[0] = weights
@@ -204,14 +209,24 @@ class ModelRunner:
         return PendingStep(scheduled, self._draws)
 
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
-        """Runs every shape on nothing but padding, which leaves the pool as it was."""
+        """Compiles every shape, and runs each that is one program on nothing but padding.
+
+        That leaves the pool as it was, and shows whether the step's temporaries fit.
+        """
         self.ensure_pool()
         draws = self._draws  # A step that is under way may have left some for the next.
-        for shape, dim in bar(
-            "Warm-up", progress, iterable=self._all_steps(embed_dim), unit="shape"
-        ):
-            self._run(SchedulerOutput(), shape, [], dim)
-            self._draws.block_until_ready()
+        steps = self._all_steps(embed_dim)
+        new = [key for key in steps if key not in self._compiled]
+        compiled = self._compiler.compile(
+            self._arguments(SchedulerOutput(), shape, [], dim) for shape, dim in new
+        )
+        with contextlib.closing(compiled):
+            for shape, dim in bar("Warm-up", progress, iterable=steps, unit="shape"):
+                if (shape, dim) not in self._compiled:
+                    self._compiled[shape, dim] = next(compiled)
+                if self._compiled[shape, dim] is self._step:
+                    self._run(SchedulerOutput(), shape, [], dim)
+                    self._draws.block_until_ready()
         self._draws = draws
         self._edit_table([])
         if self._encoder:
@@ -243,8 +258,13 @@ class ModelRunner:
         edits: list[TableEdit],
         embed_dim: int | None,
     ) -> None:
-        self._compiled.add((shape, embed_dim))
-        self._draws, self._pool = self._step(*self._arguments(scheduled, shape, edits, embed_dim))
+        arguments = self._arguments(scheduled, shape, edits, embed_dim)
+        if (step := self._compiled.get((shape, embed_dim))) is None:
+            kind = "decode" if shape.decode_only else "prefill"
+            with notice(f"Compiling a {kind} step of size {shape.rows}"):
+                (step,) = self._compiler.compile([arguments])
+            self._compiled[shape, embed_dim] = step
+        self._draws, self._pool = step(*arguments)
 
     def _arguments(
         self,
@@ -308,7 +328,7 @@ def _step(
         logits, written = forward(weights.model(arrays), tokens, caches, batch, rows, **keywords)
     check_states_written(caches, written)
     num_generated = batch.positions[rows] + 1 - requests["prompt_len"]
-    drawn = sample(
+    drawn = as_piece(sample)(
         whole_logits(logits, caches), SamplingTensors(**requests["sampling"]), num_generated
     )
     # Every shape returns as many, so that any step can follow any other.
