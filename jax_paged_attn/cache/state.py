@@ -124,6 +124,18 @@ class StateCache:
         )
         return dataclasses.replace(self, _arrays=arrays)
 
+    def _take(self, row: jax.Array) -> Any:
+        """One row of every layer."""
+        return jax.tree.map(lambda x: x[self._in_each_layer(row)], self._arrays)
+
+    def _put(self, row: jax.Array, taken: Any) -> Self:
+        rows = self._in_each_layer(row)
+        arrays = jax.tree.map(lambda old, new: old.at[rows].set(new), self._arrays, taken)
+        return dataclasses.replace(self, _arrays=arrays)
+
+    def _in_each_layer(self, row: jax.Array) -> jax.Array:
+        return row + self.num_states * np.arange(self.num_layers or 1, dtype=np.int32)
+
     def _located(self, rows: Any, batch: Batch, layer: Any) -> jax.Array:
         """Where a layer's rows lie in the arrays; past their end for idle and for bad ones."""
         states, layers = self.num_states, self.num_layers

@@ -49,6 +49,16 @@ def copy_pages(
     return type(cache)(_put_pages(storage, pages, dst))
 
 
+def take_pages(cache: KVCache | LatentCache, src: jax.Array) -> Any:
+    """The first half of `copy_pages`, with no checks: those pages of every layer, as stored."""
+    return _take_pages(cache.storage, src)
+
+
+def put_pages(cache: Cache, pages: Any, dst: jax.Array) -> Cache:
+    """The second half."""
+    return type(cache)(_put_pages(cache.storage, pages, dst))
+
+
 def _checked_kind(cache: Any) -> type:
     kind = LatentCache if isinstance(cache, LatentCache) else KVCache
     checks.instance("cache", cache, kind)

@@ -21,18 +21,22 @@ def _is_cache(node: Any) -> bool:
     return isinstance(node, KVCache | LatentCache | StateCache)
 
 
-def _nodes(caches: Any) -> list[Any]:
+def cache_nodes(caches: Any) -> list[Any]:
     """Our caches, and any arrays of the model's own."""
     return jax.tree.leaves(caches, is_leaf=_is_cache)
 
 
+def map_caches(function: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(function, *trees, is_leaf=_is_cache)
+
+
 def kv_caches(caches: Any) -> list[KVCache]:
     """With each `LatentCache` as the `KVCache` of one head that it is stored as."""
-    return [KVCache(node.storage) for node in _nodes(caches) if _is_paged(node)]
+    return [KVCache(node.storage) for node in cache_nodes(caches) if _is_paged(node)]
 
 
 def state_caches(caches: Any) -> list[StateCache]:
-    return [node for node in _nodes(caches) if isinstance(node, StateCache)]
+    return [node for node in cache_nodes(caches) if isinstance(node, StateCache)]
 
 
 def init_caches(model: Any, *, num_states: int = 1, **options: Any) -> Any:
@@ -70,7 +74,7 @@ def init_pools(init: Callable[..., Any], num_pages: ByWindow[int]) -> Any:
         has_own_table = cache.sliding_window != next(iter(num_pages))
         return type(cache)(dataclasses.replace(cache.storage, has_own_table=has_own_table))
 
-    return jax.tree.map(own, *trees.values(), is_leaf=_is_cache)
+    return map_caches(own, *trees.values())
 
 
 class Footprint(NamedTuple):
@@ -88,7 +92,7 @@ class Footprint(NamedTuple):
         no window. There is always a pool, since its pages are what the prefix cache counts in.
         """
         sizes: dict[SlidingWindow, int] = {}
-        for node in _nodes(caches):
+        for node in cache_nodes(caches):
             if _is_paged(node):
                 window, size = node.sliding_window, node.nbytes // node.storage.num_shards
             elif not isinstance(node, StateCache):
@@ -131,7 +135,7 @@ def whole_logits(logits: jax.Array, caches: Any) -> jax.Array:
 
 def can_copy(caches: Any) -> bool:
     """Whether the layout of every part is known. A model may keep pages in arrays of its own."""
-    return all(map(_is_cache, _nodes(caches)))
+    return all(map(_is_cache, cache_nodes(caches)))
 
 
 def copy_everywhere(caches: Any, src: Any, dst: Any, parents: Any = None) -> Any:
@@ -142,4 +146,4 @@ def copy_everywhere(caches: Any, src: Any, dst: Any, parents: Any = None) -> Any
             return cache if src is None else copy_pages(cache, src, dst)
         return cache if parents is None else cache.fork(parents)
 
-    return jax.tree.map(copied, caches, is_leaf=_is_cache)
+    return map_caches(copied, caches)

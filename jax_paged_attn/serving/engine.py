@@ -62,6 +62,7 @@ class Engine:
         encoder_cache_options: The same for `model.init_encoder_caches`.
         memory_fraction: The default pool's share of free memory: 0.8, or 0.05 on a CPU.
         enable_prefix_caching: Whether requests reuse the pages of prefixes seen before.
+        host_cache_bytes: Host memory, for each device, that keeps what the prefix cache evicts.
         num_speculative_tokens: Turns on speculative decoding, with drafts of up to this length.
         tokenizer: A transformers tokenizer, for the outputs' text and for stop strings.
         check_kv: Whether each step checks that the pages return the K and V written. Slow.
@@ -85,6 +86,7 @@ class Engine:
         encoder_cache_options: Mapping[str, Any] | None = None,
         memory_fraction: float | None = None,
         enable_prefix_caching: bool = True,
+        host_cache_bytes: int | None = None,
         num_speculative_tokens: int | None = None,
         tokenizer: Any = None,
         check_kv: bool = False,
@@ -105,6 +107,7 @@ class Engine:
             encoder_cache_options=encoder_cache_options,
             memory_fraction=memory_fraction,
             enable_prefix_caching=enable_prefix_caching,
+            host_cache_bytes=host_cache_bytes,
             num_speculative_tokens=num_speculative_tokens,
             tokenizer=tokenizer,
             check_kv=check_kv,

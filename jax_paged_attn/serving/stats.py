@@ -15,6 +15,8 @@ class EngineStats:
         prefix_query_tokens: Tokens that requests had when they started, or started again.
         prefix_hit_tokens: Those among them that came from the prefix cache or from a sibling.
         copied_pages: Pages copied so that one of `n` continuations could write to its own.
+        offloaded_pages: Pages and states copied to host memory.
+        restored_pages: Pages and states copied back, for a prefix hit.
         preemptions: Times that a request gave up its pages to an older one.
         encoder_runs: Inputs run through the model's encoder.
         draft_tokens: Tokens guessed by speculative decoding.
@@ -33,6 +35,8 @@ class EngineStats:
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
     copied_pages: int = 0
+    offloaded_pages: int = 0
+    restored_pages: int = 0
     preemptions: int = 0
     encoder_runs: int = 0
     draft_tokens: int = 0

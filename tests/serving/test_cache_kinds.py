@@ -66,6 +66,26 @@ def test_a_system_prompt_is_a_hit_once_two_prompts_have_parted_there(engine):
 
 
 @pytest.mark.slow
+@pytest.mark.every_jax
+def test_an_evicted_prefix_comes_back_from_host_memory(compilations):
+    sizes = {"num_pages": {None: 12, WINDOW: 5}, "num_states": 2, "max_num_seqs": 1}
+    engine = make_engine(MODEL, **sizes, host_cache_bytes=2**20)
+    engine.warmup(progress=False)
+    compilations.clear()
+    prompts = [LONG[start:][:41] for start in range(3)]  # Each fills the pool.
+    outputs = [engine.generate([prompt], greedy(2))[0] for prompt in 2 * prompts]
+    assert compilations == []
+    for prompt, out in zip(2 * prompts, outputs, strict=True):
+        assert_greedy(MODEL, prompt, out, 2)
+    assert engine.stats.computed_tokens == 3 * 42 + 3 * 2
+    host = engine._loop.scheduler.kv_manager.host
+    kinds = {x.sharding.memory_kind for page in host._pages.values() for x in page.arrays}
+    assert kinds == {"pinned_host"}
+    engine.update_weights(nnx.state(MODEL))
+    assert generate(engine, prompts[:1], greedy(1))[1] == 41
+
+
+@pytest.mark.slow
 def test_siblings_share_a_prompt_without_the_prefix_cache():
     engine = make_engine(MODEL, num_pages=24, enable_prefix_caching=False)
     for length in 31, 32, 33:
@@ -152,6 +172,9 @@ def test_bad_options_are_named(model):
         (MODEL, {"num_speculative_tokens": 2}, "not for a model with a StateCache"),
         (MODEL, {"num_pages": {None: 4}}, r"the model's caches have \[None, 6\]"),
         (MODEL, {"num_states": 0}, "num_states must be at least 1"),
+        (MODEL, {"host_cache_bytes": 8}, "a prefix of one page takes 8260 bytes"),
+        (MODEL, {"host_cache_bytes": 2**60}, "host_cache_bytes must be at most"),
+        (MODEL, {"host_cache_bytes": 2**20, "enable_prefix_caching": False}, "not enabled"),
         (model, {"num_states": 2}, "returns no StateCache"),
         (Fixed(), {}, "needs a parameter num_states"),
     ]:

@@ -11,7 +11,7 @@ import zlib
 import pytest
 
 import jax_paged_attn as jpa
-from jax_paged_attn.serving.config.limits import Limits, Pool
+from jax_paged_attn.serving.config.limits import HostLimits, Limits, Pool
 from jax_paged_attn.serving.scheduling.continuation import Continuation
 from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 
@@ -32,7 +32,7 @@ def solo_run(continuation):
 
 
 class Machine:
-    def __init__(self, rng, windows, drafts, states):
+    def __init__(self, rng, windows, drafts, states, host):
         self.rng, size = rng, rng.choice([1, 3, 4])
 
         def pool(window):
@@ -41,6 +41,7 @@ class Machine:
 
         limits = Limits(
             pools=tuple(map(pool, windows)),
+            host=host and HostLimits(nbytes=host, page_bytes=(1, 2, 1, 3)),
             page_size=size,
             max_seqs=rng.randint(2, 6),
             max_tokens=rng.choice([3, 9, 40]),
@@ -103,6 +104,7 @@ class Machine:
         )
         self.caught_up = set(scheduled.continuations) - scheduled.partial_prefills
         offsets = range(limits.page_size)
+        self.transfer(scheduled)
         self.slots |= {
             (pool, b, i): self.slots.get((pool, a, i))
             for pool, copies in scheduled.copies.items()
@@ -118,6 +120,22 @@ class Machine:
             self.advance_states(scheduled, texts)
         self.poison()
         return scheduled, self.draws
+
+    def transfer(self, scheduled):
+        def places(kind, page):
+            if kind == len(self.limits.pools):
+                return self.states, [page]
+            return self.slots, [(kind, page, i) for i in range(self.limits.page_size)]
+
+        for kind, page, host_page in scheduled.saves:
+            memory, keys = places(kind, page)
+            host_page.arrays = [memory[key] for key in keys]
+        for kind, page, host_page in scheduled.loads:
+            memory, keys = places(kind, page)
+            memory.update(zip(keys, host_page.arrays, strict=True))
+        if host := self.scheduler.kv_manager.host:
+            held = sum(self.limits.host.page_bytes[kind] for kind, _ in host._pages)
+            assert held == host.nbytes <= self.limits.host.nbytes
 
     def advance_states(self, scheduled, texts):
         rows, sources = scheduled.state_rows.tolist()
@@ -212,11 +230,13 @@ class Machine:
 @pytest.mark.parametrize("seeds", [4, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_the_pool_and_the_scheduler_keep_their_invariants(windows, extra, seeds):
     drafts, states = 3 * (extra == "drafts"), extra == "states"
-    machines = [Machine(random.Random(seed), windows, drafts, states) for seed in range(seeds)]
+    machines = [
+        Machine(random.Random(seed), windows, drafts, states, host=(None, 12, 999)[seed % 3])
+        for seed in range(seeds)
+    ]
     for machine in machines:
         machine.run()
     exercised = ["prefix_hit_tokens", *["accepted_draft_tokens"] * bool(drafts)]
-    for counter in (
-        exercised + ["copied_pages"] * (not states) + ["preemptions"] * (1 not in windows)
-    ):
+    exercised += ["preemptions", "restored_pages"] * (1 not in windows)
+    for counter in exercised + ["copied_pages"] * (not states):
         assert sum(getattr(machine.stats, counter) for machine in machines), counter

@@ -67,12 +67,13 @@ THREE_KINDS = {"num_pages": {None: 40, WINDOW: 18}, "num_states": 14}
 SOAKS = {
     "full": (Toy, [{"num_pages": 40, "num_speculative_tokens": n} for n in (3, None)]),
     "three kinds": (Hybrid, [THREE_KINDS]),
+    "host": (Hybrid, [THREE_KINDS | {"host_cache_bytes": 2**19}]),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kinds", "count"), [("three kinds", 150), ("three kinds", 2000), ("full", 2000)]
+    ("kinds", "count"), [("host", 100), ("three kinds", 2000), ("host", 2000), ("full", 2000)]
 )
 @pytest.mark.cases(exhaustive="2000")
 def test_soak(compilations, kinds, count):
@@ -94,6 +95,7 @@ def test_soak(compilations, kinds, count):
         stats = engine.stats
         assert not any(any(x.pool.ref_counts) for x in engine._loop.scheduler.kv_manager.kinds)
         assert min(stats.preemptions, stats.prefix_hit_tokens) > 0
+        assert bool(stats.restored_pages) == ("host_cache_bytes" in options)
         assert bool(stats.copied_pages) == (not engine.num_states)
         assert bool(stats.accepted_draft_tokens) == bool(options.get("num_speculative_tokens"))
         assert len({place for (place, _), out in run.items() if out.finish_reason}) == count

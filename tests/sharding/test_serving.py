@@ -74,6 +74,17 @@ def test_the_checking_mode_with_drafts_scales_and_copies_of_heads():
     assert_greedy(decoder(), prompt, *engine.generate([prompt], greedy()))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@on_eight_devices
+def test_a_meshs_pages_come_back_from_host_memory(kind):
+    sizes = {"num_pages": 9, "max_num_seqs": 1, "host_cache_bytes": 2**20}
+    engine = make_engine(decoder(make_mesh(kind, model=2)), **sizes)
+    for prompt in PROMPTS[1], PROMPTS[5], PROMPTS[1]:
+        assert_greedy(decoder(), prompt, *engine.generate([prompt], greedy()))
+    assert engine.stats.restored_pages > 4
+
+
 @on_eight_devices
 def test_an_engine_follows_a_cache_that_alone_has_a_mesh():
     model, mesh = decoder(), make_mesh(EXPLICIT, model=2)

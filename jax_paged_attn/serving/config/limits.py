@@ -44,8 +44,17 @@ class Pool:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class HostLimits:
+    """Of the prefix cache's tier in host memory. Bytes are those of one device's shards."""
+
+    nbytes: int
+    page_bytes: tuple[int, ...]  # Of a page of each pool, and then of a state.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
     pools: tuple[Pool, ...]  # Widest window first.
+    host: HostLimits | None = None
     page_size: int
     max_seqs: int
     max_tokens: int  # In a step.

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.windows import ByWindow
-from jax_paged_attn.serving.caches import Footprint, init_caches, kv_caches
+from jax_paged_attn.serving.caches import Footprint, can_copy, init_caches, kv_caches
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.encoder import encoder_spec, init_encoder_caches
 from jax_paged_attn.serving.model import check_model
@@ -36,6 +36,7 @@ class EngineOptions:
     encoder_cache_options: Any
     memory_fraction: float | None
     enable_prefix_caching: bool
+    host_cache_bytes: int | None
     num_speculative_tokens: int | None
     tokenizer: Any
     check_kv: bool
@@ -61,6 +62,11 @@ class EngineOptions:
             )
         caches, encoder_caches = self.one_page(model)
         sizing.requested_budget(model, Footprint.of(caches, encoder_caches), **self.sizes)
+        if self.host_cache_bytes and not can_copy(caches):
+            raise ValueError(
+                "host_cache_bytes needs to know where pages lie, but model.init_caches returns "
+                "arrays of its own"
+            )
         if self.check_kv and not kv_caches(caches):
             raise ValueError("check_kv reads KVCaches, but model.init_caches returns none")
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import psutil
+
 from jax_paged_attn.backends.target import find_target
 from jax_paged_attn.common import checks, windows
 from jax_paged_attn.common.limits import (
@@ -19,7 +21,7 @@ from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.models import Decoder
 from jax_paged_attn.serving.caches import Footprint
 from jax_paged_attn.serving.config.budget import SPARE_SEQS, Budget
-from jax_paged_attn.serving.config.limits import MAX_DRAFTS, MAX_PAGES, Limits, Pool
+from jax_paged_attn.serving.config.limits import MAX_DRAFTS, MAX_PAGES, HostLimits, Limits, Pool
 from jax_paged_attn.serving.config.memory import free_bytes
 from jax_paged_attn.serving.encoder import encoder_spec
 from jax_paged_attn.transform.model import PagedModel
@@ -41,6 +43,7 @@ OPTIONS = (
     "memory_fraction",
     "num_speculative_tokens",
     "enable_prefix_caching",
+    "host_cache_bytes",
 )
 
 
@@ -59,6 +62,7 @@ def requested_budget(
     memory_fraction: float | None,
     num_speculative_tokens: int | None,
     enable_prefix_caching: bool,
+    host_cache_bytes: int | None = None,
 ) -> Budget:
     """Checks `Engine`'s sizes. Without `num_pages`, pools are empty and `max_len` provisional."""
     asked = None
@@ -80,6 +84,7 @@ def requested_budget(
     tokens = checks.integer("max_num_batched_tokens", max_num_batched_tokens, maximum=MAX_TOKENS)
     limits = Limits(
         pools=tuple(pools),
+        host=_host_limits(host_cache_bytes, footprint, enable_prefix_caching),
         page_size=size,
         max_seqs=checks.integer("max_num_seqs", max_num_seqs, maximum=MAX_SEQS),
         max_tokens=tokens,
@@ -173,6 +178,20 @@ def _checked_encoder_pages(given: int | None, limits: Limits) -> int | None:
             f"{limits.encoder_width} pages of {limits.page_size}"
         )
     return given
+
+
+def _host_limits(asked: Any, footprint: Footprint, prefix_caching: bool) -> HostLimits | None:
+    if asked is None:
+        return None
+    nbytes = checks.integer("host_cache_bytes", asked, maximum=psutil.virtual_memory().total)
+    if not prefix_caching:
+        raise ValueError("host_cache_bytes extends the prefix cache, which is not enabled")
+    each = *footprint.page_bytes.values(), footprint.state_bytes or 0
+    if nbytes < sum(each):
+        raise ValueError(
+            f"host_cache_bytes is {nbytes}, but a prefix of one page takes {sum(each)} bytes"
+        )
+    return HostLimits(nbytes=nbytes, page_bytes=each)
 
 
 def _with_max_len(model: Any, limits: Limits, asked: int | None) -> Limits:

@@ -42,6 +42,7 @@ from jax_paged_attn.serving.execution.inputs import (
     prepare_inputs,
     smallest_fit,
 )
+from jax_paged_attn.serving.execution.offload import Offloader
 from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.model import forward
 from jax_paged_attn.serving.progress import bar, notice
@@ -96,6 +97,7 @@ class ModelRunner:
         self._step, self._traced_with = self._jit_step(weights)
         self._compiler = StepCompiler(self._step, weights.replicated)
         self._compiled: dict[tuple[StepShape, int | None], Step] = {}  # With their `embed_dim`.
+        self._offloader = limits.host and Offloader(self._structure, shardings, limits)
         self._copy = jax.jit(
             functools.partial(_copy, self._structure, limits),
             donate_argnums=0,
@@ -196,6 +198,8 @@ class ModelRunner:
         for run in scheduled.encoder_runs:
             assert self._encoder is not None
             self._pool = self._encoder.run(self._pool, run)
+        if self._offloader:
+            self._pool = self._offloader.run(self._pool, scheduled.saves, scheduled.loads)
         if scheduled.copies:
             self._copy_pages(scheduled.copies)
         embed_dim = len(next(iter(scheduled.embeds.values()))) if scheduled.embeds else None
@@ -234,6 +238,8 @@ class ModelRunner:
                 self._pool = jax.block_until_ready(self._encoder.warm_up(self._pool, length))
         if self.can_copy:
             self._copy_pages({})
+        if self._offloader:
+            self._pool = self._offloader.warm_up(self._pool)
 
     def trace_calls(self, embed_dim: int | None) -> Seen:
         """The writes and attention calls of every step that `warm_up` runs. Nothing compiles."""

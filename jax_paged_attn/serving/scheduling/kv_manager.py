@@ -3,6 +3,7 @@
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.scheduling.continuation import Allocation, Continuation
 from jax_paged_attn.serving.scheduling.encoder_pages import EncoderPages
+from jax_paged_attn.serving.scheduling.host_tier import HostTier
 from jax_paged_attn.serving.scheduling.keys import page_keys
 from jax_paged_attn.serving.scheduling.kind import CachedPrefix, CacheKind
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
@@ -17,8 +18,9 @@ class KVCacheManager:
         self.limits, self._prefix_caching = limits, prefix_caching
         self.free_request_slots = list(reversed(range(limits.max_seqs)))
         self._edits: dict[tuple[int, int], int] = {}
-        self.tables = [PageTable(limits, i, self._edits) for i in range(len(limits.pools))]
-        self.states = StateRows(limits) if limits.num_states else None
+        self.host = host = HostTier(limits.host) if limits.host else None
+        self.tables = [PageTable(limits, i, self._edits, host) for i in range(len(limits.pools))]
+        self.states = StateRows(limits, host) if limits.num_states else None
         self.encoder = EncoderPages(limits, prefix_caching) if limits.encoder else None
         self.kinds: list[CacheKind] = [*self.tables, *filter(None, [self.states, self.encoder])]
         self.pool = self.tables[0].pool  # The widest window's, which the engine's counters are of.
@@ -32,6 +34,8 @@ class KVCacheManager:
 
     def complete(self, scheduled: SchedulerOutput) -> None:
         """Adds what must run before the step, and where its states and encoder outputs are."""
+        if self.host:
+            scheduled.saves, scheduled.loads = self.host.take_transfers()
         if scheduled.admitted:
             for index, table in enumerate(self.tables):
                 if table.copies:
@@ -46,6 +50,8 @@ class KVCacheManager:
         """Empties the prefix cache."""
         for kind in self.kinds:
             kind.pool.forget()
+        if self.host:
+            self.host.forget()
 
     def cached_prefix(self, continuation: Continuation) -> CachedPrefix:
         """The longest in the prefix cache that leaves a token to compute, for its logits."""

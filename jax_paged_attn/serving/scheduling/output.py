@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_paged_attn.serving.scheduling.continuation import Allocation, Continuation
+from jax_paged_attn.serving.scheduling.host_tier import Transfer
 
 
 def _ints() -> "array.array[int]":
@@ -40,6 +41,9 @@ class SchedulerOutput:
     embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By row.
     # Pages to copy before the step runs, as `(src, dst)`, by the index of their pool.
     copies: dict[int, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)
+    # To host memory and back, in that order, and before the copies.
+    saves: Sequence[Transfer] = ()
+    loads: Sequence[Transfer] = ()
     state_rows: np.ndarray | None = None  # `[2, seqs]`: the rows that each writes, and reads.
     encoder_runs: Sequence[EncoderRun] = ()  # To make before the step runs.
     encoder_rows: np.ndarray | None = None  # For each: its encoder's positions, and their pages.

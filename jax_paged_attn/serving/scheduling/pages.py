@@ -1,10 +1,12 @@
 """The page tables of the caches that have one sliding window, or none."""
 
 import bisect
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.scheduling.continuation import Allocation, Continuation
+from jax_paged_attn.serving.scheduling.host_tier import HostTier
 from jax_paged_attn.serving.scheduling.kind import CachedPrefix, CacheKind
 from jax_paged_attn.serving.scheduling.pool import PagePool
 
@@ -23,10 +25,12 @@ class PageTable(CacheKind):
     Entries behind the window are left as they are on the device, since no query reads them.
     """
 
-    def __init__(self, limits: Limits, index: int, edits: dict[tuple[int, int], int]) -> None:
+    def __init__(
+        self, limits: Limits, index: int, edits: dict[tuple[int, int], int], host: HostTier | None
+    ) -> None:
         """For `limits.pools[index]`. It puts its changes in `edits`, by row and column."""
         self.sizes, self._page_size = limits.pools[index], limits.page_size
-        self.pool = PagePool(self.sizes.num_pages)
+        self.pool = PagePool(self.sizes.num_pages, host, index)
         self._first_row, self._edits = index * limits.max_seqs, edits
         self.pages: dict[int, list[int]] = {}  # By request slot. Those behind the window are -1.
         self._first_kept: dict[int, int] = {}
@@ -36,7 +40,7 @@ class PageTable(CacheKind):
         """Under a window, a prefix needs only its last pages."""
         usable, after_gap, wanted = [], 0, set(counts)
         for count, key in enumerate(keys[: counts[-1]], 1):
-            if self.pool.find(key) is None:
+            if not self.pool.has(key):
                 if not self.sizes.span:
                     break
                 after_gap = count
@@ -51,15 +55,21 @@ class PageTable(CacheKind):
     def has_room(self, continuation: Continuation, prefix: CachedPrefix) -> bool:
         shared = self._full_pages(continuation, prefix)
         new = max(self.sizes.pages_to_reach(len(continuation.tokens)) - len(shared), 1)
-        return new + sum(not self.pool.ref_counts[page] for page in shared) <= self.pool.num_free
+        unheld = sum(page is None or not self.pool.ref_counts[page] for page in shared)
+        return new + unheld <= self.pool.num_free
 
     def start(
         self, continuation: Continuation, allocation: Allocation, prefix: CachedPrefix
     ) -> None:
         """Shares the prefix's full pages. A partial one is about to be written, so it is copied."""
-        pages, first = self._full_pages(continuation, prefix), self._first_visible(prefix.length)
-        for page in pages:
-            self.pool.share(page)
+        found, first = self._full_pages(continuation, prefix), self._first_visible(prefix.length)
+        for page in found:  # Before any is allocated, which could evict one of these.
+            if page is not None:
+                self.pool.share(page)
+        pages = [
+            self._restored(continuation.page_keys[column]) if page is None else page
+            for column, page in enumerate(found, first)
+        ]
         if prefix.sibling and prefix.length % self._page_size:
             partial = self.pages[prefix.sibling.request_slot][prefix.length // self._page_size]
             pages.append(self.pool.allocate())
@@ -100,6 +110,11 @@ class PageTable(CacheKind):
         for page in reversed(self.pages.pop(slot)[self._first_kept.pop(slot) :]):
             self.pool.release(page)
 
+    def _restored(self, key: bytes) -> int:
+        page = self.pool.restore(key)
+        self.pool.cache_page(page, key)
+        return page
+
     def _first_visible(self, position: int) -> int:
         return self.sizes.first_visible_page(position)
 
@@ -109,10 +124,9 @@ class PageTable(CacheKind):
         after = bisect.bisect_right(checkpoints, column * self._page_size)
         return after < len(checkpoints) and self._first_visible(checkpoints[after]) <= column
 
-    def _full_pages(self, continuation: Continuation, prefix: CachedPrefix) -> list[int]:
-        """The prefix's, from the first that is still visible."""
+    def _full_pages(self, continuation: Continuation, prefix: CachedPrefix) -> Sequence[int | None]:
+        """The prefix's, from the first that is still visible. None is one in host memory."""
         columns = slice(self._first_visible(prefix.length), prefix.length // self._page_size)
         if prefix.sibling:
             return self.pages[prefix.sibling.request_slot][columns]
-        found = map(self.pool.find, continuation.page_keys[columns])
-        return [page for page in found if page is not None]
+        return list(map(self.pool.find, continuation.page_keys[columns]))

@@ -2,6 +2,8 @@
 
 import collections
 
+from jax_paged_attn.serving.scheduling.host_tier import HostTier
+
 
 class PagePool:
     """Reference-counted pages, in constant time. A `StateCache`'s rows are counted the same way.
@@ -10,11 +12,14 @@ class PagePool:
     again until it is evicted to hold something else. The least recently used is evicted first.
     """
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, host: HostTier | None = None, kind: int = 0) -> None:
+        """Evicted pages go to `host`, which knows this pool as `kind`."""
+        self._host, self._kind = host, kind
         self.ref_counts = [0] * num_pages
         self.num_free = num_pages
         self._unused = list(reversed(range(num_pages)))  # Free, and holding no prefix.
-        self._evictable = collections.OrderedDict[int, None]()  # Free, and oldest first.
+        # Free, and oldest first, with whether each is worth a place in host memory.
+        self._evictable = collections.OrderedDict[int, bool]()
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -23,12 +28,19 @@ class PagePool:
         """Free pages that still hold a prefix."""
         return len(self._evictable)
 
+    @property
+    def next_free(self) -> int:
+        """What `allocate` would return."""
+        return self._unused[-1] if self._unused else next(iter(self._evictable))
+
     def allocate(self) -> int:
         if self._unused:
             page = self._unused.pop()
         else:
-            page, _ = self._evictable.popitem(last=False)
-            del self._by_key[self._key_of.pop(page)]
+            page, is_wanted = self._evictable.popitem(last=False)
+            del self._by_key[key := self._key_of.pop(page)]
+            if self._host and is_wanted:
+                self._host.save(self._kind, page, key)
         self.ref_counts[page] = 1
         self.num_free -= 1
         return page
@@ -47,7 +59,7 @@ class PagePool:
         if page not in self._key_of:
             self._unused.append(page)
             return
-        self._evictable[page] = None
+        self._evictable[page] = not evict_first
         if evict_first:
             self._evictable.move_to_end(page, last=False)
 
@@ -69,6 +81,16 @@ class PagePool:
         """Withdraws every key. This alone takes time in proportion to the pool."""
         self._unused += self._evictable
         self._evictable, self._by_key, self._key_of = collections.OrderedDict(), {}, {}
+
+    def has(self, key: bytes) -> bool:
+        """Here or in host memory."""
+        return key in self._by_key or bool(self._host and self._host.has(self._kind, key))
+
+    def restore(self, key: bytes) -> int:
+        """Allocates a page, which will get what host memory has under the key."""
+        assert self._host is not None
+        self._host.load(self._kind, page := self.allocate(), key)
+        return page
 
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)

@@ -83,6 +83,8 @@ class Scheduler:
         stats.preemptions += len(scheduled.preempted)
         stats.encoder_runs += len(scheduled.encoder_runs)
         stats.copied_pages += sum(map(len, scheduled.copies.values()))
+        stats.offloaded_pages += len(scheduled.saves)
+        stats.restored_pages += len(scheduled.loads)
         used = self.limits.num_pages - self.kv_manager.pool.num_free
         stats.peak_used_pages = max(stats.peak_used_pages, used)
         return scheduled

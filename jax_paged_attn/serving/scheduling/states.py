@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.scheduling.continuation import Allocation, Continuation
+from jax_paged_attn.serving.scheduling.host_tier import HostTier
 from jax_paged_attn.serving.scheduling.keys import page_keys
 from jax_paged_attn.serving.scheduling.kind import CachedPrefix, CacheKind
 from jax_paged_attn.serving.scheduling.pool import PagePool
@@ -19,8 +20,9 @@ class StateRows(CacheKind):
     it. A continuation keeps those at its checkpoints and the latest of the others.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.pool, self._page_size = PagePool(limits.num_states), limits.page_size
+    def __init__(self, limits: Limits, host: HostTier | None) -> None:
+        self.pool = PagePool(limits.num_states, host, len(limits.pools))
+        self._page_size = limits.page_size
         # By request slot: the row that its next step writes, and the one that it reads.
         self._rows = np.zeros((2, limits.max_seqs), np.int32)
         self._settled: dict[int, int] = {}  # The last length that was looked at for a snapshot.
@@ -34,19 +36,24 @@ class StateRows(CacheKind):
         return rows
 
     def hits(self, keys: list[bytes], counts: list[int]) -> list[int]:
-        return [count for count in counts if self.pool.find(keys[count - 1]) is not None]
+        return [count for count in counts if self.pool.has(keys[count - 1])]
 
     def can_share(self, continuation: Continuation, prefix: CachedPrefix) -> bool:
-        return self.pool.find(self._key(continuation, prefix.length)) is not None
+        return self.pool.has(self._key(continuation, prefix.length))
 
     def has_room(self, continuation: Continuation, prefix: CachedPrefix) -> bool:
-        return self.pool.num_free > 0
+        """A load from host memory precedes the step, so it waits if the step reads its row."""
+        if not self.pool.num_free:
+            return False
+        loads = prefix.length and self.pool.find(self._key(continuation, prefix.length)) is None
+        return not (loads and self.pool.next_free in self._rows[1, list(self._settled)])
 
     def start(
         self, continuation: Continuation, allocation: Allocation, prefix: CachedPrefix
     ) -> None:
-        source = self._keep(self._key(continuation, prefix.length)) if prefix.length else None
-        row, slot = self.pool.allocate(), allocation.request_slot
+        key = self._key(continuation, prefix.length) if prefix.length else None
+        source, slot = None if key is None else self._keep(key), allocation.request_slot
+        row = self.pool.restore(key) if key and source is None else self.pool.allocate()
         self._rows[:, slot] = row, row if source is None else source
         self._settled[slot] = prefix.length
 
