@@ -45,10 +45,10 @@ class Hollow(nnx.Module):
 class Load:
     """An engine whose queue stays as long as it was, while requests come and go."""
 
-    def __init__(self, layers: int, waiting: int, pages: int) -> None:
+    def __init__(self, model: Hollow, waiting: int, pages: int) -> None:
         self._size, self._rng = RUNNING + waiting, np.random.default_rng(0)
         self.engine = jpa.Engine(
-            Hollow(layers),
+            model,
             num_pages=pages,
             page_size=16,
             max_num_seqs=RUNNING,
@@ -67,15 +67,21 @@ class Load:
         return time.thread_time() - started
 
 
+def in_turns(loads: list[Load], steps: int) -> list[list[float]]:
+    """The milliseconds of each one's steps. They take turns, so that all meet the same noise."""
+    times: list[list[float]] = [[] for _ in loads]
+    for _ in range(10):
+        for load, taken in zip(loads, times, strict=True):
+            taken += [1e3 * load.step() for _ in range(steps // 10)]
+    return times
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
     steps = parser.parse_args().steps
-    loads = [Load(*setting) for setting in SETTINGS]
-    times: list[list[float]] = [[] for _ in loads]
-    for _ in range(10):  # The settings take turns, so that all meet the same noise.
-        for load, taken in zip(loads, times, strict=True):
-            taken += [1e3 * load.step() for _ in range(steps // 10)]
+    loads = [Load(Hollow(layers), *sizes) for layers, *sizes in SETTINGS]
+    times = in_turns(loads, steps)
     print("| Layers | Running | Waiting | Pages | Median | Mean |\n|---|---|---|---|---|---|")
     for (layers, waiting, pages), load, taken in zip(SETTINGS, loads, times, strict=True):
         print(
