@@ -14,7 +14,7 @@ from unittest import mock
 import jax
 
 import jax_paged_attn as jpa
-from benchmarks import sass
+from benchmarks import backward_counts, sass
 from benchmarks.gpu_launches import layer_launches
 from benchmarks.gpu_work import shared_out
 from benchmarks.sass_loops import Trip, matmul_trips, steady_trip
@@ -171,6 +171,7 @@ TABLES: dict[tuple[str, ...], Sequence[Any]] = {
         LayerCase("decode", "sm_90a"),
         LayerCase("mixed", "sm_90a"),
     ],
+    **backward_counts.TABLES,
 }
 
 

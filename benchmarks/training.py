@@ -24,7 +24,7 @@ from benchmarks.workloads import Workload
 
 _TOLERANCE = 0.02  # For a token's output and gradients together.
 _SPLASH_BLOCK = 512
-_MATMULS = 7  # Two forward and five backward, as FlashAttention counts them.
+_MATMULS = 7  # Two forward and five backward, as FlashAttention counts them. Our kernels run nine.
 
 
 def workloads(toy: bool, shrink: int) -> list[Workload]:

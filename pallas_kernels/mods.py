@@ -21,6 +21,7 @@ PRIMITIVES = frozenset(
     | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"}
     | {"convert_element_type", "broadcast_in_dim", "jit", "custom_jvp_call"}
 )
+_IN_DERIVATIVES = frozenset({"add_any", "one_minus_square", "a power below 2"})
 # These come and go with the mesh and the modes that a mod is traced under.
 _BY_CONTEXT = "reshard", "pvary", "convert_element_type"
 _DTYPES = "float32", "int32", "bool"
@@ -83,11 +84,23 @@ def _bytes(x: Any) -> bytes:
 
 def why_not_in_a_kernel(mod: Callable[..., Any], *, takes_scores: bool) -> str | None:
     """Why the Pallas kernels cannot run this mod, or None if they can."""
-    traced = trace(mod, takes_scores=takes_scores)
+    return _why_not(trace(mod, takes_scores=takes_scores), PRIMITIVES)
+
+
+def why_no_derivative_in_a_kernel(score_mod: Callable[..., Any]) -> str | None:
+    """The same for the derivative of a mod that they can run. A `custom_jvp` may hold anything."""
+
+    def derivative(scores: jax.Array, at: At) -> jax.Array:
+        return jax.jvp(lambda x: score_mod(x, at).astype(jnp.float32), (scores,), (scores,))[1]
+
+    return _why_not(trace(derivative, takes_scores=True), PRIMITIVES | _IN_DERIVATIVES)
+
+
+def _why_not(traced: Any, primitives: frozenset[str]) -> str | None:
     if traced.consts:
         return "closes over an array, and in a kernel it may close over Python numbers only"
     for equation in _equations(traced.jaxpr):
-        if (name := _name(equation)) not in PRIMITIVES | {"reshard"}:  # A no-op in a kernel.
+        if (name := _name(equation)) not in primitives | {"reshard"}:  # A no-op in a kernel.
             return f"uses {name}, which is not among the kernels' primitives"
         for value in (x.aval for x in (*equation.invars, *equation.outvars)):
             if value.shape not in ((), _SHAPE):
@@ -119,7 +132,9 @@ def for_gpu(mod: Callable[..., Any]) -> Partial:
     """The same function, with calls inlined and what Mosaic GPU fails on rewritten."""
 
     def rewritten(*args: Any) -> Any:
-        return _evaluate(jax.make_jaxpr(mod)(*args).jaxpr, jax.tree.leaves(args))[0]
+        traced, shapes = jax.make_jaxpr(mod, return_shape=True)(*args)
+        results = _evaluate(traced.jaxpr, jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return Partial(rewritten)
 
@@ -150,6 +165,13 @@ def _in_other_primitives(name: str, inputs: list[Any], params: dict[str, Any]) -
         return _ON_BOOLEANS[name](*inputs)
     if name == "convert_element_type" and params["new_dtype"] == jnp.bool_ and not is_boolean:
         return lax.ne(first, lax.full_like(first, 0, shape=()))
+    if name == "add_any":
+        return lax.add(*inputs)
+    if name == "one_minus_square":
+        return 1 - first * first
+    if name == "integer_pow" and params["y"] < 2:
+        power = functools.reduce(lax.mul, [first] * abs(params["y"]), jnp.ones_like(first))
+        return power if params["y"] >= 0 else 1 / power
     if name in ("square", "integer_pow") and not jnp.ndim(first):
         return functools.reduce(lax.mul, [first] * params.get("y", 2))
     if name == "select_n" and not (is_boolean and len(inputs) == 3):

@@ -25,6 +25,11 @@ class Sequences(NamedTuple):
         """Skips the sequences that are not `chosen`."""
         return self._replace(q_len=jnp.where(chosen, self.q_len, 0))
 
+    def within(self, tokens: int) -> "Sequences":
+        """Under jit a batch's rows are not checked, and a kernel must not reach past Q."""
+        first_row = jnp.clip(self.first_row, 0, tokens)
+        return self._replace(first_row=first_row, q_len=jnp.clip(self.q_len, 0, tokens - first_row))
+
     def last_rows(self) -> "Sequences":
         """Keeps only the last query of each sequence."""
         q_len = jnp.minimum(self.q_len, 1)

@@ -19,7 +19,10 @@ from pallas_kernels import dropout
 from pallas_kernels.softmax import LOWEST, PER_ROW, Attended, RowStats
 
 LOG2_E = math.log2(math.e)
-_NOT_ON_SCORES = "is_causal", "window", "skips_prefix", "always_masks", "mask_mod", "per_row"
+_NOT_ON_SCORES = (
+    *("is_causal", "window", "skips_prefix", "always_masks"),
+    *("mask_mod", "origin", "per_row"),
+)
 Window = tuple[int | None, int | None]  # How far a query sees to its left and its right.
 
 
@@ -85,6 +88,7 @@ class Variant:
     always_masks: bool = static(default=False)  # Whether every block takes the masked path.
     score_mod: Any = None  # Each is a `Partial`, whose arguments are arrays that it closed over.
     mask_mod: Any = None
+    origin: Any = None  # `[seqs]`: the position of each first key, where that is not 0.
     per_head: PerHead = PerHead()  # noqa: RUF009
     per_row: PerRow = PerRow()  # noqa: RUF009
     per_score: PerScore = PerScore()  # noqa: RUF009
@@ -126,7 +130,7 @@ class Variant:
         if self.per_score.bias is not None:
             scores += self.per_score.bias.astype(jnp.float32) * unit
         if self.score_mod is not None:
-            changed = self.score_mod(scores, _for_mod(at, dots))
+            changed = self.score_mod(scores, _for_mod(self._from_origin(at), dots))
             scores = jnp.broadcast_to(changed, dots.shape).astype(jnp.float32) * LOG2_E
         return scores
 
@@ -152,10 +156,14 @@ class Variant:
             visible &= at.kv_pos >= at.q_pos - left
         if right is not None:
             visible &= at.kv_pos <= (at.q_pos + right if right else at.q_pos)
+        return self.apply_masks(visible, at, like)
+
+    def apply_masks(self, visible: jax.Array, at: At, like: jax.Array) -> jax.Array:
+        """Narrows `visible` by the rules that one query's `key_range` does not express."""
         if self.per_score.mask is not None:
             visible &= self.per_score.mask.astype(jnp.int32) != 0
         if self.mask_mod is not None:
-            visible &= self.mask_mod(_for_mod(at, like))
+            visible &= self.mask_mod(_for_mod(self._from_origin(at), like))
         return visible
 
     def key_range(self, first_pos: jax.Array, last_pos: jax.Array, kv_len: jax.Array) -> KeyRange:
@@ -174,11 +182,16 @@ class Variant:
             unmasked_stop = zero
         return KeyRange(start, stop, unmasked_start, unmasked_stop)
 
+    def transposed(self) -> "Variant":
+        """For `key_range` alone, which then bounds the queries that see a run of keys."""
+        left, right = self._causal_window
+        return dataclasses.replace(self, is_causal=False, window=(right, left))
+
     def drop(self, weights: jax.Array, at: At, stats: RowStats = PER_ROW) -> jax.Array:
         """Applies dropout to the weights that multiply V. The normaliser sums them all."""
         if not self.dropout_rate:
             return weights
-        seed = stats.broadcast(self.per_head.seed, weights)
+        seed, at = stats.broadcast(self.per_head.seed, weights), self._from_origin(at)
         kept = dropout.keeps(seed, at.seq, at.q_pos, at.kv_pos, self.dropout_rate)
         return jnp.where(kept, weights * (1 / (1 - self.dropout_rate)), 0)
 
@@ -192,6 +205,12 @@ class Variant:
             share, lse = own / jnp.maximum(total, 0.5), top + jnp.log(total)
             factor = share if factor is None else factor * share
         return Attended(out if factor is None else out * stats.broadcast(factor, out), lse)
+
+    def _from_origin(self, at: At) -> At:
+        if self.origin is None:
+            return at
+        origin = self.origin[at.seq]
+        return at._replace(q_pos=at.q_pos - origin, kv_pos=at.kv_pos - origin)
 
     @property
     def _causal_window(self) -> Window:

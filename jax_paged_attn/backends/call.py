@@ -78,6 +78,9 @@ class Call(_OptionFields):
     # Whether it comes from `ragged_attention`, and no `Backend.backward` is attached to it yet.
     needs_backward: bool = static(default=False)
 
+    # Only for a backend that `_reads_packed`: each sequence's first row, in a page that all share.
+    first_keys: Int[Array, " seqs"] | None = None
+
     # Facts that a backend may use to go faster. They do not change the result.
     prefix_len: Int[Array, ""] | None = None  # Keys that are in the same pages in every sequence.
     consecutive_pages: bool = static(default=False)  # Whether each row of the table counts up by 1.

@@ -16,9 +16,9 @@ from jax_paged_attn.backends.call import Call, WriteCall
 from jax_paged_attn.backends.gradients import Result, with_backward
 from jax_paged_attn.backends.interface import Backend, has_own_backward
 from jax_paged_attn.backends.selection import Implementation, select, select_writer
-from jax_paged_attn.backends.shards import head_ids_in_mods, on_each_shard
+from jax_paged_attn.backends.shards import head_ids_in_mods, on_each_shard, shard_shapes
 from jax_paged_attn.backends.target import Target, target_of
-from jax_paged_attn.backends.unpaged import in_pages, without_pages
+from jax_paged_attn.backends.unpaged import Arrange, in_pages, in_place, without_pages
 from jax_paged_attn.backends.watch import report_call, report_rope_write, report_write
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, PageStorage
@@ -48,8 +48,11 @@ def attend_packed(
     """Attention over packed K and V, with gradients. `call` has only the shapes of their pages."""
     backend, mesh_axis = select(implementation, call), call.cache.storage.mesh_axis
     with report_call(backend, call):
-        unpaged = without_pages(call, batch)
-        return backend.synchronize(_attend_packed_everywhere(backend, mesh_axis, unpaged, k, v))
+        arrange = in_place if backend._reads_packed(shard_shapes(call)) else in_pages
+        operands = without_pages(call, batch), k, v
+        return backend.synchronize(
+            _attend_packed_everywhere(backend, arrange, mesh_axis, *operands)
+        )
 
 
 def write(
@@ -89,11 +92,12 @@ def _infer_everywhere(backend: Backend, call: Call) -> Any:
     return _on_devices(_infer_shard, backend, call.cache.storage.mesh_axis, call)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _attend_packed_everywhere(
-    backend: Backend, mesh_axis: MeshAxis | None, call: Call, k: jax.Array, v: jax.Array
+    backend: Backend, arrange: Arrange, mesh_axis: MeshAxis | None, call: Call, *kv: jax.Array
 ) -> Any:
-    return _on_devices(_attend_packed_shard, backend, mesh_axis, call, k, v)
+    shard = functools.partial(_attend_packed_shard, arrange)
+    return _on_devices(shard, backend, mesh_axis, call, *kv)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -147,8 +151,8 @@ def _infer_shard(backend: Backend, call: Call) -> Any:
     return out if lse is None else (out, lse)
 
 
-def _attend_packed_shard(backend: Backend, call: Call, k: jax.Array, v: jax.Array) -> Any:
-    out, lse = _run(backend, in_pages(call, k, v).replace(needs_backward=True))
+def _attend_packed_shard(arrange: Arrange, backend: Backend, call: Call, *kv: jax.Array) -> Any:
+    out, lse = _run(backend, arrange(call, *kv).replace(needs_backward=True))
     return out if lse is None else (out, lse)
 
 

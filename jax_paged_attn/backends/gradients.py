@@ -45,6 +45,12 @@ def with_arrays(call: Call, arrays: dict[str, Any]) -> Call:
     return call.replace(**fields)
 
 
+def as_pool(gradient: jax.Array, pool: jax.Array) -> jax.Array:
+    """A gradient for K or V, with a row for each slot, in the shape of its pool."""
+    rows = gradient.reshape(*pool.shape[:2], -1)
+    return jnp.pad(rows, ((0, 0), (0, 0), (0, pool.shape[2] - rows.shape[2])))
+
+
 def float_leaves(tree: Any) -> list[Any]:
     return [x for x in jax.tree.leaves(tree) if _is_float(x)]
 

@@ -59,9 +59,9 @@ class Backend(abc.ABC):
 
     What a class says of a method holds only for that method. So a subclass that overrides
     `extend`, `decode` or `mixed` inherits neither `capabilities` nor `launch_key`; one that
-    overrides `write` does not inherit `why_scatter`; and one that overrides `extend` is
-    differentiated by JAX, and falls back on its parent's `backward`, with a warning, only if JAX
-    cannot. It may declare any of these again.
+    overrides `write` or `backward` does not inherit `why_scatter` or `why_xla_backward`; and one
+    that overrides `extend` is differentiated by JAX, and falls back on its parent's `backward`,
+    with a warning, only if JAX cannot. It may declare any of these again.
 
     Attributes:
         name: For messages, and its key in `explain`.
@@ -82,6 +82,8 @@ class Backend(abc.ABC):
         for claim, about, default in (
             ("capabilities", attention, Backend.capabilities),
             ("launch_key", attention, Backend.launch_key),
+            ("why_xla_backward", ("backward",), _differentiates_in_its_own_way),
+            ("_reads_packed", (*attention, "backward"), Backend._reads_packed),
             ("backward", ("extend",), _backward_after_override(cls.backward)),
             ("why_scatter", ("write",), _writes_in_its_own_way),
             ("_rope_writer", ("write",), Backend._rope_writer),
@@ -131,6 +133,15 @@ class Backend(abc.ABC):
 
         _, pull_back = jax.vjp(attend, differentiable_arrays(call))
         return pull_back(tuple(cotangents))[0]
+
+    def why_xla_backward(self, call: Call) -> str | None:
+        """For `explain`: why this call's gradients are left to XLA, or None if they are not."""
+        checks.instance("call", call, Call)
+        return "it has no backward kernels"
+
+    def _reads_packed(self, call: Call) -> bool:
+        """Whether both passes of this `ragged_attention` can do with `Call.first_keys`."""
+        return False
 
     def write(self, call: WriteCall) -> Pair:
         """The two pools with each row in its slot. By default, by XLA's scatter."""
@@ -193,6 +204,10 @@ def _backward_after_override(inherited: Callable[..., Gradients]) -> Callable[..
             return inherited(self, call, result, cotangents)
 
     return backward
+
+
+def _differentiates_in_its_own_way(self: Backend, call: Call) -> str | None:
+    return None
 
 
 def _writes_in_its_own_way(self: Backend, call: WriteCall) -> str | None:

@@ -6,14 +6,17 @@ from typing import ClassVar
 
 import jax
 
-from jax_paged_attn.backends import gpu_write
+from jax_paged_attn.backends import gpu_backward, gpu_write
 from jax_paged_attn.backends.call import Call, WriteCall, max_kv_len
+from jax_paged_attn.backends.gradients import Gradients
 from jax_paged_attn.backends.interface import RopeWriter
 from jax_paged_attn.backends.pallas import HEAD_SIZES, PallasBackend
+from jax_paged_attn.backends.shards import head_ids_out_of_mods
 from jax_paged_attn.backends.target import Target
 from jax_paged_attn.common import checks
 from pallas_kernels import compat
 from pallas_kernels.gpu import config as gpu
+from pallas_kernels.gpu.backward.config import BackwardConfig
 from pallas_kernels.gpu.config import ARCHS, ROWS, TMEM_ROWS, GPUConfig
 from pallas_kernels.gpu.plan import Kernel, Limits
 from pallas_kernels.pages import PageFormat, Pages, Pair
@@ -144,7 +147,8 @@ class MosaicGPU(PallasBackend):
             dtype=call.q.dtype,
             out_dtype=call.result_dtype,
             with_lse=call.return_lse,
-            splits_keys=not self.batch_invariant,
+            # Splits merge by their LSEs, which a huge bias makes too coarse for gradients.
+            splits_keys=not (self.batch_invariant or call.consecutive_pages),
             interpret=self.interpret,
             block_q=ROWS,
         )
@@ -223,6 +227,27 @@ class MosaicGPU(PallasBackend):
 
     def _why_no_write_kernel(self, form: PageFormat, target: Target, rows: int) -> str | None:
         return self._unsupported_device(target) or gpu_write.why_scatter(form, target, rows)
+
+    def why_xla_backward(self, call: Call) -> str | None:
+        return self.unsupported(call) or gpu_backward.why_xla(call, self._backward_kernels(call))
+
+    def _reads_packed(self, call: Call) -> bool:
+        """The blocks then start where a sequence happens to lie, and that changes the rounding."""
+        return not self.batch_invariant and not MosaicGPU.why_xla_backward(self, call)
+
+    def _tiled_backward(self, call: Call, result: Pair, cotangents: Pair) -> Gradients:
+        call = head_ids_out_of_mods(call)
+        # A subclass's `why_xla_backward` may speak of its own `backward`.
+        if call.first_keys is None and MosaicGPU.why_xla_backward(self, call):
+            return super()._tiled_backward(call, result, cotangents)
+        return gpu_backward.by_kernels(call, result, cotangents, self._backward_kernels(call))
+
+    def _backward_kernels(self, call: Call) -> BackwardConfig:
+        has_threads = not self.interpret or compat.can_interpret_warpgroups(3)
+        may_pair = has_threads and self.block_q != ROWS
+        return gpu_backward.config_of(
+            call, self._arch(call), may_pair=may_pair, interpret=self.interpret
+        )
 
 
 def _group(call: Call) -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
@@ -16,6 +17,7 @@ from jax_paged_attn.backends.operands import check_heads_whole
 from jax_paged_attn.backends.reference import Reference
 from jax_paged_attn.backends.shards import shard_shapes
 from jax_paged_attn.backends.target import Target
+from jax_paged_attn.backends.unpaged import describe_packed
 from jax_paged_attn.backends.xla import XLA
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, LatentCache
@@ -90,20 +92,32 @@ class Explanation(dict[str, str | None]):
     Attributes:
         scatter_writes: The backends whose `write_kv` of this step would be XLA's scatter and not a
             kernel of their own, each with its reason.
+        xla_backward: For `ragged_attention`, the backends whose backward pass would be XLA and not
+            kernels of their own, each with its reason.
     """
 
     def __init__(
-        self, refusals: Any = (), scatter_writes: Any = (), named: str | None = None
+        self,
+        refusals: Any = (),
+        scatter_writes: Any = (),
+        named: str | None = None,
+        xla_backward: Any = (),
     ) -> None:
         super().__init__(refusals)
         self.scatter_writes: dict[str, str] = dict(scatter_writes)
+        self.xla_backward: dict[str, str] = dict(xla_backward)
         self._named = named
 
     def __repr__(self) -> str:
-        if self._named is None or self._named not in self.scatter_writes:
-            return super().__repr__()
-        reason = self.scatter_writes[self._named]
-        return f"{super().__repr__()}  # {self._named} writes by XLA's scatter: {reason}"
+        notes = {
+            "writes by XLA's scatter": self.scatter_writes,
+            "leaves the backward pass to XLA": self.xla_backward,
+        }
+        return super().__repr__() + "".join(
+            f"  # {self._named} {what}: {reasons[self._named]}"
+            for what, reasons in notes.items()
+            if self._named in reasons
+        )
 
 
 # `jax.tree` takes a subclass of dict for a leaf.
@@ -114,7 +128,7 @@ jax.tree_util.register_pytree_node(Explanation, lambda x: ([dict(x)], None), lam
 @standard_modes()
 def explain(
     q: jax.Array | np.ndarray | jax.ShapeDtypeStruct,
-    cache: KVCache | LatentCache,
+    cache: KVCache | LatentCache | tuple[Any, Any],
     batch: Batch,
     *,
     scale: float | None = None,
@@ -133,25 +147,34 @@ def explain(
 
     Nothing runs, and the arrays may be `jax.ShapeDtypeStruct`s. With a `LatentCache` the call is
     `mla_attention`'s: `q` is its two queries joined along their last axis, and it takes `indices`.
+    With a tuple `(k, v)` in place of a cache it is `ragged_attention`'s, whose dropout changes no
+    answer, and the result's `xla_backward` says which would leave the gradients to XLA.
     """
     asked = named_backend(implementation)
+    backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}
+    named = None if asked is None else asked.name
     if isinstance(cache, LatentCache):
         cache, scale = KVCache(cache.storage), 1 if scale is None else scale
     elif indices is not None:
         raise TypeError("indices is only for a LatentCache")
     if indices is not None and not isinstance(indices, jax.ShapeDtypeStruct):
         indices = checks.int_array("indices", indices, 2)
-    call = describe_call(
-        q, cache, batch, scale=scale, return_lse=return_lse, layer=layer, **options
-    )
+    keywords: dict[str, Any] = {"scale": scale, "return_lse": return_lse, **options}
+    keywords |= {} if layer is None else {"layer": layer}
+    is_ragged = isinstance(cache, tuple) and len(cache) == 2
+    if isinstance(cache, tuple) and is_ragged:
+        call = describe_packed(q, *cache, batch, keywords, None)
+    else:
+        call = describe_call(q, cache, batch, **keywords)  # type: ignore[arg-type]
     call = shard_shapes(call.replace(indices=indices))
-    backends = BY_NAME if asked is None else {**BY_NAME, asked.name: asked}
-    write = _write_shapes(call)
-    return Explanation(
-        {name: _refusal(backend, call) for name, backend in backends.items()},
-        {name: why for name, backend in backends.items() if (why := backend.why_scatter(write))},
-        None if asked is None else asked.name,
-    )
+    refusals = {name: _refusal(backend, call) for name, backend in backends.items()}
+
+    def reasons(ask: Callable[[Backend], str | None]) -> dict[str, str]:
+        return {name: why for name, backend in backends.items() if (why := ask(backend))}
+
+    if is_ragged:
+        return Explanation(refusals, (), named, reasons(lambda x: x.why_xla_backward(call)))
+    return Explanation(refusals, reasons(lambda x: x.why_scatter(_write_shapes(call))), named)
 
 
 def _write_shapes(call: Call) -> WriteCall:

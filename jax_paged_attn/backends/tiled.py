@@ -15,6 +15,7 @@ from jax_paged_attn.backends.call import OPTIONS, Call, max_kv_len
 from jax_paged_attn.backends.gradients import (
     Gradients,
     Result,
+    as_pool,
     check_backward_arguments,
     float_leaves,
     with_backward,
@@ -27,7 +28,8 @@ from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_BLOCK
 from jax_paged_attn.options import FIELDS
 from jax_paged_attn.sharding.varying import as_on_one_device
-from pallas_kernels.pages import LANES, ClampedPages, Pages, Pair, pad_to_multiple, round_up
+from pallas_kernels import packed
+from pallas_kernels.pages import ClampedPages, Pages, Pair, round_up
 from pallas_kernels.softmax import Attended, merge
 from pallas_kernels.tiles import Sequences
 from pallas_kernels.variant import PerHead, PerRow, PerScore, Variant
@@ -74,9 +76,11 @@ class TiledBackend(Backend):
         return self._serve(call, "mixed")
 
     def backward(self, call: Call, result: Pair, cotangents: Pair) -> Gradients:
-        """In tiled XLA, in memory linear in length. It suits any forward pass that is right."""
+        """In tiles, and so in memory linear in length. It suits any forward pass that is right."""
         check_backward_arguments(call, result, cotangents)
         return as_on_one_device(self._tiled_backward, call, result, cotangents)
+
+    why_xla_backward = Backend.why_xla_backward  # That `backward` is tiled XLA.
 
     def launch_key(self, call: Call) -> Hashable:
         checks.instance("call", call, Call)
@@ -137,14 +141,10 @@ class TiledBackend(Backend):
             call = call.replace(score_mod=Partial(_apply_with_floats, float_leaves(mod), mod))
         operands = pages_of(call), sequences_of(call), variant_of(call)
         found = backward(call.q, result, cotangents, *operands, self._backward_config(call))
-
-        def as_pool(x: jax.Array) -> jax.Array:
-            return pad_to_multiple(x.reshape(*x.shape[:2], -1), LANES, 2)
-
         return {
             "q": found.q,
-            "k": as_pool(found.k),
-            "v": as_pool(found.v),
+            "k": as_pool(found.k, call.cache.storage.k),
+            "v": as_pool(found.v, call.cache.storage.v),
             "bias": found.bias,
             "alibi_slopes": found.slopes,
             "sinks": found.sinks,
@@ -155,6 +155,8 @@ class TiledBackend(Backend):
         call = _with_rope_padded(_under_one_scale(call), self._rope_width) if call.latent else call
         seqs = sequences_of(call)
         variant = dataclasses.replace(variant_of(call), always_masks=self.batch_invariant)
+        if call.first_keys is not None:
+            seqs, variant = packed.as_read(seqs, variant, call.first_keys, call.cache.page_size)
         if self._shares_prefix(call):
             out, lse = self._around_prefix(call, mode, seqs, variant)
         else:
@@ -300,6 +302,9 @@ def pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
 
 def flat_pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
     """For a Pallas kernel, which checks no id, so that the whole table is clamped first."""
+    if call.first_keys is not None:
+        rows = packed.rows_read_from(call.first_keys, call.batch.kv_lens, call.cache.page_size)
+        return packed.PackedPages(*call.cache.storage.pools, rows, 1, call.cache.storage.format)
     cache, table = (
         call.cache,
         call.page_table if only_seq is None else call.page_table[only_seq][None],

@@ -201,6 +201,7 @@ CASES = (
     Case("8-bit latents", _LATENT, _NARROW_BATCH, ("latent",), cache_dtype="float8_e4m3fn"),
     Case("latents chosen by indices", _LATENT, _NARROW_BATCH, ("latent", "indices")),
     Case("ragged, with dropout", _PREFILL, _WIDE_BATCH, ("dropout_rate",), ragged=True),
+    Case("long ragged gradients", _LONG, [(3, 5), (150, 400)], ragged=True, gradients=True),
     Case(
         "ragged gradients, dropout and sinks",
         _PREFILL,

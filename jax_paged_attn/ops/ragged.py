@@ -1,6 +1,5 @@
 """Attention over packed sequences with no cache, and its gradients."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, Literal, Unpack, overload
@@ -17,7 +16,7 @@ from jax_paged_attn.backends.operands import check_reads
 from jax_paged_attn.backends.reference import dense_attention
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.backends.shards import on_each_shard
-from jax_paged_attn.backends.unpaged import in_pages, paged_shapes, without_pages
+from jax_paged_attn.backends.unpaged import describe_packed, in_pages, without_pages
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.common import checks
@@ -25,8 +24,8 @@ from jax_paged_attn.common.keywords import shows_options
 from jax_paged_attn.common.limits import check_fits
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.ops.signatures import OutAndLSE, RaggedKeywords
-from jax_paged_attn.options import CACHE_ONLY, CacheOptions, Options, check_dropout_rate
-from jax_paged_attn.sharding.axis import Mesh, MeshAxis, divides
+from jax_paged_attn.options import CacheOptions, Options, check_dropout_rate
+from jax_paged_attn.sharding.axis import Mesh, MeshAxis
 
 
 @overload
@@ -90,7 +89,7 @@ def ragged_attention(
         return_lse: As in `paged_attention`.
         dropout_rate: The share of attention weights that are zeroed; the rest are scaled up.
         dropout_rng: A PRNG key, needed if `dropout_rate` is above 0.
-        implementation: A backend or its name. The kernels' backward pass is tiled XLA.
+        implementation: A backend or its name. `backends.explain` says which backward pass it has.
         mesh: Shards the heads over `head_axis`, as a cache's does. It is not needed where the
             heads of `q` are sharded over an Explicit axis.
         head_axis: An axis of `mesh`.
@@ -100,7 +99,7 @@ def ragged_attention(
         The output in `q`'s dtype, or `(output, lse)`.
     """
     keywords = {"scale": scale, "return_lse": return_lse, **options}
-    call = _describe(q, k, v, batch, keywords, MeshAxis.of(mesh, head_axis))
+    call = describe_packed(q, k, v, batch, keywords, MeshAxis.of(mesh, head_axis))
     mesh_axis = call.cache.storage.mesh_axis
     if dropout_rng is not None:
         _check_key(dropout_rng)
@@ -141,7 +140,7 @@ def attention_weights(
     if layer is not None:
         raise TypeError("layer is only for attention over a cache")
     checks.float_array("keys", keys, keys=None, num_kv_heads=None, head_dim=None)
-    call = _describe(q, keys, keys, batch, {"scale": scale, **options}, mesh_axis)
+    call = describe_packed(q, keys, keys, batch, {"scale": scale, **options}, mesh_axis)
     _check_weights_fit(call)
     weights = _weights(call.cache.storage.mesh_axis, without_pages(call, batch), keys, keys)
     return weights[..., : len(keys)]
@@ -173,32 +172,3 @@ def _dropout_seeds(key: jax.Array, heads: int, mesh_axis: MeshAxis | None) -> ja
     if mesh_axis is None or not mesh_axis.is_local:
         return jax.random.bits(key, (heads,), jnp.uint32).view(jnp.int32)
     return mesh_axis.local_slice(_dropout_seeds(key, heads * mesh_axis.size, None), 0)
-
-
-def _explicit_axis_of(q: Any, kv_heads: int) -> MeshAxis | None:
-    """The Explicit axis that the heads of `q` lie along, if KV heads can follow."""
-    sharding = jax.typeof(q).sharding
-    axis = (*sharding.spec, None, None)[1]
-    if isinstance(axis, str) and divides(sharding.mesh.shape[axis], kv_heads, ()):
-        return MeshAxis((q.sharding if checks.is_concrete(q) else sharding).mesh, axis)
-    return None
-
-
-def _describe(
-    q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any], mesh_axis: MeshAxis | None
-) -> Call:
-    """The call as it will be once K and V are in pages, with only the shapes of those."""
-    checks.instance("batch", batch, Batch)
-    checks.float_array("q", q, tokens=batch.max_tokens, heads=None, head_dim=None)
-    checks.float_array("k", k, keys=None, num_kv_heads=None, head_dim=q.shape[2])
-    checks.float_array("v", v, keys=k.shape[0], num_kv_heads=k.shape[1], v_head_dim=None)
-    if 0 in (*k.shape[1:], v.shape[2]):
-        raise ValueError(f"k {k.shape} or v {v.shape} has no heads, or empty ones")
-    if checks.is_concrete(batch) and (keys := np.asarray(batch.kv_lens, int).sum()) > len(k):
-        raise ValueError(f"k has {len(k)} rows, but the batch's kv_lens add up to {keys}")
-    if cache_only := sorted(options.keys() & {*CACHE_ONLY, "layer"}):
-        raise TypeError(f"{cache_only[0]} is only for attention over a cache")
-    cache, paged = paged_shapes(k, v, batch, mesh_axis or _explicit_axis_of(q, k.shape[1]))
-    lengths: Any = {"cu_q_lens": batch.cu_q_lens, "kv_lens": batch.kv_lens}
-    call = describe_call(q, cache, dataclasses.replace(paged, **lengths), **options)
-    return call.replace(consecutive_pages=True)

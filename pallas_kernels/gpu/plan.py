@@ -149,12 +149,7 @@ def _packed_tiles(
     seqs: Sequences, variant: Variant, block_q: int, limits: Limits
 ) -> tuple[Tile, jax.Array]:
     """Every tile at once, in row order, and a mask of the real ones."""
-    group = limits.group
-    # Under jit a batch's rows are not checked, and a kernel must not reach past Q.
-    first_row = jnp.clip(seqs.first_row, 0, limits.tokens)
-    seqs = seqs._replace(
-        first_row=first_row, q_len=jnp.clip(seqs.q_len, 0, limits.tokens - first_row)
-    )
+    group, seqs = limits.group, seqs.within(limits.tokens)
     counts = -(-seqs.q_len * group // block_q)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     index = jnp.arange(max_tiles(len(counts), limits.tokens * group, block_q, 1), dtype=jnp.int32)

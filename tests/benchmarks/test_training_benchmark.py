@@ -2,7 +2,8 @@
 
 import pytest
 
-from benchmarks import training
+from benchmarks import gpu_counts, training
+from tests.support import absent_chips
 
 EVEN, PACKED = training.workloads(toy=True, shrink=1)
 
@@ -38,3 +39,14 @@ def test_a_wrong_gradient_gets_no_time(monkeypatch):
 
     monkeypatch.setitem(training.PEERS, "wrong", (without_d_k, ()))
     assert training.time_case(EVEN, "wrong")["status"] == "wrong"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.gpu_compiler
+def test_the_backward_loops_are_counted_beside_the_peers(capsys):
+    absent_chips.require("sm_90a")
+    assert gpu_counts.main(["--only", "sm_90a backward"]) == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.strip().splitlines()[2:]]
+    assert len(rows) == 2
+    for _, unmasked, peer, _, masked, _ in rows:
+        assert 0 < int(unmasked) <= 1.15 * int(peer) < int(masked)

@@ -51,6 +51,9 @@ class EmulatedGPU(jpa.backends.MosaicGPU):
     def _why_no_tcgen05(self, call):
         return "the emulator has no tcgen05"
 
+    def _backward_kernels(self, call):
+        return super()._backward_kernels(self._on_chip(call))
+
     def _attend(self, call, mode):
         with self._emulating():
             return super()._attend(call, mode)
@@ -73,6 +76,10 @@ class EmulatedGPU(jpa.backends.MosaicGPU):
                 return kernel(*operands)
 
         return kernel and emulated
+
+    def _tiled_backward(self, call, result, cotangents):
+        with self._emulating():
+            return super()._tiled_backward(call, result, cotangents)
 
     def _emulating(self):
         from jax.experimental.pallas import mosaic_gpu as plgpu

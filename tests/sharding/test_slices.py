@@ -72,6 +72,24 @@ def test_a_step_compiles_for_eight_hopper_gpus():
     assert collectives(compiled) == ["all-reduce"] * (1 + 2 * LAYERS)
 
 
+@pytest.mark.exhaustive
+@on_eight_devices
+def test_the_backward_kernels_compile_for_eight_hopper_gpus():
+    require("sm_90a")
+    devices = chips.eight_devices("sm_90a")
+    mesh, batch = make_mesh(AUTO, devices, model=8), jpa.Batch.unpaged([100, 156])
+    by_head = jax.NamedSharding(mesh, jax.P(None, "model"))
+    x = jax.ShapeDtypeStruct((256, 16, 64), "bfloat16", sharding=by_head)
+
+    def gradients(q, k, v, d_out):
+        options = {"mesh": mesh, "score_mod": lambda s, at: s * at.head}
+        return jax.vjp(lambda *x: jpa.ragged_attention(*x, batch, **options), q, k, v)[1](d_out)
+
+    with jax.default_device(devices[0]):
+        compiled = jax.jit(gradients).lower(x, x, x, x).compile()
+    assert "ragged_dkv" in compiled.as_text() and collectives(compiled) == []
+
+
 def test_latent_attention_compiles_for_a_slice_with_no_collective():
     require("v6e")
     devices = chips.eight_devices("v6e")

@@ -89,7 +89,7 @@ def latent(backend):
     return run, (normal(TOKENS, HEADS, 128), normal(TOKENS, HEADS, 64), paged_batch())
 
 
-def gradients(backend):
+def gradients(backend, with_bias=True):
     def loss(q, sinks, slopes, bias, batch):
         out, lse = jpa.ragged_attention(
             q,
@@ -98,7 +98,7 @@ def gradients(backend):
             batch,
             sinks=sinks,
             alibi_slopes=slopes,
-            bias=bias,
+            bias=bias if with_bias else None,
             score_mod=score_mod,
             dropout_rate=0.25,
             dropout_rng=jax.random.key(np.uint32(0)),
@@ -111,6 +111,11 @@ def gradients(backend):
     batch = jpa.Batch.unpaged([7, 5], max_tokens=TOKENS)
     args = normal(TOKENS, HEADS, DIM), per_head, abs(per_head), bias, batch
     return jax.grad(loss, (0, 1, 2, 3)), args
+
+
+def gradients_by_kernels(backend):
+    """A bias leaves the backward pass to XLA."""
+    return gradients(backend, with_bias=False)
 
 
 def sparse(backend):
@@ -178,5 +183,5 @@ def helpers(_):
     return run, (normal(TOKENS, HEADS, DIM), normal(KEYS, 8), paged_batch())
 
 
-ON_KERNELS = [step, options, mask_and_bias, latent, gradients]
+ON_KERNELS = [step, options, mask_and_bias, latent, gradients, gradients_by_kernels]
 ON_XLA_ALONE = [sparse, caches, batches, helpers]

@@ -216,6 +216,7 @@ def operations():
         if name in ("MosaicTPU", "MosaicGPU"):
             row.context = functools.partial(mock.patch.object, kind, "_config")
         rows[f"backends.{name}.backward"] = call(kind().backward, **backward)
+        rows[f"backends.{name}.why_xla_backward"] = call(kind().why_xla_backward, call=described)
         for method in "write", "why_scatter":
             rows[f"backends.{name}.{method}"] = call(getattr(kind(), method), call=write)
     return rows

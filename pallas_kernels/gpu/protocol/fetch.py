@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.config import GPUConfig
+from pallas_kernels.gpu.config import ROW_TILE, GPUConfig
 from pallas_kernels.gpu.protocol.memory import (
     OPERANDS,
     K,
@@ -78,7 +78,7 @@ class Source:
         form, dim = self.pages.format, ring.shape[-1]
         stage, chunk = self.stage(located.block, self.config.stages), form.chunk(ring.shape[1])
         for i, (page, row) in enumerate(located.chunks):
-            rows = pl.ds(row if chunk == form.page_size else pl.multiple_of(row, chunk), chunk)
+            rows = pl.ds(row if isinstance(row, int) else pl.multiple_of(row, ROW_TILE), chunk)
             source = pool.at[page, rows, pl.ds(self.kv_head * dim, dim)]
             yield source, ring.at[stage, pl.ds(i * chunk, chunk)]
 

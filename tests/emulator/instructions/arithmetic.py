@@ -90,6 +90,12 @@ def extreme(group, result, *operands, operation, keeps_nan, type):
     group.write(result, value)
 
 
+@instruction("<operation:min|max>.relu.s32")
+def extreme_or_zero(group, result, a, b, *, operation):
+    value = getattr(np, f"{operation}imum")(group.read(a, "s32"), group.read(b, "s32"))
+    group.write(result, np.maximum(value, 0))
+
+
 @instruction(f"fma.rn.<type:{FLOATS}>")
 def fused_multiply_add(group, result, *operands, type):
     a, b, c = (group.read(name, type).astype(np.float64) for name in operands)
