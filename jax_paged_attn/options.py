@@ -289,8 +289,14 @@ class CacheOptions(Options, total=False):
         ),
     ]
     output_scale: Annotated[
-        PerHead,
-        Option("A scalar or `[Hq]` that the output is divided by.", check=_scales, axes=("heads",)),
+        PerHead | Literal["per_token"],
+        Option(
+            'A scalar or `[Hq]` that the output is divided by. With `"per_token"` each token takes '
+            "the scale that fits it into an 8-bit `out_dtype`, and the output is the pair "
+            "`(values, f32[T] scales)`.",
+            check=_scales,
+            axes=("heads",),
+        ),
     ]
     out_dtype: Annotated[
         DTypeLike | None,

@@ -19,6 +19,16 @@ def saturate(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return (jnp.round(x) if dtype == jnp.int8 else x).astype(dtype)
 
 
+def dynamic_scale(x: jax.Array, dtype: jnp.dtype, axis: int | tuple[int, ...]) -> jax.Array:
+    """The scale at which the largest magnitude along `axis` is the largest of `dtype`.
+
+    It is not finite where `x` is not, so that an overflow still shows after rounding to int8.
+    """
+    size = abs(x.astype(jnp.float32))
+    scale = jnp.maximum(size.max(axis) / largest(dtype), jnp.finfo(jnp.float32).tiny)
+    return jnp.where(jnp.isfinite(size).all(axis), scale, jnp.nan)
+
+
 def widen(stored: jax.Array, dtype: jnp.dtype) -> jax.Array:
     """From a pool's bits to float32 by integer arithmetic, for chips that cannot convert."""
     bits = stored.astype(jnp.int32)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
-from pallas_kernels.formats import widen
+from pallas_kernels.formats import largest, widen
 
 LANES = 128
 Pair = tuple[Any, Any]  # `(k, v)`: two pools, two sets of rows or two scales.
@@ -53,6 +53,9 @@ class PageFormat:
     dtype: jnp.dtype  # Of the values. The pool may store their bits as unsigned integers.
     # Whether a key is its value followed by what the K pool holds, as in latent attention.
     latent: bool = False
+    has_token_scales: bool = (
+        False  # Whether each token has its own scales, for each head's K and V.
+    )
 
     @property
     def q_dim(self) -> int:
@@ -89,6 +92,14 @@ class PageFormat:
             else jnp.promote_types(q_dtype, self.dtype)
         )
 
+    def weight_gain(self, dtype: Any) -> float:
+        """A further factor on the softmax weights of `dtype`, which the output is divided by.
+
+        A weight is multiplied by its token's V scale, which alone would underflow float16.
+        """
+        is_needed = self.has_token_scales and dtype == jnp.float16
+        return 2.0 ** math.floor(math.log2(largest(self.dtype))) if is_needed else 1.0
+
     def heads(self, stored: Shaped[Array, "*B W"], dim: int) -> Shaped[Array, "*B Hkv dim"]:
         """Reshapes stored rows into heads of `dim` values, without the padding."""
         values = self.values(stored[..., : self.kv_heads * dim])
@@ -102,7 +113,7 @@ class PageFormat:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pages:
-    """The K and V pools, and the page table. Inside a kernel the three arrays are refs."""
+    """The K and V pools, and the page table. Inside a kernel the arrays are refs."""
 
     k: Shaped[Array, "pages page_size k_width"]
     v: Shaped[Array, "pages page_size v_width"]
@@ -111,6 +122,8 @@ class Pages:
     format: PageFormat = dataclasses.field(metadata={"static": True})
     # Whether each sequence's pages are consecutive. Then `table` lists only the first of each.
     consecutive: bool = dataclasses.field(default=False, metadata={"static": True})
+    # With `format.has_token_scales`: K's and then V's, with a head's scales side by side.
+    token_scales: Shaped[Array, "pages 2 kv_heads*page_size"] | None = None
 
     @property
     def max_kv_len(self) -> int:

@@ -19,8 +19,10 @@ from jax_paged_attn.options import FIELDS, Axis, Sizes, check_options, having_ax
 from jax_paged_attn.sharding.axis import MeshAxis
 from pallas_kernels.pages import PageFormat, Pair
 
-# The names that `supported_options` may hold. "latent" is a property of the cache.
-OPTIONS = frozenset({name for name, x in FIELDS.items() if x.needs_support} | {"latent"})
+# The names that `supported_options` may hold. The last two are properties of the cache.
+OPTIONS = frozenset(
+    {name for name, x in FIELDS.items() if x.needs_support} | {"latent", "token_scales"}
+)
 
 # A base class with a field for each declared option. A type checker sees each of them as `Any`.
 if TYPE_CHECKING:
@@ -53,8 +55,10 @@ class RawPages(NamedTuple):
     k: Shaped[Array, "pages page_size k_width"]  # Of all layers, if the cache is stacked.
     v: Shaped[Array, "pages page_size v_width"]
     page_table: Int[Array, "seqs max_pages"]  # Into the pools, for this layer. All are in range.
-    k_scale: Float[Array, " Hkv"] | None  # This layer's. A value is what is stored times its scale.
-    v_scale: Float[Array, " Hkv"] | None
+    # A value is what is stored times its scale. These are this layer's `[Hkv]`; or with
+    # `call.token_scales`, `[pages, Hkv, page_size]` for all of the pools' pages.
+    k_scale: Float[Array, "..."] | None
+    v_scale: Float[Array, "..."] | None
 
 
 @jax.tree_util.register_dataclass
@@ -77,6 +81,8 @@ class Call(_OptionFields):
     target: Target = static()
     # Whether it comes from `ragged_attention`, and no `Backend.backward` is attached to it yet.
     needs_backward: bool = static(default=False)
+    # For `output_scale="per_token"`: what dispatch rounds the backend's float32 output to.
+    per_token_out_dtype: Any = static(default=None)
 
     # Only for a backend that `_reads_packed`: each sequence's first row, in a page that all share.
     first_keys: Int[Array, " seqs"] | None = None
@@ -89,6 +95,11 @@ class Call(_OptionFields):
     def latent(self) -> bool | None:
         """True for `mla_attention`, whose `q` and keys are a latent and then a rotated part."""
         return self.cache.storage.format.latent or None
+
+    @property
+    def token_scales(self) -> bool | None:
+        """True for a cache with a scale for each token and head."""
+        return self.cache.storage.format.has_token_scales or None
 
     @property
     def options(self) -> frozenset[str]:
@@ -121,7 +132,10 @@ class Call(_OptionFields):
         """The pools themselves, with no copy, and the table into them."""
         storage = self.cache.storage
         table = storage.pool_pages(self.page_table, self.layer)
-        return RawPages(storage.k, storage.v, table, *storage.scales(self.layer))
+        scales: Any = storage.scales(self.layer)
+        if storage.token_scales is not None:
+            scales = storage.by_head(storage.token_scales).swapaxes(0, 1)
+        return RawPages(storage.k, storage.v, table, *scales)
 
     def replace(self, **fields: Any) -> Self:
         """A copy with these fields changed. They are not checked again."""
@@ -184,7 +198,10 @@ def describe_call(
                 options[name] = _for_this_device(mesh_axis, options[name], heads, dim)
 
     plain_cache, batch = for_backends(cache, batch)
-    fields = check_options(Sizes(heads, batch), options)
+    per_token = _per_token_output(options)
+    fields = check_options(Sizes(heads, batch), options | per_token)
+    if per_token:
+        fields["per_token_out_dtype"] = jnp.dtype(options["out_dtype"])
     check_within_window(cache, fields.get("local_window_size"))
     if q.dtype == jnp.int8 and "q_scale" not in fields:
         raise TypeError("q must be bfloat16, float16 or float32, or else int8 with a q_scale")
@@ -200,6 +217,16 @@ def describe_call(
     scale = cache.head_dim**-0.5 if scale is None else checks.positive_number("scale", scale)
     return_lse = checks.flag("return_lse", return_lse)
     return Call(q, plain_cache, batch, layer, scale, return_lse, target, **fields)
+
+
+def _per_token_output(options: dict[str, Any]) -> dict[str, Any]:
+    """What a backend is asked for in place of `output_scale="per_token"`; or else nothing."""
+    if not checks.is_per_token("output_scale", options.get("output_scale")):
+        return {}
+    dtype = options.get("out_dtype")
+    if dtype is None or checks.stored_dtype("out_dtype", dtype).itemsize > 1:
+        raise ValueError(f'output_scale="per_token" needs an 8-bit out_dtype, got {dtype}')
+    return {"output_scale": None, "out_dtype": jnp.float32}
 
 
 def _for_this_device(mesh_axis: MeshAxis, x: Any, heads: int, dim: int) -> Any:

@@ -23,17 +23,24 @@ from jax_paged_attn.backends.watch import report_call, report_rope_write, report
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache, PageStorage
 from jax_paged_attn.cache.shards import map_shards
+from jax_paged_attn.cache.storage import Arrays
 from jax_paged_attn.common import compat
 from jax_paged_attn.sharding.axis import MeshAxis
 from jax_paged_attn.sharding.varying import as_on_one_device, varying_axes
-from pallas_kernels.formats import saturate
+from pallas_kernels.formats import dynamic_scale, saturate
 from pallas_kernels.pages import Pair
 from pallas_kernels.softmax import Attended
 
 
 def attend(implementation: Implementation, call: Call) -> Any:
     """Attention over a cache: the output, or `(output, lse)`."""
-    return infer(select(implementation, call), call)
+    dtype, call = call.per_token_out_dtype, call.replace(per_token_out_dtype=None)
+    result = infer(select(implementation, call), call)
+    if dtype is None:
+        return result
+    return (
+        (_per_token(result[0], dtype), result[1]) if call.return_lse else _per_token(result, dtype)
+    )
 
 
 def infer(backend: Backend, call: Call) -> Any:
@@ -87,6 +94,13 @@ def rope_and_write(
 # Under an outer jit, these also let a model's layers share one trace and one lowering.
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _per_token(out: jax.Array, dtype: jnp.dtype) -> Pair:
+    """A token's scale is over all its heads, which no one kernel's work item or device has."""
+    scales = dynamic_scale(out, dtype, (1, 2))
+    return saturate(out / scales[:, None, None], dtype), scales
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _infer_everywhere(backend: Backend, call: Call) -> Any:
     return _on_devices(_infer_shard, backend, call.cache.storage.mesh_axis, call)
@@ -108,12 +122,12 @@ def _write_everywhere(
         k, v = backend.write(WriteCall(pools, rows, slots, target, storage.format))
         return k, v
 
-    def write_shard(shard: PageStorage, kv: Pair, slots: Any, layer: Any) -> Pair:
+    def write_shard(shard: PageStorage, kv: Pair, slots: Any, layer: Any) -> Arrays:
         rows, slots = shard.quantize(*kv, layer), shard.pool_slots(slots, layer)
-        return as_on_one_device(write_rows, shard.pools, rows, slots)
+        return shard.put(rows, slots, functools.partial(as_on_one_device, write_rows))
 
-    pools = map_shards(write_shard, storage, kv, slots, layer, in_dim=1, out_dim=2)
-    return storage.with_pools(pools)
+    arrays = map_shards(write_shard, storage, kv, slots, layer, in_dim=1, out_dim=2)
+    return storage.with_arrays(arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -72,6 +72,8 @@ class MosaicTPU(PallasBackend, PrefillThenDecode):
             return (
                 f"the kernels need a TPU from v4 on that jax knows, not {call.target.device_kind}"
             )
+        if call.token_scales:
+            return "the cache has per-token scales, and the kernels take only one for each head"
         if reason := super().unsupported(call):
             return reason
         tiles = call.batch.max_seqs + 1 + len(call.q) // ROW_TILE

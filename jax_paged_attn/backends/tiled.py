@@ -294,6 +294,7 @@ def pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
         table,
         table.shape[1],
         cache.storage.format,
+        token_scales=cache.storage.token_scales,
         first_page=cache.storage.pool_pages(jnp.int32(0), call.layer),
         num_pages=cache.num_pages,
         only_seq=only_seq,
@@ -319,6 +320,7 @@ def flat_pages_of(call: Call, only_seq: jax.Array | None = None) -> Pages:
         table.shape[1],
         cache.storage.format,
         call.consecutive_pages,
+        cache.storage.token_scales,
     )
 
 
@@ -336,6 +338,8 @@ def variant_of(call: Call) -> Variant:
     k_scale, v_scale = jax.tree.map(
         lambda x: jnp.repeat(x, group), call.cache.storage.scales(call.layer)
     )
+    if (gain := call.cache.storage.format.weight_gain(call.q.dtype)) != 1:
+        v_scale = jnp.full(call.q.shape[1], 1 / gain, jnp.float32)
     per_score = PerScore(call.bias, None if call.mask is None else call.mask[:, None])
     return Variant(
         scale=call.scale,

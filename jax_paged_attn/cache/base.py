@@ -45,17 +45,24 @@ class PagedCache:
 
     @property
     def k_scale(self) -> jax.Array | None:
-        return self.storage.k_scale
+        """One for each KV head; or per token, `[pages, Hkv, page_size]`. Layers come first."""
+        return self._scales[0]
 
     @property
     def v_scale(self) -> jax.Array | None:
-        return self.storage.v_scale
+        return self._scales[1]
+
+    @property
+    def _scales(self) -> tuple[Any, Any]:
+        if self.storage.format.has_token_scales:
+            return pools.token_scales(self.storage)
+        return self.storage.k_scale, self.storage.v_scale
 
     @property
     def nbytes(self) -> int:
         """The pools' size on all devices of `head_axis`, with replicated KV heads and padding.
 
-        Each token's row is padded to a multiple of 128 values.
+        Each token's row is padded to a multiple of 128 values. Per-token scales count too.
         """
         return self.storage.nbytes
 
@@ -82,4 +89,5 @@ class PagedCache:
         sizes += () if self.sliding_window is None else ("sliding_window",)
         devices = f" over {storage.num_shards} devices" if storage.num_shards > 1 else ""
         listed = ", ".join(f"{size}={getattr(self, size)}" for size in sizes)
+        listed += ", scales per token" * storage.format.has_token_scales
         return f"{name}({listed}, {in_units(self.nbytes)}{devices})"

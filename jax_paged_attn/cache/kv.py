@@ -50,7 +50,8 @@ class KVCache(PagedCache):
 
         `dtype` may also be float8_e4m3fn, float8_e5m2 or int8. Writes divide by the scales, which
         are scalars or one per KV head (or `[num_layers, Hkv]`). They default to 1 for float8, and
-        int8 needs them.
+        int8 needs them. With `"per_token"` for both, each write finds a scale for each of its
+        tokens and heads, so nothing is calibrated and nothing saturates.
 
         `sliding_window` says that no query sees more keys, so older pages can be freed; one that
         looks further back is refused. If `num_pages` is a dict by window, the cache takes its own
@@ -59,6 +60,7 @@ class KVCache(PagedCache):
         With `mesh`, the KV heads are sharded over its `head_axis`, and operations on the cache run
         on each device's own heads. With more devices than KV heads, each head is on several.
         """
+        stored = checks.stored_dtype("dtype", dtype)
         form = PageFormat(
             checks.integer("page_size", page_size),
             checks.integer("num_kv_heads", num_kv_heads, maximum=MAX_HEADS),
@@ -66,7 +68,8 @@ class KVCache(PagedCache):
             checks.integer(
                 "v_head_dim", head_dim if v_head_dim is None else v_head_dim, maximum=MAX_HEAD_DIM
             ),
-            checks.stored_dtype("dtype", dtype),
+            stored,
+            has_token_scales=pools.asks_for_token_scales(stored, k_scale, v_scale),
         )
         mesh_axis = MeshAxis.of(mesh, head_axis)
         storage = pools.zeros(form, num_pages, num_layers, mesh_axis, sliding_window)
@@ -90,6 +93,7 @@ class KVCache(PagedCache):
 
         `"HND"` is `[pages, kv_heads, page_size, dim]` and `"NHD"` is
         `[pages, page_size, kv_heads, dim]`. A further leading axis gives a stacked cache.
+        Scales for each token are `[pages, kv_heads, page_size]` in either layout.
         `sliding_window`, `mesh` and `head_axis` are as in `create`.
         """
         checks.one_of("layout", layout, ("HND", "NHD"))
@@ -106,7 +110,11 @@ class KVCache(PagedCache):
         if layout == "HND":
             k_pages, v_pages = k_pages.swapaxes(-2, -3), v_pages.swapaxes(-2, -3)
         storage = pools.from_pages(
-            k_pages, v_pages, mesh_axis=MeshAxis.of(mesh, head_axis), sliding_window=sliding_window
+            k_pages,
+            v_pages,
+            token_scales=_given_token_scales(k_pages, k_scale, v_scale),
+            mesh_axis=MeshAxis.of(mesh, head_axis),
+            sliding_window=sliding_window,
         )
         return cls(pools.with_initial_scales(storage, k_scale, v_scale))
 
@@ -133,3 +141,16 @@ class KVCache(PagedCache):
 
     def __repr__(self) -> str:
         return self._describe("num_kv_heads", "head_dim", "v_head_dim")
+
+
+def _given_token_scales(pages: Any, k_scale: Any, v_scale: Any) -> tuple[Any, Any] | None:
+    """The scales, checked, if they have an entry for each token of `pages`, which are in NHD."""
+    if all(getattr(scale, "ndim", 0) < 3 for scale in (k_scale, v_scale)):
+        return None
+    *leading, page_size, kv_heads, _ = pages.shape
+    axes = dict(zip(("layers", "pages")[-len(leading) :], leading, strict=True))
+    for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):
+        checks.float_array(name, scale, **axes, kv_heads=kv_heads, page_size=page_size)
+    if pages.dtype.itemsize > 1:
+        raise ValueError(f"scales for each token are for 8-bit pages, but these are {pages.dtype}")
+    return k_scale.astype(jnp.float32), v_scale.astype(jnp.float32)

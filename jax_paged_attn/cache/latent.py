@@ -103,6 +103,9 @@ class LatentCache(PagedCache):
 
     @classmethod
     def _scaled(cls, storage: PageStorage, k_scale: Scale, v_scale: Scale) -> "LatentCache":
+        for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):
+            if checks.is_per_token(name, scale):
+                raise ValueError(f'{name}="per_token" is for a KVCache, not a LatentCache')
         checks.scales("v_scale", v_scale, 1, storage.num_layers)  # So that an error names it.
         either = v_scale if k_scale is None else k_scale
         return cls(

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_paged_attn.cache.storage import PageStorage
+from jax_paged_attn.cache.storage import Arrays, PageStorage
 from jax_paged_attn.sharding.transfers import gathered
 from pallas_kernels.pages import Pair
 
@@ -27,7 +27,9 @@ def local_shard(storage: PageStorage) -> PageStorage:
     scales = storage.k_scale, storage.v_scale
     if (axis := storage.mesh_axis) and storage.num_shards > 1:
         scales = jax.tree.map(lambda x: axis.local_slice(x, x.ndim - 1), scales)
-    return PageStorage(*storage.pools, storage.format, storage.num_layers, *scales)
+    return PageStorage(
+        *storage.pools, storage.format, storage.num_layers, *scales, storage.token_scales
+    )
 
 
 def abstract_shard(storage: PageStorage) -> PageStorage:
@@ -39,19 +41,20 @@ def abstract_shard(storage: PageStorage) -> PageStorage:
     form = storage.format
     scales = with_width(storage.k_scale, form.kv_heads), with_width(storage.v_scale, form.kv_heads)
     k, v = with_width(storage.k, form.k_width), with_width(storage.v, form.v_width)
-    return PageStorage(k, v, form, storage.num_layers, *scales)
+    token_scales = with_width(storage.token_scales, form.kv_heads * form.page_size)
+    return PageStorage(k, v, form, storage.num_layers, *scales, token_scales)
 
 
 def map_shards(
-    function: Callable[..., Pair],
+    function: Callable[..., Arrays],
     storage: PageStorage,
     *args: Any,
     in_dim: int | None,
     out_dim: int,
-) -> Pair:
+) -> Any:
     """Runs `function(shard, *args)` on each device, with no collective. Use it under `jit`.
 
-    With `in_dim`, the first argument is a pair of arrays with heads, or shards of a pool, on that
+    With `in_dim`, the first argument is a tuple of arrays with heads, or shards of a pool, on that
     axis, and each device gets its own. The results have their heads on `out_dim`, where a
     replicated KV head appears once for each device that holds it.
     """
@@ -64,7 +67,7 @@ def map_shards(
         in_dim if in_dim is not None and args[0][0].shape[in_dim] < axis.visible_shards else None
     )
 
-    def local(storage: PageStorage, *args: Any) -> Pair:
+    def local(storage: PageStorage, *args: Any) -> Arrays:
         if slice_dim is not None:
             args = tuple(axis.local_slice(x, slice_dim) for x in args[0]), *args[1:]
         return function(local_shard(storage), *args)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import P, lax
 from jax.tree import static
 from jax.typing import ArrayLike
@@ -14,10 +15,11 @@ from jaxtyping import Array, Float
 
 from jax_paged_attn.common import compat
 from jax_paged_attn.sharding.axis import MeshAxis
-from pallas_kernels.formats import saturate
-from pallas_kernels.pages import LANES, PageFormat, Pair, pad_to_multiple
+from pallas_kernels.formats import dynamic_scale, saturate
+from pallas_kernels.pages import LANES, PageFormat, Pair, pad_to_multiple, scatter
 
-Scales = ArrayLike | Sequence[float] | None
+Scales = ArrayLike | Sequence[float] | Literal["per_token"] | None
+Arrays = tuple[Any, ...]  # Something for K, for V and, where there are any, for the token scales.
 
 
 @jax.tree_util.register_dataclass
@@ -35,6 +37,8 @@ class PageStorage:
     # A value is what is stored times its scale. Each is [Hkv], or [layers, Hkv] when stacked.
     k_scale: jax.Array | None = None
     v_scale: jax.Array | None = None
+    # Or in their place, f32[layers * pages, 2, Hkv * page_size]. It is sharded as the pools are.
+    token_scales: jax.Array | None = None
     mesh_axis: MeshAxis | None = static(default=None)
     head_copies: int = static(default=1)  # Devices that hold each KV head.
     sliding_window: int | None = static(default=None)
@@ -61,6 +65,15 @@ class PageStorage:
     def pools(self) -> Pair:
         return self.k, self.v
 
+    def with_arrays(self, arrays: Arrays) -> Self:
+        names = "k", "v", "token_scales"
+        return dataclasses.replace(self, **dict(zip(names, arrays, strict=False)))
+
+    @property
+    def arrays(self) -> Arrays:
+        """All that has a part for each page."""
+        return (*self.pools, self.token_scales) if self.format.has_token_scales else self.pools
+
     @property
     def num_pages(self) -> int:
         """The pages that each layer has."""
@@ -77,13 +90,13 @@ class PageStorage:
 
     @property
     def nbytes(self) -> int:
-        return sum(math.prod(pool.shape) for pool in self.pools) * self.format.dtype.itemsize
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in self.arrays)
 
     @property
     def specs(self) -> Self:
         """The same tree, with `PartitionSpec`s for leaves."""
         spec = P() if self.mesh_axis is None or self.format.latent else self.mesh_axis.spec(2)
-        return jax.tree.map(lambda _: P(), self).with_pools((spec, spec))
+        return jax.tree.map(lambda _: P(), self).with_arrays((spec,) * len(self.arrays))
 
     def pool_pages(self, pages: jax.Array, layer: ArrayLike | None) -> jax.Array:
         """Where a layer's pages lie in the pools, with bad ids clamped."""
@@ -112,26 +125,52 @@ class PageStorage:
     def gather(self, pages: jax.Array, layer: ArrayLike | None) -> Pair:
         """The pages end to end, as `[keys, kv_heads, dim]`. Scaled values come as float32."""
         ids = self.pool_pages(pages, layer)
-        k, v = (lax.collapse(pool[ids], 0, 2) for pool in self.pools)
-        return self.dequantize(k, v, layer)
+        rows = [pool[ids] for pool in self.pools]
+        if self.token_scales is not None:
+            rows.append(jnp.moveaxis(self.by_head(self.token_scales[ids]), -1, 1))
+        return self.dequantize(tuple(lax.collapse(x, 0, 2) for x in rows), layer)
 
-    def quantize(self, k: Any, v: Any, layer: ArrayLike | None) -> Pair:
-        """From `[..., kv_heads, dim]` to rows of the pools."""
-        k, v = (
-            to_rows(
-                x if scale is None else x.astype(jnp.float32) / scale[:, None], self.format.dtype
-            )
-            for x, scale in zip((k, v), self.scales(layer), strict=True)
+    def quantize(self, k: Any, v: Any, layer: ArrayLike | None) -> Arrays:
+        """From `[T, kv_heads, dim]` to rows of the pools, and any token scales as `[T, 2, Hkv]`."""
+        dtype, is_dynamic = self.format.dtype, self.format.has_token_scales
+        scales = [dynamic_scale(x, dtype, -1) for x in (k, v)] if is_dynamic else self.scales(layer)
+        rows = tuple(
+            to_rows(x if scale is None else x.astype(jnp.float32) / scale[..., None], dtype)
+            for x, scale in zip((k, v), scales, strict=True)
         )
-        return k, v
+        return (*rows, jnp.stack(scales, axis=1)) if is_dynamic else rows
 
-    def dequantize(self, k: Any, v: Any, layer: ArrayLike | None) -> Pair:
+    def dequantize(self, rows: Arrays, layer: ArrayLike | None) -> Pair:
         """The inverse of `quantize`, but for its rounding."""
+        scales = rows[2].swapaxes(0, 1) if self.format.has_token_scales else self.scales(layer)
         k, v = (
-            x if scale is None else x.astype(jnp.float32) * scale[:, None]
-            for x, scale in zip(self.to_heads(k, v), self.scales(layer), strict=True)
+            x if scale is None else x.astype(jnp.float32) * scale[..., None]
+            for x, scale in zip(self.to_heads(*rows[:2]), scales, strict=True)
         )
         return k, v
+
+    def take(self, slots: jax.Array) -> Arrays:
+        """The rows in some valid `pool_slots`, as `quantize` gives them."""
+        rows = tuple(pool[jnp.divmod(slots, self.format.page_size)] for pool in self.pools)
+        if self.token_scales is None:
+            return rows
+        return *rows, self.token_scales[self._scale_index(slots)]
+
+    def put(self, rows: Arrays, slots: jax.Array, write: Callable[..., Pair] = scatter) -> Arrays:
+        """New `arrays`, with rows in some `pool_slots`. `write` does as `scatter` does."""
+        pools = write(self.pools, rows[:2], slots)
+        if self.token_scales is None:
+            return pools
+        places = self.token_scales.at[self._scale_index(slots)]
+        return *pools, places.set(rows[2], mode="drop", wrap_negative_indices=False)
+
+    def _scale_index(self, slots: jax.Array) -> tuple[Any, ...]:
+        page, offset = jnp.divmod(slots[:, None, None], self.format.page_size)
+        operand, head = np.indices((1, 2, self.format.kv_heads), np.int32)[1:]
+        return page, operand, head * self.format.page_size + offset
+
+    def by_head(self, token_scales: jax.Array) -> Float[Array, "pages 2 Hkv page_size"]:
+        return token_scales.reshape(-1, 2, self.format.kv_heads, self.format.page_size)
 
     def to_heads(self, k: jax.Array, v: jax.Array) -> Pair:
         """From rows of the pools to `[..., kv_heads, dim]`, not yet scaled."""

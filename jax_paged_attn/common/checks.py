@@ -153,6 +153,13 @@ def scales(name: str, x: Any, heads: int, layers: int | None = None) -> Any:
     return np.broadcast_to(x, shape)
 
 
+def is_per_token(name: str, scale: Any) -> bool:
+    """Whether a scale is `"per_token"`, and so is to be found from the values themselves."""
+    if isinstance(scale, str) and scale != "per_token":
+        raise ValueError(f'{name} must be numbers or "per_token", got {scale!r:.80}')
+    return isinstance(scale, str)
+
+
 def as_array(name: str, x: Any, of: str) -> Any:
     """An array, a number or nested lists as an array: NumPy's if it is concrete.
 

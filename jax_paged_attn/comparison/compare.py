@@ -98,12 +98,13 @@ def _spacing(x: np.ndarray, dtype: jnp.dtype) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _write_and_attend(
-    backend: Backend, writer: Backend, q_dtype: Any, call: Call, pages: Pair, new_kv: Pair
+    backend: Backend, writer: Backend, q_dtype: Any, call: Call, pages: Any, new_kv: Pair
 ) -> Any:
     if call.layer is not None:  # Layer 0 has the pages reversed, so reading it by mistake shows.
         pages = jax.tree.map(lambda x: jnp.stack([x[::-1], x]), pages)
-    filled = pools.from_pages(*pages, latent=bool(call.latent))
-    cache = KVCache(call.cache.storage.with_pools(filled.pools))
+    k, v, *scales = pages
+    filled = pools.from_pages(k, v, latent=bool(call.latent), token_scales=(*scales,) or None)  # type: ignore[arg-type]
+    cache = KVCache(call.cache.storage.with_arrays(filled.arrays))
     cache = write_kv(cache, *new_kv, call.batch, call.layer, writer)
     return infer(backend, call.replace(q=call.q.astype(q_dtype), cache=cache))
 

@@ -12,6 +12,7 @@ from jax_paged_attn.backends.call import Call
 from jax_paged_attn.batch import Batch
 from jax_paged_attn.cache import KVCache
 from jax_paged_attn.options import FIELDS
+from pallas_kernels.formats import largest
 from pallas_kernels.pages import Pair, round_up
 
 Lengths = Sequence[tuple[int, int]]  # A `(q_len, kv_len)` for each sequence.
@@ -35,7 +36,9 @@ ENGINE_JUNK = Junk(100.0, (-1,))  # An engine's pool holds old values, but no Na
 
 class Operands(NamedTuple):
     call: Call  # With real arrays, but its cache has no pools yet, and `q` may still be 8-bit.
-    pages: Pair  # Stored values as `[pages, page_size, Hkv, dim]`, without this step's tokens.
+    # Without this step's tokens: stored K and V as `[pages, page_size, Hkv, dim]`, and then any
+    # token scales of each as `[pages, Hkv, page_size]`.
+    pages: tuple[np.ndarray, ...]
     new_kv: Pair  # Those tokens, as `write_kv` takes them.
     packed_kv: Pair  # Every sequence's K and V end to end, dequantised: `f32[keys, Hkv, dim]`.
 
@@ -66,19 +69,24 @@ def random_operands(call: Call, lengths: Lengths, junk: Junk, q_dtype: Any = Non
 
     def one_side(dim: int, scale: np.ndarray | None) -> tuple[np.ndarray, ...]:
         pool = _stored(rng, (num_pages * form.page_size, form.kv_heads, dim), form.dtype)
-        values = pool[slots].astype(np.float32) * (1 if scale is None else scale[:, None])
+        if form.has_token_scales:
+            pool, scale = _with_token_scales(rng, pool)
+        by_slot = np.broadcast_to(np.float32(1) if scale is None else scale, pool.shape[:2]).copy()
+        values = pool[slots].astype(np.float32) * by_slot[slots, :, None]
         is_old = np.isin(np.arange(len(pool)), slots[~is_new])
-        pool[~is_old] = _junk_as(form.dtype, junk)
+        pool[~is_old], by_slot[~is_old] = _junk_as(form.dtype, junk), junk.value
         new = _padded(values[is_new], batch.max_tokens, junk.value)
         return (
             pool.reshape(num_pages, form.page_size, form.kv_heads, dim),
             new.astype(form.dtype) if scale is None else new,
             _padded(values, round_up(len(values) + 1, _POOL_MULTIPLE), 0),
+            by_slot.reshape(num_pages, form.page_size, form.kv_heads).swapaxes(1, 2),
         )
 
     scales = _cache_scales(call)
     sides = map(one_side, (form.head_dim, form.v_head_dim), scales)
-    pages, new_kv, packed_kv = zip(*sides, strict=True)
+    pages, new_kv, packed_kv, token_scales = zip(*sides, strict=True)
+    pages += token_scales if form.has_token_scales else ()
     q_dtype = jnp.dtype(q_dtype or call.q.dtype)
     # Scores have the same spread whatever the call's scale, unless `q` is 8-bit and lacks range.
     spread = SCORE_SPREAD / (call.scale * form.q_dim**0.5) if q_dtype.itemsize > 1 else 1
@@ -128,6 +136,14 @@ def _stored(
     return x.astype(jnp.bfloat16).astype(np.float32).astype(dtype)
 
 
+def _with_token_scales(rng: np.random.Generator, pool: np.ndarray) -> Pair:
+    """Rows that reach the dtype's largest value, so that a write finds their scales again."""
+    x, top = pool.astype(np.float32), largest(pool.dtype)
+    peak = abs(x).max(axis=-1, keepdims=True)
+    scales = rng.uniform(1, 4, x.shape[:2]).astype(np.float32) / np.float32(top)
+    return np.round(x / peak * top).astype(pool.dtype), scales
+
+
 def _junk_as(dtype: jnp.dtype, junk: Junk) -> float:
     return 127 if dtype == jnp.int8 else junk.value
 
@@ -142,13 +158,13 @@ def _cache_scales(call: Call) -> Pair:
     A latent cache's two scales are a power of two apart, because its queries are multiplied by
     their ratio and then rounded.
     """
-    cache = call.cache
+    cache, storage = call.cache, call.cache.storage
     unit = 1 / _INT8_SPREAD if cache.dtype == jnp.int8 else 1
     by_head = np.linspace(1, 1.2, cache.num_kv_heads, dtype=np.float32) * np.float32(unit)
     k_scale, v_scale = (0.25, 0.5) if call.latent else (0.75, 1.25)
     return (
-        None if cache.k_scale is None else k_scale * by_head,
-        None if cache.v_scale is None else v_scale * by_head,
+        None if storage.k_scale is None else k_scale * by_head,
+        None if storage.v_scale is None else v_scale * by_head,
     )
 
 
@@ -157,7 +173,7 @@ def _without_pools(call: Call, scales: Pair) -> Any:
 
     A stacked cache gets two layers, of which the second is used.
     """
-    storage = call.cache.storage.with_pools((None, None))
+    storage = call.cache.storage.with_arrays((None, None, None))
     if storage.num_layers is not None:
         storage = dataclasses.replace(storage, num_layers=2)
         scales = jax.tree.map(lambda x: np.stack([3 * x, x]), scales)

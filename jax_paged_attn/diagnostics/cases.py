@@ -95,12 +95,13 @@ class Case:
 
     def _cache(self) -> KVCache:
         s = self.shapes
+        scale = "per_token" if "token_scales" in self.options else 1.0
         common: dict[str, Any] = {
             "num_pages": 1,
             "page_size": s.page_size,
             "dtype": self.cache_dtype or s.dtype,
             "num_layers": 2 if self.stacked else None,
-            **dict.fromkeys(["k_scale", "v_scale"], 1.0 if self.cache_dtype else None),
+            **dict.fromkeys(["k_scale", "v_scale"], scale if self.cache_dtype else None),
         }
         if "latent" in self.options:
             latents = LatentCache.create(latent_dim=s.v_head_dim, rope_dim=s.head_dim, **common)
@@ -181,6 +182,7 @@ CASES = (
         cache_dtype="int8",
         q_dtype="int8",
     ),
+    Case("per-token scales", _WIDE, _WIDE_BATCH, ("token_scales",), cache_dtype="int8"),
     Case(
         "float8_e5m2 cache of two layers",
         _NARROW,
@@ -249,5 +251,6 @@ COMBINED_CASES = (
         return_lse=False,
         cache_dtype="float8_e5m2",
     ),
+    next(case for case in CASES if "token_scales" in case.options),
     CASES[-1],
 )

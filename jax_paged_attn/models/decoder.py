@@ -105,8 +105,8 @@ def _check_stackable(layers: Any) -> None:
 
 def _layer_scales(name: str, scale: Scales, index: int, layers: Any) -> Any:
     """One layer's row of an 8-bit cache's scales."""
-    if scale is None:
-        return None
+    if scale is None or checks.is_per_token(name, scale):
+        return scale
     return checks.scales(name, scale, layers[index].attention.num_kv_heads, len(layers))[index]
 
 
@@ -199,7 +199,7 @@ class Decoder(nnx.Module):
         change. A layer that shares another's K and V has None.
         With `stacked` it is one `KVCache` for all layers, which is fewer arrays for a loop to carry
         and takes one `copy_pages`.
-        A scale is a scalar, one for each KV head, or `[num_layers, num_kv_heads]`.
+        A scale is a scalar, one for each KV head, `[num_layers, num_kv_heads]` or `"per_token"`.
         `mesh` and `head_axis` are as in `PagedAttention.init_cache`.
         """
         options: Any = {"num_pages": num_pages, "page_size": page_size, "dtype": dtype}

@@ -68,6 +68,8 @@ def cache_window(layer: Any, asked: int | Literal["own"] | None) -> Any:
     return None if back is None else back + 1
 
 
-def check_not_lse(options: Mapping[str, Any]) -> None:
+def check_one_result(options: Mapping[str, Any]) -> None:
     if checks.flag("return_lse", options.get("return_lse", False)):
         raise TypeError("return_lse is not for a layer, which returns the projected output")
+    if checks.is_per_token("output_scale", options.get("output_scale")):
+        raise TypeError('output_scale="per_token" is not for a layer, which projects the output')

@@ -23,7 +23,7 @@ from jax_paged_attn.nn.arguments import (
     CallKeywords,
     cache_window,
     check_matrices,
-    check_not_lse,
+    check_one_result,
     check_rngs,
     compute_dtype,
     size,
@@ -359,7 +359,7 @@ class PagedAttention(nnx.Module):
         own = {name: getattr(self, name, option.default) for name, option in LAYER_FIELDS.items()}
         own |= {"scale": self.scale, "implementation": self.implementation}
         own["sinks"] = None if self.sinks is None else self.sinks[...]
-        check_not_lse(overrides)
+        check_one_result(overrides)
         own |= self._dropout(overrides, cached=isinstance(keys, KVCache))
         options = overridden(own, overrides)
         if isinstance(keys, KVCache):

@@ -20,7 +20,7 @@ from jax_paged_attn.nn.arguments import (
     MAX_FEATURES,
     CallKeywords,
     check_matrices,
-    check_not_lse,
+    check_one_result,
     check_rngs,
     compute_dtype,
     size,
@@ -226,7 +226,7 @@ class LatentAttention(HeadParallelModule):
         latents, keys = self._parts(cache)
         checks.instance("batch", batch, Batch)
         checks.float_array("x", x, tokens=batch.max_tokens, features=self.features)
-        check_not_lse(options)
+        check_one_result(options)
         if "indices" in options:
             raise TypeError("indices is not for a layer, whose indexer chooses them; give it top_k")
         if cache is None:  # A padding row's NaN would reach the weights' gradients.

@@ -10,11 +10,11 @@ import numpy as np
 from jax_paged_attn.batch import Ints
 from jax_paged_attn.cache import KVCache, LatentCache, PageStorage, pools
 from jax_paged_attn.cache.shards import check_is_shard, map_shards
+from jax_paged_attn.cache.storage import Arrays
 from jax_paged_attn.common import checks, windows
 from jax_paged_attn.common.modes import standard_modes
 from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.sharding.transfers import gathered
-from pallas_kernels.pages import Pair, scatter
 
 Cache = TypeVar("Cache", KVCache, LatentCache)
 
@@ -38,7 +38,7 @@ def copy_pages(
     check_is_shard(storage)
     if _contents(source.storage) != _contents(storage):
         raise ValueError(f"source may differ from cache only in num_pages: {source} and {cache}")
-    scales = [[x.k_scale, x.v_scale] for x in (source, cache)]
+    scales = [[x.k_scale, x.v_scale] for x in (source.storage, storage)]
     if source is not cache and checks.is_concrete(scales) and not all(map(np.array_equal, *scales)):
         raise ValueError("source has other scales than cache, so its pages would change in value")
     src = windows.entry("src", src, source.sliding_window)
@@ -65,11 +65,11 @@ def _checked_kind(cache: Any) -> type:
     return kind
 
 
-def _pages_for(storage: PageStorage, source: PageStorage, src: Any) -> Pair:
+def _pages_for(storage: PageStorage, source: PageStorage, src: Any) -> Arrays:
     """Those pages of `source`, on the devices of `storage` and sharded as it is."""
     pages = (_take_from_host if _in_host_memory(source) else _take_pages)(source, src)
     if source.mesh_axis != storage.mesh_axis:
-        pages = _resharded(dataclasses.replace(source, num_layers=None).with_pools(pages), storage)
+        pages = _resharded(dataclasses.replace(source, num_layers=None).with_arrays(pages), storage)
     if not _is_traced(pages, storage) and getattr(pages[0], "sharding", None) != storage.k.sharding:
         pages = jax.device_put(pages, storage.k.sharding)
     return pages
@@ -80,10 +80,10 @@ def _in_host_memory(storage: PageStorage) -> bool:
     return getattr(sharding, "memory_kind", None) == "pinned_host"
 
 
-def _take_from_host(source: PageStorage, src: Any) -> Pair:
+def _take_from_host(source: PageStorage, src: Any) -> Arrays:
     """By NumPy, since XLA cannot gather from pinned host memory."""
     ids = np.asarray(source.pool_pages(src, _every_layer(source))).ravel()
-    return np.asarray(source.k)[ids], np.asarray(source.v)[ids]
+    return tuple(np.asarray(x)[ids] for x in source.arrays)
 
 
 def _contents(storage: PageStorage) -> Any:
@@ -94,12 +94,13 @@ def _is_traced(*trees: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
-def _resharded(pages: PageStorage, like: PageStorage) -> Pair:
+def _resharded(pages: PageStorage, like: PageStorage) -> Arrays:
     """The pools of `pages`, which has another mesh or none, with the heads sharded as in `like`."""
-    k, v = map(gathered, pools.to_pages(pages))
-    if not _is_traced(k, v):
-        k, v = jax.device_get((k, v))
-    return pools.from_pages(k, v, latent=like.format.latent, mesh_axis=like.mesh_axis).pools
+    scales = pools.token_scales(pages) if like.format.has_token_scales else None
+    whole = jax.tree.map(gathered, (*pools.to_pages(pages), scales))
+    k, v, scales = whole if _is_traced(whole) else jax.device_get(whole)
+    options: Any = {"latent": like.format.latent, "mesh_axis": like.mesh_axis}
+    return pools.from_pages(k, v, token_scales=scales, **options).arrays
 
 
 @standard_modes()
@@ -132,12 +133,11 @@ def _pairs(unit: str, src: Any, sources: int, dst: Any, targets: int) -> tuple[A
 
 @jax.jit
 def _move_slots(storage: PageStorage, src: jax.Array, dst: jax.Array) -> PageStorage:
-    def move(shard: PageStorage, src: jax.Array, dst: jax.Array) -> Pair:
+    def move(shard: PageStorage, src: jax.Array, dst: jax.Array) -> Arrays:
         src, dst = (shard.pool_slots(x, _every_layer(shard)).ravel() for x in (src, dst))
-        at = jnp.divmod(jnp.maximum(src, 0), shard.format.page_size)
-        return scatter(shard.pools, (shard.k[at], shard.v[at]), jnp.where(src < 0, -1, dst))
+        return shard.put(shard.take(jnp.maximum(src, 0)), jnp.where(src < 0, -1, dst))
 
-    return storage.with_pools(map_shards(move, storage, src, dst, in_dim=None, out_dim=2))
+    return storage.with_arrays(map_shards(move, storage, src, dst, in_dim=None, out_dim=2))
 
 
 def _every_layer(storage: PageStorage) -> jax.Array | None:
@@ -145,22 +145,21 @@ def _every_layer(storage: PageStorage) -> jax.Array | None:
 
 
 @jax.jit
-def _take_pages(source: PageStorage, src: jax.Array) -> Pair:
-    def take(shard: PageStorage, src: jax.Array) -> Pair:
+def _take_pages(source: PageStorage, src: jax.Array) -> Arrays:
+    def take(shard: PageStorage, src: jax.Array) -> Arrays:
         ids = shard.pool_pages(src, _every_layer(shard)).ravel()
-        return shard.k[ids], shard.v[ids]
+        return tuple(x[ids] for x in shard.arrays)
 
     return map_shards(take, source, src, in_dim=None, out_dim=2)
 
 
 @jax.jit
-def _put_pages(storage: PageStorage, pages: Pair, dst: jax.Array) -> PageStorage:
-    def put(shard: PageStorage, pages: Pair, dst: jax.Array) -> Pair:
+def _put_pages(storage: PageStorage, pages: Arrays, dst: jax.Array) -> PageStorage:
+    def put(shard: PageStorage, pages: Arrays, dst: jax.Array) -> Arrays:
         valid = (dst >= 0) & (dst < shard.num_pages)
         ids = jnp.where(valid, shard.pool_pages(dst, _every_layer(shard)), len(shard.k)).ravel()
-        k, v = (
-            pool.at[ids].set(new, mode="drop") for pool, new in zip(shard.pools, pages, strict=True)
+        return tuple(
+            old.at[ids].set(new, mode="drop") for old, new in zip(shard.arrays, pages, strict=True)
         )
-        return k, v
 
-    return storage.with_pools(map_shards(put, storage, pages, dst, in_dim=2, out_dim=2))
+    return storage.with_arrays(map_shards(put, storage, pages, dst, in_dim=2, out_dim=2))

@@ -97,7 +97,7 @@ def _report(
     """Calls the watcher with K and V as they will be read back: rounded to the cache's dtype."""
 
     def as_read(shard: PageStorage, kv: Pair, layer: Any) -> Pair:
-        return shard.dequantize(*shard.quantize(*kv, layer), layer)
+        return shard.dequantize(shard.quantize(*kv, layer), layer)
 
     values = map_shards(as_read, storage, (k, v), layer, in_dim=1, out_dim=1)
     if storage.mesh_axis is None:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.modes import standard_modes
-from pallas_kernels.rope import rotate
+from pallas_kernels.rope import rotate, unpair
 
 
 def rope_frequencies(rotary_dim: int, base: float) -> np.ndarray:
@@ -47,8 +47,10 @@ def apply_rope(
             `(i, i + rotary_dim / 2)`, as Llama does.
         rotary_dim: How many leading features rotate; all by default.
         frequencies: Radians per position for each pair, in place of `base`: for scaled RoPE.
-        tables: `(cos, sin)` in place of either, each `[positions, pairs]`. Their width sets
-            `rotary_dim`. Under `jit`, a position past their end takes the nearest row.
+        tables: `(cos, sin)` in place of either, each `[positions, pairs]`, whose width then sets
+            `rotary_dim`. Or each has a column for every rotated feature, as in transformers: it
+            is as wide as a head, or as a given `rotary_dim`. Under `jit`, a position past their
+            end takes the nearest row, and a pair whose two columns differ gives NaN.
     """
     positions = checks.positions("positions", positions)
     checks.float_array("x", x, tokens=len(positions), heads=None, head_dim=None)
@@ -60,14 +62,15 @@ def apply_rope(
         if frequencies is not None:
             raise ValueError("tables must be (cos, sin), and stands in place of frequencies")
     if rotary_dim is None:
-        rotary_dim = x.shape[-1] if tables is None else 2 * np.shape(tables[0])[-1]
+        width = x.shape[-1] if tables is None else np.shape(tables[0])[-1]
+        rotary_dim = width if width == x.shape[-1] else 2 * width
     dim = check_rotary_dim(rotary_dim, x.shape[-1])
     if tables is None:
         if frequencies is None:
             frequencies = rope_frequencies(dim, base)
         cos, sin = angles_at(frequencies, positions, dim // 2)
     else:
-        cos, sin = _from_tables(tables, positions, dim // 2)
+        cos, sin = _from_tables(tables, positions, dim, interleaved)
 
     x = jnp.asarray(x)
     turned = rotate(x[..., :dim], cos, sin, interleaved=interleaved)
@@ -92,10 +95,27 @@ def angles_at(frequencies: Any, positions: Any, pairs: int) -> list[Array]:
     return [jnp.cos(angles), jnp.sin(angles)]
 
 
-def _from_tables(tables: Any, positions: Any, pairs: int) -> list[Array]:
+def _from_tables(tables: Any, positions: Any, dim: int, interleaved: bool) -> list[Array]:
+    rows, width = np.shape(tables[0])
+    if width not in (dim // 2, dim):
+        raise ValueError(
+            f"tables have {width} columns, but {dim} rotated features need {dim // 2} or {dim}"
+        )
     for table in tables:
-        checks.float_array("tables", table, positions=len(tables[0]), pairs=pairs)
-    checks.below("positions", positions, len(tables[0]), "the rows of tables")
-    return [
+        checks.float_array("tables", table, positions=rows, pairs=width)
+    checks.below("positions", positions, rows, "the rows of tables")
+    picked = [
         jnp.take(x, positions, axis=0, mode="clip")[:, None].astype(jnp.float32) for x in tables
     ]
+    return [_by_pair(x, interleaved) for x in picked] if width == dim else picked
+
+
+def _by_pair(table: Array, interleaved: bool) -> Array:
+    """From a column for each feature. A pair's two must agree, or the layout is another."""
+    first, second = unpair(table, interleaved=interleaved)
+    if checks.is_concrete(table) and (first != second).any():
+        raise ValueError(
+            f"tables have a column for each feature, so with interleaved={interleaved} "
+            f"{'neighbouring columns' if interleaved else 'their two halves'} must be equal"
+        )
+    return jnp.where(first == second, first, jnp.nan)

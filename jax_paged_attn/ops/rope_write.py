@@ -27,6 +27,7 @@ def can_fuse(cache: Any, qkv: QKV, implementation: Implementation) -> bool:
     return (
         storage.mesh_axis is None
         and storage.k_scale is storage.v_scale is None
+        and not storage.format.has_token_scales
         and q.dtype == k.dtype == v.dtype == cache.dtype
         and k.shape == v.shape == (len(q), cache.num_kv_heads, cache.head_dim)
         and dispatch.has_rope_writer(implementation, cache, qkv)

@@ -19,6 +19,7 @@ from pallas_kernels.gpu.protocol.team import Team
 from pallas_kernels.gpu.registers import RowLayout
 from pallas_kernels.gpu.rows import PackedRows, QuerySizes, Results
 from pallas_kernels.gpu.scores import Scorer, Totals, Weights
+from pallas_kernels.gpu.token_scales import weigher
 from pallas_kernels.softmax import Softmax
 from pallas_kernels.variant import Variant
 
@@ -129,12 +130,13 @@ class RegisterConsumer(Consumer[MatmulOps]):
     ) -> tuple[Totals, jax.Array]:
         """One block. Another warpgroup's matmuls must keep the tensor cores busy in its softmax."""
         reading_k, reading_v = self.ring.reading(block)
+        weigh = weigher(scorer, self.ring.source, block)
         with contextlib.ExitStack() as holding_v:
             latent = [holding_v.enter_context(reading_v)] if self.config.form.latent else []
             with reading_k as k:
                 self.team.await_turn()
                 dots = self.matmuls.qk(block, [*latent, k], issued=self.team.pass_turn)
-            weights = scorer.weigh(block, dots, totals)
+            weights = weigh(dots, totals)
             acc, p = weights.rescaled(acc), self.matmuls.as_operand(weights.p)
             (v,) = latent or [holding_v.enter_context(reading_v)]
             return weights.totals, self.matmuls.add_pv(acc, p, self._own_columns(v))
@@ -151,7 +153,7 @@ class RegisterConsumer(Consumer[MatmulOps]):
         assert isinstance(matmuls, Wgmma)
 
         def weigh(block: jax.Array, dots: jax.Array, totals: Totals) -> Weights:
-            weights = matmuls.computed_by_now(scorer.weigh(block, dots, totals))
+            weights = matmuls.computed_by_now(weigher(scorer, ring.source, block)(dots, totals))
             team.await_turn()  # The compiler cannot move the wait for PV up past this.
             return weights
 

@@ -91,10 +91,12 @@ class GPUConfig:
     def value_dtype(self) -> jnp.dtype:
         """Of the weights and V where they are multiplied.
 
-        One instruction turns two float8 values into float16, and bfloat16 takes four.
+        One instruction turns two float8 values into float16, and bfloat16 takes four. But
+        weights that carry V's token scales need the range of Q's dtype.
         """
         is_float8 = self.form.dtype.itemsize == 1 and self.form.dtype != jnp.int8
-        cheaper = is_float8 and self.arch.widens_8_bit and not self.form.latent
+        is_plain = not (self.form.latent or self.form.has_token_scales)
+        cheaper = is_float8 and self.arch.widens_8_bit and is_plain
         return jnp.dtype(jnp.float16) if cheaper else self.dtype
 
     @property
@@ -136,5 +138,5 @@ class GPUConfig:
         if not self.async_matmuls:
             return [64, 32] if self.consumer_rows * self.form.v_head_dim <= ROWS * 192 else [32]
         if self.has_producer and max(self.form.q_dim, self.form.v_head_dim) <= 128:
-            return [128]
+            return [64 if self.form.has_token_scales else 128]
         return [64, 32] if self.shares_rows else [64]

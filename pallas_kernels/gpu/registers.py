@@ -154,6 +154,21 @@ def as_mma_operand(result: jax.Array, dtype: Any) -> jax.Array:
     return relabel(result)
 
 
+def by_column(refs: list[Any], interpret: bool) -> jax.Array:
+    """Vectors in global memory end to end, laid out as the columns of a matmul's result."""
+    if interpret:
+        return jnp.concatenate([ref[...] for ref in refs])
+    layout, size = plgpu.Layout.WGMMA.reduce(0), sum(ref.shape[0] for ref in refs)
+    result = plgpu.ShapeDtypeStruct((size,), refs[0].dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * len(refs), return_type=result)
+    def join(_: Any, *parts: Any) -> Any:
+        registers = [register for part in parts for register in part.registers.flat]
+        return _array_of(registers, (size,), parts[0].layout, None)
+
+    return join(*(plgpu.load(ref, layout=layout, optimized=False) for ref in refs))
+
+
 class ThreadSums(RowStats):
     """For a matmul's result: each of a row's four threads sums its own columns until `total`.
 

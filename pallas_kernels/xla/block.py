@@ -87,6 +87,14 @@ class TileBlocks(NamedTuple):
             v, self.positions(block)[:, None]
         )
 
+    def token_scales(self, block: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+        """The factors on the block's dot products and on its weights, as `[heads, 1, keys]`."""
+        form, scales = self.pages.format, self.pages.token_scales
+        assert scales is not None
+        of_pages = scales[self.page_ids(block)].reshape(-1, 2, form.kv_heads, form.page_size)
+        k, v = of_pages.transpose(1, 2, 0, 3).reshape(2, form.kv_heads, 1, -1)[:, self.kv_heads]
+        return k, self.tile.zero_stale(v * form.weight_gain(dtype), self.positions(block))
+
     def dots(self, q: Float[Array, "heads rows D"], k: Float[Array, "heads keys D"]) -> jax.Array:
         if self.config.for_cpu and q.shape[1] < _FEW_ROWS:
             # A CPU matmul repacks its right operand, so that should be the small one. Without

@@ -137,10 +137,14 @@ def _attend_heads(
     def attend_block(block: jax.Array, state: Softmax) -> Softmax:
         k, v = blocks.gather(block, q.dtype)
         dots = blocks.latent_dots(q, k, v) if form.latent else blocks.dots(q, k)
+        if form.has_token_scales:
+            k_scales, v_scales = blocks.token_scales(block, q.dtype)
+            dots *= k_scales
         block_variant = blocks.variant_for(variant, block)
         at = blocks.at(block, block_variant, dots)
 
         def add_values(acc: jax.Array, p: jax.Array) -> jax.Array:
+            p = p * v_scales if form.has_token_scales else p
             return acc + blocks.config.einsum(
                 "hqk,hkd->hqd", block_variant.drop(p, at).astype(q.dtype), v
             )

@@ -54,7 +54,9 @@ def test_the_cases_hold_every_option_and_dtype(cases):
     calls = [case.call() for case in cases]
     assert frozenset().union(*(call.options for call in calls)) == OPTIONS
     assert {call.sqrt_alibi for call in calls if call.alibi_slopes is not None} == {False, True}
-    assert {call.cache.dtype for call in calls if call.cache.k_scale is not None} == {*EIGHT_BIT}
+    assert {call.cache.dtype for call in calls if call.cache.storage.k_scale is not None} == {
+        *EIGHT_BIT
+    }
     assert {call.q.dtype.name for call in calls} == {"bfloat16", "float16", "float32"}
     assert {str(call.out_dtype) for call in calls} == {"None", "int8", "float8_e4m3fn"}
     for flag in "is_causal", "return_lse", "stacked", "shared_prefix", "batch_invariant", "ragged":
@@ -86,14 +88,18 @@ def test_every_hopper_kernel_is_reached(monkeypatch):
 
 def test_every_tpu_kernel_is_reached(monkeypatch):
     runs, skips = plan_on(V5E, monkeypatch)
-    assert [skip.case for skip in skips] == ["float16, without an LSE", "latents chosen by indices"]
+    refused = ["per-token scales", "float16, without an LSE", "latents chosen by indices"]
+    assert [skip.case for skip in skips] == refused
     reached = launches(runs, "mosaic_tpu")
     kinds = {(kernel, bool(call.latent), call.cache.dtype.name) for call, kernel, _ in reached}
     dtypes = ["bfloat16", "float32", *(dtype.name for dtype in EIGHT_BIT)]
     for kernel in "decode", "prefill":
         assert kinds >= {(kernel, False, dtype) for dtype in dtypes}
         assert kinds >= {(kernel, True, "bfloat16"), (kernel, True, "float8_e4m3fn")}
-    assert frozenset().union(*(call.options for call, *_ in reached)) == OPTIONS - {"indices"}
+    assert frozenset().union(*(call.options for call, *_ in reached)) == OPTIONS - {
+        "indices",
+        "token_scales",
+    }
 
     from pallas_kernels.tpu import write
 
@@ -222,6 +228,7 @@ FAULTS = {
     "output_scale": ("float8_e4m3fn", lambda call: {"output_scale": call.output_scale * 1.03}),
     "k_scale": ("int8", cache_with(k_scale=jnp.flip)),
     "v_scale": ("int8", cache_with(v_scale=jnp.flip)),
+    "token_scales": ("per-token", cache_with(token_scales=lambda x: jnp.roll(x, 1, axis=-1))),
     "float8's last bit": ("float8_e5m2", cache_with(v=lambda bits: bits & 0xFE)),
     "layer": ("float8_e5m2", without("layer", 0)),
     "latent": ("latents", lambda call: {"q": call.q.at[..., -1].set(0)}),
@@ -248,6 +255,7 @@ def test_a_fault_in_an_option_is_found(fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_no_option_hides_anothers_fault_in_the_combined_cases(fault):
     own = {"latent": "decode only", "indices": "indices", "dropout_rate": "ragged"}
+    own["token_scales"] = "per-token"
     own["float8's last bit"] = "indices"
     case = case_named(own.get(fault, "options"), COMBINED_CASES)
     assert not check.run(case, Misreading(FAULTS[fault][1])).passed

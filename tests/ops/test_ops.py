@@ -53,6 +53,20 @@ def test_rope_is_a_complex_rotation(interleaved, rotary_dim):
         jpa.apply_rope(x, positions, 500, interleaved, rotary_dim), want, atol=1e-5
     )
 
+    every = np.arange(41)[:, None] / 500 ** (2 * np.arange(dim // 2) / dim)
+    halves, neighbours = np.tile(every, 2), np.repeat(every, 2, axis=1)
+
+    def from_tables(angles):
+        tables = jnp.cos(angles), jnp.sin(angles)
+        return jpa.apply_rope(x, positions, None, interleaved, rotary_dim, tables=tables)
+
+    right, wrong = (neighbours, halves) if interleaved else (halves, neighbours)
+    for angles in every, right:
+        np.testing.assert_allclose(from_tables(angles), want, atol=1e-5)
+    with pytest.raises(ValueError, match=f"with interleaved={interleaved} .* must be equal"):
+        from_tables(wrong)
+    assert np.isnan(jax.jit(from_tables)(wrong)[1:]).any()
+
 
 def test_rope_keeps_far_positions_apart_in_bfloat16():
     out = jpa.apply_rope(jnp.ones((2, 1, 2), jnp.bfloat16), [100_000, 100_001])

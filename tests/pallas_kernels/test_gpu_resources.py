@@ -56,6 +56,8 @@ def attention(shape, tokens=512, seqs=16, context=4096, mode="mixed", **options)
     if kv_heads is None:
         return latent_step(batch, heads, v_dim, dim, dtype, **options)
     sizes = {"num_kv_heads": kv_heads, "head_dim": dim, "v_head_dim": v_dim, "dtype": dtype}
+    if dtype == "int8":
+        sizes, dtype = sizes | {"k_scale": "per_token", "v_scale": "per_token"}, "bfloat16"
     cache = jax.eval_shape(
         lambda: jpa.KVCache.create(num_pages=40000, page_size=page_size, **sizes)
     )
@@ -98,6 +100,12 @@ def test_heads_of_64_and_128_fit_without_spills(chip, shape):
 @slow
 @each(["sm_90a"], LATENTS + GEMMA_4, {"sm_90a": [0]})
 def test_latents_and_heads_of_512_fit_without_spills(chip, shape):
+    assert ptxas_complaints(ptxas_log(chip, shape)) == []
+
+
+@slow
+@each(["sm_90a"], [(32, 8, 128, 128, x, "int8") for x in (16, 64)], {})
+def test_per_token_scales_fit_without_spills(chip, shape):
     assert ptxas_complaints(ptxas_log(chip, shape)) == []
 
 

@@ -330,3 +330,36 @@ def test_the_small_operations_take_heads_split_over_an_explicit_axis():
 
     got = run(*by_head(make_mesh(EXPLICIT, model=4), x))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), got, run(x))
+
+
+@pytest.mark.parametrize(("devices", "kind"), [(2, AUTO), (8, EXPLICIT)])
+@pytest.mark.exhaustive
+@on_eight_devices
+def test_per_token_scales_are_sharded_with_their_heads(devices, kind):
+    mesh, plain = make_mesh(kind, model=devices), Scenario.random(PREFILL, LENGTHS)
+    meant, q, full, batch = options.with_token_scales(plain, "int8", {})
+    k, v = meant.new_kv()
+    cache = on_mesh(jpa.write_kv(full, 0 * k, 0 * v, batch), mesh)
+
+    def step(cache, q, k, v):
+        cache = jpa.write_kv(cache, k, v, batch)
+        return jpa.paged_attention(q, cache, batch), cache
+
+    arrays = by_head(mesh, q, k, v)
+    compiled = jax.jit(step).lower(cache, *arrays).compile()
+    out, cache = compiled(cache, *arrays)
+    oracle.assert_matches(meant, out, None)
+    assert collectives(compiled) == []
+    values, scales = jpa.paged_attention(
+        arrays[0], cache, batch, output_scale="per_token", out_dtype="int8"
+    )
+    steps = np.asarray(scales)[:, None, None]
+    assert (abs(np.asarray(values) * steps - np.asarray(out)) <= 0.501 * steps).all()
+
+    sizes = {"num_pages": full.num_pages, "page_size": 16, "num_kv_heads": 4, "head_dim": 64}
+    sizes |= {"dtype": "int8", "k_scale": "per_token", "v_scale": "per_token"}
+    every, want = np.arange(full.num_pages), np.asarray(cache.v_scale)
+    for target in None, mesh:
+        copied = jpa.copy_pages(jpa.KVCache.create(**sizes, mesh=target), every, every, cache)
+        np.testing.assert_array_equal(copied.v_scale, want)
+    np.testing.assert_allclose(want, full.v_scale, rtol=1e-6)

@@ -123,3 +123,29 @@ def quantized(scenario, dtype, rng):
 def narrowed(cache, dtype, scales):
     pages = (jnp.nan_to_num(x, nan=99) if dtype == "int8" else x for x in cache.to_pages())
     return jpa.KVCache.from_pages(*(x.astype(dtype) for x in pages), "HND", *scales)
+
+
+def with_token_scales(scenario, dtype, chosen, prefix=None):
+    """The scenario that is meant, and `(q, cache, batch)` with NaN in the unused scales."""
+    rng = np.random.default_rng(0)
+    top = 127 if dtype == "int8" else float(jnp.finfo(dtype).max)
+
+    def stored(x):
+        return (x / abs(x).max(axis=-1, keepdims=True) * top).astype(jnp.dtype(dtype)).astype(float)
+
+    def scale(x):  # As wide as a head, so that it can be laid out in pages as K and V are.
+        return np.float32(2 ** rng.uniform(0, 3, (*x.shape[:2], 1)) / top) * np.ones_like(x)
+
+    exact = dataclasses.replace(scenario.shapes, dtype=np.float32)
+    values, scales = (
+        Scenario(exact, scenario.q, list(map(f, scenario.k)), list(map(f, scenario.v)))
+        for f in (stored, scale)
+    )
+    if prefix:
+        values, scales = with_prefix(values, prefix), with_prefix(scales, prefix)
+    k, v = (list(map(np.multiply, *pair)) for pair in ((values.k, scales.k), (values.v, scales.v)))
+    q, cache, batch = values.paged()
+    paged_scales = (scales if prefix else behind_window(scales, chosen)).paged()[1].to_pages()
+    cache = narrowed(cache, dtype, [x[..., 0] for x in paged_scales])
+    meant = dataclasses.replace(scenario, k=k, v=v)
+    return meant, q.astype(meant.shapes.dtype), cache, share_pages(batch, prefix or 0)
