@@ -61,6 +61,8 @@ class PackedRows:
 
     @property
     def head(self) -> jax.Array:
+        if self.sizes.group == 1:  # The sum would fold into a splat, and Mosaic lose its layout.
+            return self.kv_head + jnp.minimum(self.rows, 0)
         return self.kv_head * self.sizes.group + lax.rem(self.rows, jnp.int32(self.sizes.group))
 
     @property

@@ -96,6 +96,17 @@ def test_every_option_compiles(chip):
     assert compile_training(chip) == ["prefill"]
 
 
+@pytest.mark.slow
+@pytest.mark.gpu_compiler
+def test_a_value_for_each_head_compiles_where_no_heads_share_keys():
+    sizes = {"num_pages": 8, "page_size": 64, "num_kv_heads": 2, "head_dim": 64}
+    cache = jax.eval_shape(lambda: jpa.KVCache.create(**sizes))
+    batch = jpa.Batch.create([9], [9], [[0]], page_size=64, mode="extend")
+    attend = jax.jit(lambda *x: jpa.paged_attention(*x, sinks=np.ones(2, "f4")))
+    q = jax.ShapeDtypeStruct((9, 2, 64), "bfloat16")
+    assert kernels_in(compiled_for("sm_90a", attend, q, cache, batch)) == ["prefill"]
+
+
 def test_that_covers_every_primitive_that_a_mod_may_use():
     used = {
         x.primitive.name

@@ -113,6 +113,12 @@ def multiply_integers(group, result, a, b, addend="0", *, part, type):
     group.write(result, product + group.read(addend, wide))
 
 
+@instruction("mul.hi.<type:[su]64>")
+def high_half_of_128_bits(group, result, a, b, *, type):
+    a, b = (group.read(name, type).astype(object) for name in (a, b))
+    group.write(result, (a * b >> 64).astype(DTYPES[type]))
+
+
 @instruction(f"<operation:div|rem>.<type:{INTEGER}>")
 def divide_integers(group, result, a, b, *, operation, type):
     """Rounds towards zero."""
