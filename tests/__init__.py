@@ -20,4 +20,4 @@ if importlib.util.find_spec("libtpu") and not _has_tpu:
     )
 os.environ.setdefault("PJRT_NPROC", "8")  # Threads enough to interpret three warpgroups.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # The command would fill the user's.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # The command would fill the user's.

@@ -67,7 +67,7 @@ def test_nothing_compiles_after_warm_up_on_four_devices_nor_on_a_second_start(tm
     def start():
         code = f"import {__name__} as test; test.on_four_devices({str(tmp_path)!r})"
         env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-        del env["JAX_ENABLE_COMPILATION_CACHE"]
+        env["JAX_ENABLE_COMPILATION_CACHE"] = "true"
         return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=ROOT).split()
 
     assert (start(), start()) == ([b"5", b"0"], [b"0", b"5"])
