@@ -241,3 +241,15 @@ def test_a_model_that_would_be_silently_wrong_is_refused():
     model.cross = jpa.nn.PagedAttention(WIDTH, **options)
     with pytest.raises(ValueError, match="alibi_slopes goes by the order of the rows"):
         make_engine(model)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_jaxs_modes_change_nothing():
+    model, prompts = Translator(), [request(PROMPTS[2], SOURCES[2])]
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        (out,) = make_engine(model, **ONE_AT_A_TIME).generate(prompts, greedy(3))
+        arguments = [PROMPTS[2]], [7], jax.random.key(0), greedy(3)
+        rolled = jpa.rollout(model, *arguments, encoder_inputs=[SOURCES[2]])
+    check(model, prompts, [out])
+    assert rolled.tokens.tolist() == [out.token_ids]

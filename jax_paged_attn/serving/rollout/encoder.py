@@ -68,7 +68,8 @@ class Encoded(NamedTuple):
         """Encodes one more prompt, into a span that is not that of one that `is_needed`."""
         holds = is_needed & (jnp.arange(plan.prompts) < self.done)
         taken = jnp.where(holds, self.span_of, _spans(plan))
-        span = jnp.zeros(_spans(plan), bool).at[taken].set(True, mode="drop").argmin()
+        is_taken = jnp.zeros(_spans(plan), bool).at[taken].set(True, mode="drop")
+        span = is_taken.argmin().astype(jnp.int32)
         x, length = (field[self.done] for field in inputs)
         caches = encode(model, self.caches, x, length, _pages(model, inputs, plan, span))
         return Encoded(caches, self.done + 1, self.span_of.at[self.done].set(span))

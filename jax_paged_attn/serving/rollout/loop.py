@@ -172,7 +172,8 @@ class Loop:
             for name, drawn in draws._asdict().items()
         }
         result = Rollout(lengths=carry.result.lengths.at[row].add(1, mode="drop"), **columns)
-        stops = jnp.isin(draws.tokens, np.array(self.stop_ids, np.int32))
+        # -1 is no token. On jax 0.11.2, an empty constant in a `shard_map` crashes the compiler.
+        stops = jnp.isin(draws.tokens, np.array(self.stop_ids or [-1], np.int32))
         running = carry.running & (so_far.lengths + 1 < rows.room) & ~stops
 
         pages, batch = _extend_some(carry.pages, 0, running.astype(jnp.int32), plan.slots, "decode")
