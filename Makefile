@@ -23,7 +23,7 @@ PINS_tpu = "jax[tpu]==$(JAX)"
 PINS_gpu = jax==$(JAX) jax-cuda13-plugin==$(JAX) jax-cuda13-pjrt==$(JAX) \
 	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime nvidia-cuda-nvdisasm
 
-.PHONY: demo test test-all test-tunix lint notebooks env
+.PHONY: demo test test-all test-tunix test-lm-eval lint notebooks env
 
 # At 16 tokens a step, the long prompt is still in prefill while the short ones decode.
 demo: env
@@ -47,6 +47,11 @@ test-all:
 test-tunix:
 	JAX_PLATFORMS=cpu $(MAKE) test EXTRAS=tunix \
 		TESTS='$(if $(filter file,$(origin TESTS)),tests/integrations/test_tunix.py,$(TESTS))'
+
+# lm-evaluation-harness on our model and on its own for transformers, which brings torch.
+test-lm-eval:
+	JAX_PLATFORMS=cpu $(MAKE) test EXTRAS=lm-eval PINS='"lm-eval[hf]" $(PINS)' \
+		TESTS='$(if $(filter file,$(origin TESTS)),tests/integrations/test_lm_eval.py,$(TESTS))'
 
 # Runs the notebooks, or those in NOTEBOOKS, and stores their outputs.
 notebooks: env

@@ -18,7 +18,7 @@ from jax_paged_attn.serving.async_llm import AsyncLLM
 from jax_paged_attn.serving.engine import Engine
 from jax_paged_attn.serving.llm import LLM
 from jax_paged_attn.serving.model import EncoderDecoderModel, Model
-from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
+from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams, Score
 from jax_paged_attn.serving.rollout import Rollout, rollout
 from jax_paged_attn.serving.sample import sample
 from jax_paged_attn.serving.sampling import Draws
@@ -46,6 +46,7 @@ __all__ = [
     "RequestOutput",
     "Rollout",
     "SamplingParams",
+    "Score",
     "StateCache",
     "alibi_slopes",
     "apply_rope",

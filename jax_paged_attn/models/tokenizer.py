@@ -48,3 +48,12 @@ def read_eos_token_ids(
     configs += [config.get("text_config") or {} for config in configs]
     listed = [*(config.get("eos_token_id") for config in configs), tokenizer.eos_token_id]
     return sorted({token for ids in listed for token in checks.id_set("eos_token_id", ids)})
+
+
+def read_generation_config(
+    name_or_folder: hub.ModelName, *, revision: str | None = None
+) -> dict[str, Any]:
+    """Empty if the checkpoint has none."""
+    name = "generation_config.json"
+    path = hub.fetch(name_or_folder, "config.json", name, revision=revision) / name
+    return hub.read_json(path) if path.exists() else {}

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax_paged_attn.serving.core import Submission
 from jax_paged_attn.serving.engine import Engine, Params
-from jax_paged_attn.serving.llm import LLM, Conversation, Prompts, merged_params
-from jax_paged_attn.serving.request import RequestOutput
+from jax_paged_attn.serving.llm import LLM, Conversation, Prompts, Texts, merged_params
+from jax_paged_attn.serving.request import RequestOutput, Score
 from jax_paged_attn.serving.worker import Job, Worker
 
 
@@ -64,6 +64,16 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """`chat`, streamed."""
         return self._stream(lambda: self._chat(messages, params, chat_template_kwargs, options))
+
+    async def score(self, contexts: Texts, continuations: Texts) -> list[Score]:
+        """As `LLM.score`."""
+
+        def prepare() -> Submission:
+            given = contexts, continuations
+            ids = self.llm._encode_pairs(*given) if isinstance(self.llm, LLM) else given
+            return self.engine._new_scoring(*ids)
+
+        return await self._result(prepare, Submission.scores)
 
     async def _result(
         self, prepare: Callable[[], Submission], finish: Callable[[Submission], Any]

@@ -23,7 +23,7 @@ from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.frontend.input_processor import InputProcessor, check_total
 from jax_paged_attn.serving.loop import EngineLoop, Receipt
 from jax_paged_attn.serving.model import check_model
-from jax_paged_attn.serving.request import RequestOutput, SamplingParams
+from jax_paged_attn.serving.request import RequestOutput, SamplingParams, Score
 from jax_paged_attn.serving.scheduling.continuation import Continuation, Inbox
 from jax_paged_attn.transform.model import PagedModel
 
@@ -51,12 +51,21 @@ class Submission:
     def outputs(self) -> list[RequestOutput]:
         return [continuation.output() for continuation in self.continuations]
 
+    def scores(self) -> list[Score]:
+        each = [continuation.scores for continuation in self.continuations]
+        if not all(scores and scores.is_complete for scores in each):
+            raise RuntimeError("one of the requests of score was aborted")
+        return [
+            Score(token_ids=list(x.targets), logprobs=x.logprobs, is_greedy=all(x.is_greedy))
+            for x in filter(None, each)
+        ]
+
 
 class EngineCore:
     """All of an engine's state. `Engine` calls each method with its lock held."""
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
-        self._options = options
+        self._options, self.tokenizer = options, options.tokenizer
         one_page = options.one_page(model)
         self.model, weights = model, Weights(model, mesh_of(one_page))
         self._hosts = hosts = Hosts(weights.replicated)
@@ -112,6 +121,16 @@ class EngineCore:
                 lambda: [make(f"prompts[{i}]", p, params[i], i) for i, p in enumerate(prompts)]
             )
         )
+
+    def new_scoring(self, pairs: list[tuple[Any, Any]]) -> Submission:
+        """Those that start alike are queued together, while their pages are in the prefix cache."""
+        make = self._processor.scoring_request
+        check_total([x for pair in pairs for x in pair], [None] * 2 * len(pairs))
+        submission = Submission(
+            self._on_every_host(lambda: [make(i, *pair) for i, pair in enumerate(pairs)])
+        )
+        submission.requests.sort(key=lambda request: request[0].tokens)
+        return submission
 
     def add_request(self, token_ids: Any, params: SamplingParams | None) -> int:
         (request,) = self._on_every_host(

@@ -151,8 +151,11 @@ class _Progress(NamedTuple):
 class OutputText:
     """The text before the first stop string, as pieces that are only ever added to."""
 
-    def __init__(self, detokenizer: Detokenizer, prompt_len: int, stops: Sequence[str]) -> None:
-        self._detokenizer = detokenizer
+    def __init__(
+        self, detokenizer: Detokenizer, prompt_len: int, stops: Sequence[str], min_tokens: int = 0
+    ) -> None:
+        """The text of the first `min_tokens` is not searched."""
+        self._detokenizer, self._unsearched = detokenizer, prompt_len + min_tokens
         self._progress = _Progress(prompt_len, None, StopSearch(tuple(stops)), 0)
         self.pieces: list[str] = []
 
@@ -175,7 +178,7 @@ class OutputText:
             return
         state = state or self._detokenizer.start(tokens, start)
         state, new = self._detokenizer.read(state, tokens[start:end], final=final)
-        if search.stops:
+        if search.stops and end > self._unsearched:
             if start < end and (special := self._detokenizer.hidden_spelling(tokens[end - 1])):
                 search, mark = search.mark(special)
                 new += mark

@@ -15,12 +15,13 @@ from jax_paged_attn.common.windows import ByWindow
 from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.core import EngineCore, Submission
 from jax_paged_attn.serving.execution.compiler import keep_programs_in
+from jax_paged_attn.serving.frontend.pairs import paired
 from jax_paged_attn.serving.frontend.prompts import listed
 from jax_paged_attn.serving.lock import EngineLock
 from jax_paged_attn.serving.loop import Receipt
 from jax_paged_attn.serving.model import EncoderDecoderModel, Model
 from jax_paged_attn.serving.progress import TokenBar
-from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams
+from jax_paged_attn.serving.request import Prompt, RequestOutput, SamplingParams, Score
 from jax_paged_attn.serving.stats import EngineStats
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -192,14 +193,27 @@ class Engine:
 
         The outputs are in the prompts' order, with each prompt's `n` side by side.
         """
-        shown, submission = (
-            checks.loose_flag("progress", progress),
-            self._new_submission(prompts, params),
-        )
-        with TokenBar(submission.continuations, shown) as bar, self._serving(submission):
-            while submission.unfinished:
-                bar.count(self._lock.run(self._core.wait_for_updates, submission))
+        shown = checks.loose_flag("progress", progress)
+        submission = self._new_submission(prompts, params)
+        self._finish(submission, TokenBar(submission.continuations, shown, "Generating", "token"))
         return submission.outputs()
+
+    def score(
+        self,
+        contexts: Sequence[Tokens],
+        continuations: Sequence[Sequence[int]],
+        *,
+        progress: bool = False,
+    ) -> list[Score]:
+        """The log-probability of each continuation's tokens, after its context.
+
+        A list with one context, or one continuation, goes with each entry of the other. Contexts
+        that start alike share their pages through the prefix cache.
+        """
+        shown = checks.loose_flag("progress", progress)
+        submission = self._new_scoring(contexts, continuations)
+        self._finish(submission, TokenBar(submission.continuations, shown, "Scoring", "text"))
+        return submission.scores()
 
     def stream(
         self, prompts: Sequence[Tokens], params: Params = None
@@ -261,6 +275,14 @@ class Engine:
         if len(each) != len(prompts):
             raise ValueError(f"params has {len(each)} entries for {len(prompts)} prompts")
         return self._lock.run(self._core.new_submission, prompts, each)
+
+    def _new_scoring(self, contexts: Any, continuations: Any) -> Submission:
+        return self._lock.run(self._core.new_scoring, paired(contexts, continuations))
+
+    def _finish(self, submission: Submission, bar: TokenBar) -> None:
+        with bar, self._serving(submission):
+            while submission.unfinished:
+                bar.count(self._lock.run(self._core.wait_for_updates, submission))
 
     @contextlib.contextmanager
     def _serving(self, submission: Submission) -> Iterator[None]:

@@ -15,17 +15,24 @@ from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.common import checks
 from jax_paged_attn.models import from_pretrained, hub
 from jax_paged_attn.models.checkpoint import abstract_model
-from jax_paged_attn.models.tokenizer import load_tokenizer, read_eos_token_ids
+from jax_paged_attn.models.tokenizer import (
+    load_tokenizer,
+    read_eos_token_ids,
+    read_generation_config,
+)
 from jax_paged_attn.serving.config.options import EngineOptions
 from jax_paged_attn.serving.config.sizing import page_size_of
+from jax_paged_attn.serving.defaults import sampling_params_of
 from jax_paged_attn.serving.engine import Engine, Params, Tokens
 from jax_paged_attn.serving.frontend import chat
+from jax_paged_attn.serving.frontend.pairs import encode_pairs
 from jax_paged_attn.serving.frontend.prompts import encode
 from jax_paged_attn.serving.model import abstract_forward
-from jax_paged_attn.serving.request import RequestOutput, SamplingParams
+from jax_paged_attn.serving.request import RequestOutput, SamplingParams, Score
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompts = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any] | Tokens]
+Texts = str | Sequence[str | Tokens]
 
 _SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
 
@@ -65,6 +72,7 @@ class LLM:
         self.model = from_pretrained(*source, head_axis=head_axis, revision=revision)
         self.engine = Engine(self.model, **options)
         self._served = weakref.ref(self.model)
+        self._checkpoint = name_or_folder, revision
         self._encoding = threading.Lock()  # To encode, transformers first sets its truncation.
 
     def generate(
@@ -112,13 +120,40 @@ class LLM:
         prompts, ours = self._render(messages, chat_template_kwargs, options)
         return self.stream(prompts, params, **ours)
 
+    def score(
+        self, contexts: Texts, continuations: Texts, *, progress: bool = False
+    ) -> list[Score]:
+        """As `Engine.score`, for strings or token ids. One string goes with each of the others.
+
+        Two strings are encoded as one text, and a token that spans both is the continuation's. An
+        empty context stands for BOS.
+        """
+        return self.engine.score(*self._encode_pairs(contexts, continuations), progress=progress)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of the checkpoint's `generation_config.json`. They apply only where passed.
+
+        As in transformers, they are greedy unless it has `do_sample`. They have no `max_tokens`
+        unless it has `max_new_tokens`.
+        """
+        name, revision = self._checkpoint
+        return sampling_params_of(read_generation_config(name, revision=revision))
+
     def _encode(self, prompts: Prompts) -> list[Tokens]:
+        self._follow_model()
+        with self._encoding:
+            return encode(self.tokenizer, prompts)
+
+    def _encode_pairs(self, contexts: Texts, continuations: Texts) -> tuple[list[Any], list[Any]]:
+        self._follow_model()
+        with self._encoding:
+            return encode_pairs(self.tokenizer, contexts, continuations)
+
+    def _follow_model(self) -> None:
         model = getattr(self, "model", None)
         if model is not None and model is not self._served():  # The caller has assigned another.
             self.engine._replace_model(model)
             self._served = weakref.ref(model)
-        with self._encoding:
-            return encode(self.tokenizer, prompts)
 
     def _render(
         self, messages: Any, template_kwargs: Any, options: dict[str, Any]

@@ -10,6 +10,8 @@ import numpy as np
 from jax_paged_attn.serving.checks.kv_audit import KVAudit
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.execution.runner import ModelRunner, PendingStep
+from jax_paged_attn.serving.logits.extended import ExtendedStep, needs_extension
+from jax_paged_attn.serving.logits.programs import Programs
 from jax_paged_attn.serving.request import RequestOutput
 from jax_paged_attn.serving.scheduling.continuation import Continuation, Inbox
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
@@ -38,6 +40,7 @@ class EngineLoop:
         self._limits, self._prefix_caching, self._check_kv = limits, prefix_caching, check_kv
         self.inbox: Inbox = {}  # Of the requests from `add_request`.
         self._needs_recovery = False
+        self._programs: Programs | None = None
         self.restart()
 
     @property
@@ -47,7 +50,7 @@ class EngineLoop:
 
     def restart(self) -> None:
         """Forgets what the pages hold, and queues every unfinished continuation again."""
-        self._pending: PendingStep | None = None
+        self._pending: PendingStep | ExtendedStep | None = None
         self._audit = KVAudit(self._limits) if self._check_kv else None
         self.scheduler = Scheduler(
             self._limits,
@@ -100,6 +103,11 @@ class EngineLoop:
         """Commits a step, and fills the inboxes. `overlap` first launches the next."""
         started = time.perf_counter()
         pending, self._pending = self._pending or self._launch(), None
+        if isinstance(pending, ExtendedStep):
+            ended = pending.constrain(self.runner, self.scheduler.running)
+            for continuation in ended:
+                self.scheduler.remove(continuation)
+            self._notify(ended)
         # Drafts and the audit need the newest tokens on the host.
         if pending and overlap and not (self._limits.max_drafts or self._audit):
             self._pending = self._launch()
@@ -146,18 +154,22 @@ class EngineLoop:
         if not self.requests:
             self._pending = None
 
-    def _launch(self) -> PendingStep | None:
+    def _launch(self) -> PendingStep | ExtendedStep | None:
         scheduled = self.scheduler.schedule()
         if not scheduled.tokens:
             return None
-        pending = self.runner.launch(scheduled, self.scheduler.kv_manager.take_edits())
+        pending, arrays = self.runner.launch(scheduled, self.scheduler.kv_manager.take_edits())
         for watcher in self.watchers:
             watcher(scheduled, self.scheduler)
         if self._audit:
             self._audit.check(scheduled, self.runner)
-        return pending
+        if not needs_extension(scheduled):
+            return pending
+        if self._programs is None or self._programs.weights is not self.runner.weights:
+            self._programs = Programs(self.runner.weights)
+        return ExtendedStep(pending, arrays, self._programs)
 
-    def _commit(self, pending: PendingStep) -> list[Continuation]:
+    def _commit(self, pending: PendingStep | ExtendedStep) -> list[Continuation]:
         draws = pending.wait()
         grown = self.scheduler.commit(
             pending.scheduled,
@@ -177,5 +189,5 @@ def _warn_of_nan(grown: list[Continuation]) -> None:
                 f"the logits of request {continuation.request_id} hold NaN, so its tokens mean "
                 "nothing; try a wider dtype, and run `jax-paged-attn check`",
                 RuntimeWarning,
-                stacklevel=7,  # The caller of `generate`.
+                stacklevel=8,  # The caller of `generate`.
             )

@@ -40,11 +40,11 @@ def notice(message: str) -> Iterator[None]:
 class TokenBar:
     """Counts the new tokens of some continuations."""
 
-    def __init__(self, continuations: list[Continuation], shown: bool) -> None:
+    def __init__(
+        self, continuations: list[Continuation], shown: bool, label: str, unit: str
+    ) -> None:
         most = sum(continuation.max_len - continuation.prompt_len for continuation in continuations)
-        self._bar = (
-            bar("Generating", True, total=most, unit="token", leave=False) if shown else None
-        )
+        self._bar = bar(label, True, total=most, unit=unit, leave=False) if shown else None
         self._counted = dict.fromkeys(continuations if shown else (), 0)
 
     def __enter__(self) -> Self:

@@ -107,5 +107,6 @@ class Worker:
                 for continuation in updated:
                     job.send(continuation.output())
             if not submission.unfinished:
-                job.send(job.finish(submission) if job.finish else None)
                 del started[job]
+                with self._failing([job], started):
+                    job.send(job.finish(submission) if job.finish else None)

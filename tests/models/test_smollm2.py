@@ -44,6 +44,21 @@ def test_golden_tokens_together():
 
 @pytest.mark.exhaustive
 @pytest.mark.optimized
+def test_scores_prompt_logprobs_and_runners_up_are_transformers():
+    llm = load(max_num_batched_tokens=16, max_num_seqs=1)
+    scores = llm.score(*([case[name] for case in CASES] for name in ("prompt_ids", "new_ids")))
+    for score, case in zip(scores, CASES, strict=True):
+        assert score.is_greedy
+        np.testing.assert_allclose(score.logprobs, case["logprobs"], atol=3e-4, rtol=0)
+    case = CASES[1]
+    (out,) = llm.generate([case["prompt_ids"] + case["new_ids"]], max_tokens=1, prompt_logprobs=2)
+    np.testing.assert_allclose(out.prompt_logprobs[-24:], case["logprobs"], atol=3e-4, rtol=0)
+    margins = [np.subtract(*top.values()) for top in out.top_prompt_logprobs[-24:]]
+    np.testing.assert_allclose(margins, case["margins"], atol=3e-4, rtol=0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.optimized
 def test_golden_tokens_alone_then_chat_and_characters_of_several_tokens():
     llm = load(max_num_batched_tokens=16, max_num_seqs=1)
     assert_golden([llm.generate([case["prompt_ids"]], GREEDY)[0] for case in CASES])

@@ -28,11 +28,19 @@ SCALARS = {"int", "float", "bool", "str"}  # Where one of these belongs, so is a
 UNORDERED = {"set", "frozenset", "keys", "generator"}
 # The containers that are right for an argument, by its name or by its function's and its own.
 RIGHT = {
-    **dict.fromkeys(["eos_token_ids", "stop_token_ids"], UNORDERED),
+    **dict.fromkeys(["eos_token_ids", "stop_token_ids", "allowed_token_ids"], UNORDERED),
     "stop": UNORDERED | {"str"},
     **dict.fromkeys(["head_axis", "data_axis", "cache_salt", "revision"], frozenset({"str"})),
     **dict.fromkeys(["name_or_folder", "folder", "compilation_cache_dir"], frozenset({"str"})),
-    "prompts": {"keys", "generator"},
+    **dict.fromkeys(["prompts", "contexts", "continuations"], frozenset({"keys", "generator"})),
+    **{
+        f"{kind}.score.{name}": {"keys", "generator", "str"}
+        for kind in ("LLM", "AsyncLLM")
+        for name in ("contexts", "continuations")
+    },
+    "regex": {"str"},
+    "json_schema": {"dict"},
+    "logit_bias": {"dict"},
     **{
         f"{kind}.{method}.prompts": {"keys", "generator", "str"}
         for kind in ("LLM", "AsyncLLM")

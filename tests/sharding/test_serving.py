@@ -128,6 +128,22 @@ def test_the_default_pool_follows_each_devices_share_of_a_page():
         assert [pages(n, "cpu") for n in (1, 8)] == [2048, 2048]  # They share one memory.
 
 
+@pytest.mark.parametrize("kind", [AUTO, pytest.param(EXPLICIT, marks=pytest.mark.exhaustive)])
+@on_eight_devices
+def test_scores_and_constraints_on_a_mesh_are_those_on_one_device(kind):
+    params = jpa.SamplingParams(
+        seed=0, max_tokens=3, logprobs=2, repetition_penalty=2, logit_bias={1: 2}
+    )
+
+    def results(mesh):
+        engine = jpa.Engine(decoder(mesh), num_pages=4, max_num_seqs=1, max_num_batched_tokens=4)
+        (out,), (score,) = engine.generate([[3, 4, 5]], params), engine.score([[3]], [[4, 5]])
+        top = [x for each in out.top_logprobs for pair in each.items() for x in pair]
+        return [*out.token_ids, *out.logprobs, *top, *score.logprobs]
+
+    np.testing.assert_allclose(results(make_mesh(kind, model=2)), results(None), atol=1e-4)
+
+
 TOKENS = np.random.default_rng(0).integers(0, VOCAB, (4, 6))
 LENGTHS = np.array([6, 1, 3, 5])
 PARAMS = jpa.SamplingParams(max_tokens=7, n=2, top_p=0.9, stop_token_ids=range(0, VOCAB, 3))

@@ -348,6 +348,8 @@ def serving():
     served = jpa.AsyncLLM(llm)
     text, chat = {"prompts": ["w3"], "max_tokens": 1}, {"messages": CHAT, "max_tokens": 1}
 
+    pair = {"contexts": [[3]], "continuations": [[4]]}
+
     def drain(stream):
         async def read():
             return [output async for output in stream]
@@ -360,6 +362,10 @@ def serving():
         "AsyncLLM.stream": eager(served.stream, SAMPLING | vllm, drain, **text),
         "AsyncLLM.chat": eager(served.chat, SAMPLING | vllm, asyncio.run, **chat),
         "AsyncLLM.stream_chat": eager(served.stream_chat, SAMPLING | vllm, drain, **chat),
+        "AsyncLLM.score": eager(served.score, {}, asyncio.run, **pair),
+        "LLM.score": eager(llm.score, **pair),
+        "LLM.get_default_sampling_params": eager(llm.get_default_sampling_params),
+        "Engine.score": eager(engine.score, **pair),
         "SamplingParams": eager(jpa.SamplingParams),
         "Prompt": eager(jpa.Prompt, {}, add, token_ids=[3, 4], embeds=ROWS),
         "EncoderSpec": eager(jpa.EncoderSpec, shape=[2, 4]),
@@ -393,7 +399,7 @@ def serving():
 RECORDS = {
     *("Batch", "KVCache", "LatentCache", "StateCache", "PageAllocator", "backends.Call"),
     *("At", "backends.RawPages", "backends.WriteCall"),
-    *("RequestOutput", "EngineStats", "Rollout", "Draws"),
+    *("RequestOutput", "Score", "EngineStats", "Rollout", "Draws"),
     *(f"diagnostics.{name}" for name in ("CompileReport", "KernelReport", "Finding", "Skipped")),
     *("diagnostics.StepRecord", "diagnostics.RequestRecord"),
 }

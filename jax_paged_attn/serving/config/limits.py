@@ -11,6 +11,9 @@ MAX_CALL_CONTINUATIONS, MAX_CALL_TOKENS = 2**22, 2**30  # Over all the prompts o
 MAX_PAGES = 2**26
 MAX_EMBED_DIM = 2**20
 MAX_DRAFTS = 2**10
+MAX_TOP_LOGPROBS = 2**10
+MAX_GRAMMAR_CHARACTERS = 2**16
+MAX_SCHEMA_DEPTH = 2**9  # Through its references.
 MAX_ROLLOUT_TOKENS = 2**28  # In all rows, prompts included.
 
 

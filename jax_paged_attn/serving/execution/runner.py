@@ -44,7 +44,6 @@ from jax_paged_attn.serving.execution.inputs import (
 )
 from jax_paged_attn.serving.execution.offload import Offloader
 from jax_paged_attn.serving.execution.weights import Weights
-from jax_paged_attn.serving.model import forward
 from jax_paged_attn.serving.progress import bar, notice
 from jax_paged_attn.serving.sampling import Draws, SamplingTensors, sample
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
@@ -64,6 +63,13 @@ class PendingStep(NamedTuple):
         count = len(self.scheduled.continuations) + sum(map(len, self.scheduled.drafts.values()))
         draws = records.as_records(np.asarray(self.draws)[:count], DRAW)
         return Draws(**{name: draws[name] for name in Draws._fields})  # type: ignore[arg-type]
+
+
+class StepArrays(NamedTuple):
+    """What else a step leaves on the device, for requests that want more than a draw."""
+
+    hidden: jax.Array  # For each row of the batch.
+    logits: jax.Array  # For each draw.
 
 
 class ModelRunner:
@@ -92,7 +98,7 @@ class ModelRunner:
             "static_argnums": 0,
             "donate_argnums": 2,
             "keep_unused": True,  # Or steps that read different weights could lower alike.
-            "out_shardings": (weights.replicated, shardings),
+            "out_shardings": (weights.replicated, shardings, None),
         }
         self._step, self._traced_with = self._jit_step(weights)
         self._compiler = StepCompiler(self._step, weights.replicated)
@@ -186,7 +192,9 @@ class ModelRunner:
         if not self._pool:
             self._pool, _ = self._new_pool(self.weights)
 
-    def launch(self, scheduled: SchedulerOutput, edits: list[TableEdit]) -> PendingStep:
+    def launch(
+        self, scheduled: SchedulerOutput, edits: list[TableEdit]
+    ) -> tuple[PendingStep, StepArrays]:
         self.ensure_pool()
         for index in scheduled.admitted:
             continuation, request = (
@@ -208,9 +216,15 @@ class ModelRunner:
             self._edit_table(edits[:_BULK_EDITS])
             edits = edits[_BULK_EDITS:]
         self.writes.clear()
-        self._run(scheduled, shape, edits, embed_dim)
+        arrays = self._run(scheduled, shape, edits, embed_dim)
         self._draws.copy_to_host_async()
-        return PendingStep(scheduled, self._draws)
+        return PendingStep(scheduled, self._draws), arrays
+
+    def replace_draws(self, latest: PendingStep, draws: jax.Array) -> PendingStep:
+        """Gives the latest step other draws, which the next will read."""
+        self._draws = draws
+        draws.copy_to_host_async()
+        return latest._replace(draws=draws)
 
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
         """Compiles every shape, and runs each that is one program on nothing but padding.
@@ -263,14 +277,15 @@ class ModelRunner:
         shape: StepShape,
         edits: list[TableEdit],
         embed_dim: int | None,
-    ) -> None:
+    ) -> StepArrays:
         arguments = self._arguments(scheduled, shape, edits, embed_dim)
         if (step := self._compiled.get((shape, embed_dim))) is None:
             kind = "decode" if shape.decode_only else "prefill"
             with notice(f"Compiling a {kind} step of size {shape.rows}"):
                 (step,) = self._compiler.compile([arguments])
             self._compiled[shape, embed_dim] = step
-        self._draws, self._pool = step(*arguments)
+        self._draws, self._pool, arrays = step(*arguments)
+        return arrays
 
     def _arguments(
         self,
@@ -315,8 +330,8 @@ def _step(
     previous_draws: jax.Array,
     input_words: jax.Array,
     embeds: dict[str, jax.Array],
-) -> tuple[jax.Array, list[jax.Array]]:
-    """Edits the page table, runs the model and samples. Returns the draws and the new pool."""
+) -> tuple[jax.Array, list[jax.Array], StepArrays]:
+    """Edits the page table, runs the model and samples. The draws and the new pool come first."""
     inputs = records.unpack(input_words, inputs_dtype(shape))
     caches, encoder_caches, table = structure.unflatten(pool)
     table = _edited(table, **inputs["table_edits"])
@@ -326,21 +341,20 @@ def _step(
         tokens < 0, just_drawn[jnp.maximum(~tokens, 0)], tokens
     )  # See `SchedulerOutput.tokens`.
     rows, requests = inputs["logit_rows"], inputs["requests"]
-    (weights,), keywords = traced_with, dict[str, Any](embeds)
+    model, keywords = traced_with[0].model(arrays), dict[str, Any](embeds)
     if shape.encoder_pages:
         each = inputs["encoder_rows"].reshape(shape.seqs, -1)
         keywords |= encoder_keywords(encoder_caches, batch, each[:, 0], each[:, 1:])
     with watching_writes(on_write):
-        logits, written = forward(weights.model(arrays), tokens, caches, batch, rows, **keywords)
+        hidden, written = model(tokens, caches, batch, **keywords)
+    logits = whole_logits(model.logits(hidden[rows]), caches)
     check_states_written(caches, written)
     num_generated = batch.positions[rows] + 1 - requests["prompt_len"]
-    drawn = as_piece(sample)(
-        whole_logits(logits, caches), SamplingTensors(**requests["sampling"]), num_generated
-    )
+    drawn = as_piece(sample)(logits, SamplingTensors(**requests["sampling"]), num_generated)
     # Every shape returns as many, so that any step can follow any other.
     padding = (0, len(previous_draws) - shape.draws), (0, 0)
     draws = jnp.pad(records.pack(drawn._asdict(), DRAW), padding)
-    return draws, jax.tree.leaves((written, encoder_caches, table))
+    return draws, jax.tree.leaves((written, encoder_caches, table)), StepArrays(hidden, logits)
 
 
 def _batch(inputs: Any, table: jax.Array, shape: StepShape, limits: Limits) -> Batch:

@@ -16,10 +16,14 @@ from jax_paged_attn.serving.config.limits import (
 )
 from jax_paged_attn.serving.detokenizer import Detokenizer, OutputText
 from jax_paged_attn.serving.execution.weights import Weights
+from jax_paged_attn.serving.frontend.constraints import ConstraintMaker
 from jax_paged_attn.serving.frontend.prompts import check_is_tokens
+from jax_paged_attn.serving.logits.scores import PromptScores
 from jax_paged_attn.serving.model import abstract_forward
 from jax_paged_attn.serving.request import Prompt, SamplingParams
 from jax_paged_attn.serving.scheduling.continuation import Continuation, EncoderInput
+
+_ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 
 
 class InputProcessor:
@@ -39,6 +43,7 @@ class InputProcessor:
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         hidden, logits = abstract_forward(weights.graph, weights.model_state, limits.page_size)
         self.embed_dtype, self._vocab_size = hidden.dtype, logits.shape[-1]
+        self._constraints = ConstraintMaker(tokenizer, self._vocab_size)
         self._embed_dim: int | None = None
         self.next_id = 0
 
@@ -60,8 +65,7 @@ class InputProcessor:
             raise ValueError(f"{name} has stop strings, which need Engine(tokenizer=...) or LLM")
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         tokens = self._tokens(name, prompt.token_ids)
-        is_embedded = prompt.embeds is not None or prompt.embed_mask is not None
-        embeds = self._embeds(name, prompt, len(tokens)) if is_embedded else {}
+        embeds = self._embeds(name, prompt, len(tokens))
         encoder_input = self._encoder_input(name, prompt.encoder_input)
         if int(params.n) * len(tokens) > MAX_REQUEST_TOKENS:
             raise ValueError(
@@ -69,12 +73,19 @@ class InputProcessor:
                 f"most {MAX_REQUEST_TOKENS}; split n over several calls"
             )
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos)
+        constraint, top = self._constraints.make(name, params, stop_ids), params.prompt_logprobs
+        scores = None if top is None else PromptScores(0, tokens[1:], int(top))
+        room = self._limits.max_len - len(tokens)
+        if params.min_tokens > room:
+            raise ValueError(
+                f"{name} has min_tokens={params.min_tokens}, but max_model_len leaves it {room}"
+            )
         request_id, self.next_id = self.next_id, self.next_id + 1
         seed = _mixed(self._seed, request_id) if params.seed is None else int(params.seed)
         siblings: list[Continuation] = []
         for index in range(params.n):
             text = (
-                OutputText(self._detokenizer, len(tokens), params.stop)
+                OutputText(self._detokenizer, len(tokens), params.stop, params.min_tokens)
                 if self._detokenizer
                 else None
             )
@@ -82,7 +93,7 @@ class InputProcessor:
                 request_id=request_id,
                 tokens=list(tokens),
                 prompt_len=len(tokens),
-                max_len=min(len(tokens) + int(params.max_tokens), self._limits.max_len),
+                max_len=len(tokens) + min(int(params.max_tokens or room), room),
                 params=params,
                 seed=sibling_seed(seed, index),
                 stop_ids=stop_ids,
@@ -92,16 +103,48 @@ class InputProcessor:
                 embeds=embeds,
                 encoder_input=encoder_input,
                 text=text,
+                constraint=constraint,
+                scores=scores,
             )
             siblings.append(continuation)
         return siblings
 
-    def _tokens(self, name: str, token_ids: Any) -> list[int]:
+    def scoring_request(self, index: int, context: Any, continuation: Any) -> list[Continuation]:
+        """The last token is only scored, and so never runs."""
+        name = f"contexts[{index}]"
+        context = context if isinstance(context, Prompt) else Prompt(context)
+        before = self._ids(name, context.token_ids).tolist()
+        targets = self._ids(f"continuations[{index}]", continuation).tolist()
+        tokens = before + targets[:-1]
+        if len(tokens) > self._limits.max_len:
+            raise ValueError(
+                f"{name} and continuations[{index}] have {len(tokens) + 1} tokens, but "
+                f"max_model_len {self._limits.max_len} can score at most {self._limits.max_len + 1}"
+            )
+        only = Continuation(
+            request_id=self.next_id,
+            tokens=tokens,
+            prompt_len=len(tokens),
+            max_len=len(tokens) + 1,
+            params=_ONE_TOKEN,
+            embeds=self._embeds(name, context, len(before)),
+            encoder_input=self._encoder_input(name, context.encoder_input),
+            scores=PromptScores(len(before) - 1, targets),
+        )
+        self.next_id += 1
+        only.siblings.append(only)
+        return only.siblings
+
+    def _ids(self, name: str, token_ids: Any) -> np.ndarray:
         check_is_tokens(name, token_ids)
-        ids, limits = checks.int_array(name, token_ids, 1), self._limits
+        ids = checks.int_array(name, token_ids, 1)
         if not len(ids):
-            raise ValueError(f"{name} is empty, but a prompt needs at least one token")
+            raise ValueError(f"{name} is empty, but needs at least one token")
         checks.below(name, ids, self._vocab_size, "the model's tokens")
+        return ids
+
+    def _tokens(self, name: str, token_ids: Any) -> list[int]:
+        ids, limits = self._ids(name, token_ids), self._limits
         if len(ids) >= limits.max_len:
             raise ValueError(
                 f"{name} has {len(ids)} tokens, which leaves no room for a new one within "
@@ -111,6 +154,8 @@ class InputProcessor:
         return ids.tolist()
 
     def _embeds(self, name: str, prompt: Prompt, length: int) -> dict[int, np.ndarray]:
+        if prompt.embeds is None and prompt.embed_mask is None:
+            return {}
         given = np.ones(length, bool) if prompt.embed_mask is None else prompt.embed_mask
         mask = checks.bool_array(f"embed_mask of {name}", given, 1)
         if len(mask) != length:

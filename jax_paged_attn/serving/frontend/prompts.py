@@ -9,23 +9,21 @@ from typing import Any
 from jax_paged_attn.serving.request import Prompt, check_unicode
 
 
-def listed(prompts: Any) -> list[Any]:
+def listed(prompts: Any, name: str = "prompts") -> list[Any]:
     """Refuses whatever would iterate over something other than prompts, or in no order."""
-    kind = type(prompts).__name__
+    kind, wanted = type(prompts).__name__, f"{name} must be a list of {name}"
     if isinstance(prompts, Mapping):
-        _refuse_mapping("prompts", prompts)
+        _refuse_mapping(name, prompts)
     if isinstance(prompts, Prompt):
-        raise TypeError("prompts must be a list of prompts, but is one Prompt; pass [prompt]")
+        raise TypeError(f"{wanted}, but is one Prompt; pass [prompt]")
     if hasattr(prompts, "columns"):
-        raise TypeError(f"prompts is a {kind}, which iterates over its column names; pass a column")
+        raise TypeError(f"{name} is a {kind}, which iterates over its column names; pass a column")
     is_misread = isinstance(prompts, set | frozenset | str | bytes | bytearray)
     if is_misread or not isinstance(prompts, Iterable):
-        raise TypeError(f"prompts must be a list of prompts, got the {kind} {prompts!r:.60}")
+        raise TypeError(f"{wanted}, got the {kind} {prompts!r:.60}")
     each = list(prompts)
     if each and (isinstance(each[0], numbers.Number) or getattr(each[0], "shape", None) == ()):
-        raise TypeError(
-            "prompts must be a list of prompts, but is one list of token ids; pass [token_ids]"
-        )
+        raise TypeError(f"{wanted}, but is one list of token ids; pass [token_ids]")
     return each
 
 

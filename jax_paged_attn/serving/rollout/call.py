@@ -20,7 +20,7 @@ from jax_paged_attn.serving.caches import Footprint, can_copy, init_caches, kv_c
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_ROLLOUT_TOKENS
 from jax_paged_attn.serving.model import EncoderDecoderModel, Model, abstract_forward, check_model
-from jax_paged_attn.serving.request import SamplingParams
+from jax_paged_attn.serving.request import CONSTRAINTS, REPORTS, SamplingParams, fields_in_use
 from jax_paged_attn.serving.rollout.encoder import EncoderInputs, checked_inputs
 from jax_paged_attn.serving.rollout.loop import Loop, Rollout, Rows
 from jax_paged_attn.serving.rollout.plan import Plan
@@ -85,6 +85,15 @@ def rollout(
         raise ValueError("rollout cannot see stop strings on the device; use stop_token_ids")
     if params.seed is not None:
         raise ValueError("rollout draws from key, so params.seed must be None")
+    if params.max_tokens is None:
+        raise ValueError(
+            "rollout needs a number for params.max_tokens, which is its result's width"
+        )
+    if unknown := fields_in_use(params, CONSTRAINTS + REPORTS):
+        raise ValueError(
+            f"rollout does not take params.{unknown[0]}; use an Engine, or to change the logits, "
+            "logits_processor"
+        )
     size = sizing.page_size_of(page_size)
     tokens, lengths = _checked_prompts(model, tokens, lengths, size)
     _check_size(len(tokens), tokens.shape[1], params)
@@ -142,7 +151,7 @@ def _check_key(key: Any) -> None:
 
 def _check_size(prompts: int, longest: int, params: SamplingParams) -> None:
     rows = prompts * int(params.n)
-    if (total := rows * (longest + int(params.max_tokens))) > MAX_ROLLOUT_TOKENS:
+    if (total := rows * (longest + int(params.max_tokens or 0))) > MAX_ROLLOUT_TOKENS:
         raise ValueError(
             f"{prompts} prompts of {longest} tokens, with n={params.n} and max_tokens="
             f"{params.max_tokens}, come to {total} tokens, but a rollout holds at most "
@@ -250,6 +259,7 @@ def _on_one_replica(
     seeds: jax.Array,
 ) -> Rollout:
     model, params, n = nnx.merge(graph, state), options.params, options.params.n
+    assert params.max_tokens is not None
     lengths = jnp.clip(lengths, 0, tokens.shape[1])
     room = jnp.minimum(params.max_tokens, _most_positions(model) - lengths)
     rows = Rows(indices, seeds, jnp.where(lengths > 0, room, 0).repeat(n))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_paged_attn.serving.detokenizer import OutputText
+from jax_paged_attn.serving.logits.constraint import Constraint, ConstraintState
+from jax_paged_attn.serving.logits.scores import PromptScores
 from jax_paged_attn.serving.request import FinishReason, RequestOutput, SamplingParams
 
 
@@ -29,6 +31,7 @@ class Allocation:
     # and where that parts from an earlier one. What they would need there is kept for longest.
     checkpoints: Sequence[int] = ()
     prefilled_at: int | None = None  # The step that reached the end of the prompt.
+    constraint_state: ConstraintState | None = None
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -48,17 +51,22 @@ class Continuation:
     embeds: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By position.
     encoder_input: EncoderInput | None = None
     text: OutputText | None = None
+    constraint: Constraint | None = None
+    scores: PromptScores | None = None
     # Who is told when it grows: a call of `generate` or `stream`, or else whoever calls `step`.
     inbox: "Inbox" = dataclasses.field(default_factory=dict)
     added_by: threading.Thread | None = None  # The caller of `add_request`.
 
     logprobs: list[float] = dataclasses.field(default_factory=list)
     sampling_logprobs: list[float] = dataclasses.field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
+    error: str | None = None
     end_reported: bool = False
     page_keys: list[bytes] = dataclasses.field(default_factory=list)
     tokens_as_text: str = ""  # `tokens`, as the drafter searches them.
     num_reported_pieces: int = 0  # Of text, in the outputs that have reached the caller.
+    wants_more: bool = dataclasses.field(init=False)  # Of the logits, than a plain draw.
     _fixed_fields: dict[str, Any] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -75,6 +83,18 @@ class Continuation:
                 "sampling_logprobs": (self.sampling_logprobs, 0),
             },
         }
+        if lists_top := self.params.logprobs is not None:
+            self._fixed_fields["_lists"]["top_logprobs"] = self.top_logprobs, 0
+        if self.scores:
+            self._fixed_fields["prompt_logprobs"] = self.scores.logprobs
+            self._fixed_fields["top_prompt_logprobs"] = self.scores.top_logprobs
+        self.wants_more = bool(lists_top or self.scores or self.constraint)
+
+    @property
+    def first_needed_row(self) -> int:
+        """The first position whose logits it needs. Only what is before may come from a cache."""
+        scores = self.scores
+        return scores.first_row if scores and not scores.is_complete else len(self.tokens) - 1
 
     @property
     def context(self) -> tuple[str | None, bytes | None]:
@@ -87,7 +107,8 @@ class Continuation:
         # Stops may have come from a set, whose order follows the process's hashes.
         params = dataclasses.replace(self.params, stop=sorted(self.params.stop), stop_token_ids=())
         prompt = self.tokens[: self.prompt_len], embeds, self.context
-        return prompt, params, self.seed, sorted(self.stop_ids)
+        targets = self.scores and self.scores.targets
+        return prompt, targets, params, self.seed, sorted(self.stop_ids)
 
     def append(self, token: int, logprob: float, sampling_logprob: float) -> None:
         self.logprobs.append(logprob)
@@ -120,7 +141,7 @@ class Continuation:
         fields = self._fixed_fields.copy()
         fields["_count"] = len(self.logprobs)
         if self.finish_reason:
-            fields["finish_reason"] = self.finish_reason
+            fields["finish_reason"], fields["error"] = self.finish_reason, self.error
         if self.text:
             on_stop_token = self.finish_reason == "stop" and self.tokens[-1] in self.stop_ids
             end = len(self.tokens) - on_stop_token

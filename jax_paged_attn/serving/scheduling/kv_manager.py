@@ -54,9 +54,9 @@ class KVCacheManager:
             self.host.forget()
 
     def cached_prefix(self, continuation: Continuation) -> CachedPrefix:
-        """The longest in the prefix cache that leaves a token to compute, for its logits."""
+        """The longest in the prefix cache that leaves the tokens whose logits it needs."""
         size = self.limits.page_size
-        most = (len(continuation.tokens) - 1) // size if self._prefix_caching else 0
+        most = continuation.first_needed_row // size if self._prefix_caching else 0
         keys, counts, longest = page_keys(continuation, most, size), list(range(1, most + 1)), []
         for kind in self.kinds:
             counts = counts and kind.hits(keys, counts)

@@ -249,6 +249,8 @@ class Scheduler:
             scheduled.continuations, draws, strict=False
         ):
             if continuation.finish_reason or (discarded and continuation in discarded):
+                for _ in drafted.get(continuation, ()):
+                    next(draws)
                 continue
             continuation.append(token, logprob, sampling_logprob)
             if drafted and continuation in drafted:
