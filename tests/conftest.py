@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
                     item.add_marker(marker)
         if _backend_name(item) in CORE_ONLY_IN_CI and not item.get_closest_marker("core"):
             item.add_marker("exhaustive")
+        if _backend_name(item) == "mosaic_gpu-tcgen05" and not item.get_closest_marker("tcgen05"):
+            item.add_marker("exhaustive")
     # The longest tests go first, so that the workers finish together.
     items.sort(key=lambda item: item.path.stem not in ("test_smollm2", "test_notebooks"))
 
@@ -84,7 +86,7 @@ def emulated(*chips):
 
 # Each new shape takes these several seconds to compile.
 CORE_ONLY_IN_CI = {"emulated-sm_80", "emulated-sm_89", "emulated-sm_90a"}
-CORE_ONLY_IN_CI |= {"mosaic_gpu-8.9", "mosaic_gpu-tcgen05", "xla-accelerator"}
+CORE_ONLY_IN_CI |= {"mosaic_gpu-8.9", "xla-accelerator"}
 OTHER_TILINGS = ["xla-accelerator", "mosaic_gpu-8.9", "mosaic_gpu-10.0"]
 BACKENDS = [
     *("reference", "xla", "mosaic_tpu", "mosaic_gpu"),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu.config import GPUConfig
+from pallas_kernels.gpu.config import ROWS, GPUConfig
 from pallas_kernels.gpu.plan import Split
 from pallas_kernels.gpu.protocol.matmuls import MatmulOps, QueryBuffer, Wgmma
 from pallas_kernels.gpu.protocol.memory import unhoisted
@@ -43,8 +43,12 @@ class Consumer(abc.ABC, Generic[Matmuls]):
         self._load_q(q)
         rows = self._own_rows(self.matmuls.layout)
         scorer = Scorer(self.split.tile, rows, rows.options(variant), self.config.block_kv)
+        if self.config.consumer_rows > ROWS and not self.config.async_matmuls:
+            scorer = dataclasses.replace(
+                scorer, rows_at=lambda key: self._afresh(key)._own_rows(rows.layout)
+            )
         softmax = scorer.softmax(*self._all_blocks(scorer))
-        self._afresh()._store(softmax, variant, results)
+        self._afresh(self.split.tile.key_stop)._store(softmax, variant, results)
 
     @abc.abstractmethod
     def _all_blocks(self, scorer: Scorer) -> tuple[Totals, jax.Array]:
@@ -61,10 +65,10 @@ class Consumer(abc.ABC, Generic[Matmuls]):
         rows = PackedRows.of(self.split.tile, first, count, self.kv_head, self.sizes, layout)
         self.matmuls.put_q(layout.gather(q, rows.in_q), first, self.team)
 
-    def _afresh(self) -> "Consumer[Matmuls]":
+    def _afresh(self, step: jax.Array) -> "Consumer[Matmuls]":
         """The same, but the compiler cannot tell, and so holds no row's address in the loop."""
         tile = self.split.tile
-        tile = tile._replace(row_start=unhoisted(tile.row_start, tile.key_stop))
+        tile = tile._replace(row_start=unhoisted(tile.row_start, step))
         return dataclasses.replace(self, split=self.split._replace(tile=tile))
 
     def _store(self, softmax: Softmax, variant: Variant, results: Results) -> None:

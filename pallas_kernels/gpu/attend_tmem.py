@@ -36,8 +36,8 @@ class TmemConsumer(Consumer[Tcgen05]):
                 holding_k.close()
                 weights = scorer.weigh(block, dots, totals)
                 matmuls.finish_pv()
-            pl.when(jnp.min(weights.decay) < 1)(lambda: matmuls.rescale(weights.decay))
             matmuls.put_p(weights.p)
+            pl.when(jnp.min(weights.decay) < 1)(lambda: matmuls.rescale(weights.decay))
             return weights.totals
 
         with ring.reading(first)[0] as k:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +47,8 @@ class Scorer:
     rows: PackedRows
     variant: Variant  # From `rows.options`.
     block_kv: int
+    # The rows again, at a key. A kernel that is short of registers finds them anew for each mask.
+    rows_at: Callable[[jax.Array], PackedRows] | None = None
     slack: float = 0.0  # A row's `max` may fall this far behind, in base-2 logits.
 
     def nothing_seen(self) -> Totals:
@@ -82,7 +85,8 @@ class Scorer:
         scores = dots if self._folded else variant.logits(dots, self._at(start, dots))
 
         def masked() -> jax.Array:
-            return self.tile.mask(scores, self._at(start, scores), variant)
+            own = dataclasses.replace(self, rows=self.rows_at(start)) if self.rows_at else self
+            return self.tile.mask(scores, own._at(start, scores), variant)
 
         if variant.mask_mod or variant.max_keys:  # Every block is masked, so a branch is no gain.
             return masked()

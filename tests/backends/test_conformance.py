@@ -179,6 +179,7 @@ def test_many_tiles_and_blocks(backend):
 @pytest.mark.core
 @every_jax
 @pytest.mark.cases(exhaustive="sm_80")
+@pytest.mark.tcgen05
 def test_default_block_sizes(backend):
     conforms(backend, LONG, [(5, 9), (140, 780), (1, 1024)])
 

@@ -21,7 +21,6 @@ from tests.support.latents import latent_step
 pytestmark = pytest.mark.gpu_compiler
 
 CHIPS = [chip for chip, card in GPUS.items() if card.major >= 8]
-RELATIVES = "sm_86", "sm_103a", "sm_120a"
 # Heads, KV heads, head_dim, v_head_dim, page_size and dtype.
 TUNED = [
     (32, 8, 128, 128, 16, "bfloat16"),
@@ -68,7 +67,7 @@ def attention(shape, tokens=512, seqs=16, context=4096, mode="mixed", **options)
 def ptxas_log(chip, shape):
     compiled = compile_for_gpu(chip, *attention(shape, return_lse=shape[0] < 32))
     kernels = kernels_in(compiled)  # Decode has its own only where its sizes differ from prefill's.
-    assert kernels in (["decode", "merge", "prefill"], ["merge", "prefill"])
+    assert {"merge", "prefill"} <= set(kernels) <= {"decode", "merge", "prefill", "write"}
     assert compiled.printed.count(f"for '{chip}'") == len(kernels)
     return compiled.printed
 
@@ -92,9 +91,7 @@ def each(chips, shapes, in_ci):
 @each(CHIPS, TUNED, dict.fromkeys(CHIPS, (0,)) | {"sm_89": [0, 1], "sm_90a": [0, 1, 2]})
 @pytest.mark.cases(exhaustive="sm_86|sm_89|sm_103a|-28-4-", every_jax="sm_(80|90a|100a)-32-8")
 def test_heads_of_64_and_128_fit_without_spills(chip, shape):
-    """Before jax 0.12 the relatives need only compile: sm_120a's prefill spills 24 bytes there."""
-    complaints = ptxas_complaints(ptxas_log(chip, shape))
-    assert complaints == [] or (chip in RELATIVES and jax.__version_info__ < (0, 12))
+    assert ptxas_complaints(ptxas_log(chip, shape)) == []
 
 
 @slow

@@ -51,9 +51,10 @@ def test_what_it_lacks_takes_mma_unless_it_is_asked_for(capability, changes, rea
 
 
 @pytest.mark.slow
-@pytest.mark.core
+@pytest.mark.tcgen05
 @interpreted
 @pytest.mark.parametrize("rise", [3, 30])
+@pytest.mark.cases(exhaustive="^30")
 def test_scores_that_rise_from_block_to_block(backend, rise):
     """By 3 a row's maximum is moved at every second block, and by 30 at each."""
     scenario = Scenario.random(LONG, [(140, 480)])

@@ -51,6 +51,8 @@ class QueryBuffer:
         team.meet()
 
     def can_relayout(self, shape: tuple[int, ...], dtype: Any) -> bool:
+        if not self.config.arch.tma and shape[1] > 96:
+            return False  # Before Hopper's stmatrix, its addresses need registers that are taken.
         fits = (shape, dtype) == (self.memory.q.shape[1:], self.config.dtype)
         return fits and self.config.block_q > ROWS  # A decode's few rows would not repay it.
 

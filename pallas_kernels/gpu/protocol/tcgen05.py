@@ -16,7 +16,7 @@ from pallas_kernels.gpu.protocol.team import Team
 from pallas_kernels.gpu.registers import RowLayout
 from pallas_kernels.softmax import PER_ROW
 
-_RESCALED_COLUMNS = 32  # At once, since a block's weights are in registers meanwhile.
+_RESCALED_COLUMNS = 64  # At once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Tcgen05(QueryBuffer):
     def put_p(self, p: jax.Array) -> None:
         """The last PV must have finished."""
         plgpu.async_store_tmem(self._own(self.memory.tmem.p), p.astype(self.config.value_dtype))
-        plgpu.commit_tmem()  # Rule 6, for `rescale` too.
+        plgpu.commit_tmem()  # Rule 6.
 
     def start_pv(self, v: Any, *, accumulate: jax.Array) -> None:
         tmem = self.memory.tmem
@@ -53,12 +53,13 @@ class Tcgen05(QueryBuffer):
         plgpu.barrier_wait(self.memory.tmem.pv_done.at[self.consumer])
 
     def rescale(self, decay: jax.Array) -> None:
-        """Multiplies each row of the output so far. `put_p` must follow."""
+        """Multiplies each row of the output so far. The last PV must have finished."""
         for first in range(0, self.config.consumer_columns, _RESCALED_COLUMNS):
             strip = self._own(self.memory.tmem.acc, first, _RESCALED_COLUMNS)
             acc = self._load(strip)
             plgpu.wait_load_tmem()  # Rule 2.
             plgpu.async_store_tmem(strip, acc * PER_ROW.broadcast(decay, acc))
+        plgpu.commit_tmem()  # Rule 6.
 
     def output(self) -> jax.Array:
         acc = self._load(self._own(self.memory.tmem.acc))
