@@ -48,11 +48,12 @@ def why_xla(call: Call, config: BackwardConfig) -> str | None:
 
 def by_kernels(call: Call, result: Pair, cotangents: Pair, config: BackwardConfig) -> Gradients:
     """Under `vmap` the kernels run once for each element, since Pallas cannot map them."""
+    gradients = jax.jit(functools.partial(_gradients, config=config))  # `vmap` reuses its trace.
 
     @jax.custom_batching.sequential_vmap
     def one_by_one(*operands: object) -> Gradients:
         with kernel_modes(), compat.without_vma_checks():
-            return jax.jit(functools.partial(_gradients, config=config))(*operands)
+            return gradients(*operands)
 
     return one_by_one(call, result, cotangents)
 
