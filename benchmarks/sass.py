@@ -72,8 +72,9 @@ class Instruction(NamedTuple):
             return 2 * 16 * int(shape[1]) * int(shape[2])
         if shape := re.match(r"\wMMA\.168(\d+)", self.opcode):
             return 2 * 16 * 8 * int(shape[1])
-        if self.base == "UTCHMMA":  # Its shape is in a register. Ours are 128 x 128 x 16.
-            return 2 * 32 * 128 * 16
+        if self.base == "UTCHMMA":  # Its shape is in a register, so these are our kernel's.
+            is_pv = self.operands.startswith("tmem")
+            return 2 * 32 * (128 if is_pv else 64) * 16
         raise ValueError(f"cannot read the shape of {self.opcode}")
 
 

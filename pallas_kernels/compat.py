@@ -8,6 +8,9 @@ import jax
 GPU_MIN_JAX = (0, 11, 2)
 HAS_GPU_KERNELS = jax.__version_info__ >= GPU_MIN_JAX
 INTERPRETS_WGMMA_FROM_REGISTERS = jax.__version_info__ >= (0, 12)
+# For `inline_ptx` of a barrier. From jax 0.12 on, it must say that the warps run it together.
+BARRIER_PTX: dict[str, Any] = {"has_side_effects": True}
+BARRIER_PTX |= {"convergent": True} if jax.__version_info__ >= (0, 12) else {}
 
 
 def store_unoptimized(ref: Any, value: jax.Array) -> None:

@@ -123,7 +123,7 @@ class RegisterConsumer(Consumer[MatmulOps]):
 
     def _all_blocks(self, scorer: Scorer) -> tuple[Totals, jax.Array]:
         state, (first, stop) = self._empty(scorer), self.ring.blocks
-        if self.config.has_producer and not self.config.shares_rows:
+        if self.config.overlaps_blocks:
             return lax.cond(first < stop, lambda: self._overlapped(scorer, *state), lambda: state)
         return lax.fori_loop(
             first, stop, lambda block, state: self._serial(scorer, block, *state), state

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -37,7 +36,8 @@ class TmemConsumer(Consumer[Tcgen05]):
                 weights = scorer.weigh(block, dots, totals)
                 matmuls.finish_pv()
             matmuls.put_p(weights.p)
-            pl.when(jnp.min(weights.decay) < 1)(lambda: matmuls.rescale(weights.decay))
+            has_moved = matmuls.layout.any(weights.decay < 1)
+            pl.when(has_moved)(lambda: matmuls.rescale(weights.decay))
             return weights.totals
 
         with ring.reading(first)[0] as k:

@@ -80,6 +80,11 @@ class GPUConfig:
         return self.consumers > 1
 
     @property
+    def overlaps_blocks(self) -> bool:
+        """Whether a block's softmax runs under the previous block's PV."""
+        return self.has_producer and not self.shares_rows
+
+    @property
     def consumer_rows(self) -> int:
         return self.block_q // (1 if self.shares_rows else self.consumers)
 
@@ -109,6 +114,8 @@ class GPUConfig:
     @property
     def blocks_per_multiprocessor(self) -> int:
         """The thread blocks that run there at once, or 0 if none fits. Registers allow two."""
+        if self.overlaps_blocks and (self.wide_stages or self.stages) < 2:
+            return 0  # One consumer would hold the V whose stage the other is waiting for.
         return min(self.arch.smem // self.shared_bytes, 1 if self.has_producer else 2)
 
     @property
@@ -137,6 +144,8 @@ class GPUConfig:
         """Those whose scores fit in registers beside the output, from the largest."""
         if not self.async_matmuls:
             return [64, 32] if self.consumer_rows * self.form.v_head_dim <= ROWS * 192 else [32]
+        if self.in_tmem:  # A thread has a whole row, and 128 scores would spill.
+            return [64]
         if self.has_producer and max(self.form.q_dim, self.form.v_head_dim) <= 128:
             return [64 if self.form.has_token_scales else 128]
-        return [64, 32] if self.shares_rows else [64]
+        return [64]

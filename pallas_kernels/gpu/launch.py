@@ -29,7 +29,6 @@ from pallas_kernels.variant import Variant
 
 T = TypeVar("T")
 _REGISTERS = 3 * 168  # For a thread of each of three warpgroups, which start with equal shares.
-_REDUCTION_BYTES = 128  # Within `RESERVED_BYTES`.
 _COPYING_REGISTERS, _WIDENING_REGISTERS = 40, 72  # What a producer keeps of its share.
 
 
@@ -98,7 +97,6 @@ def launch(
         thread_name="warpgroup",
         interpret=config.interpret,
         kernel_name=name,
-        reduces_across_warps=config.in_tmem,
     )
 
 
@@ -109,13 +107,7 @@ def _consumer_types(config: GPUConfig) -> tuple[Any, Any]:
 
 
 def update_in_place(
-    kernel: Callable[..., None],
-    results: T,
-    inputs: Any,
-    *,
-    interpret: bool,
-    reduces_across_warps: bool = False,
-    **options: Any,
+    kernel: Callable[..., None], results: T, inputs: Any, *, interpret: bool, **options: Any
 ) -> T:
     """Launches `kernel(results, inputs, **scratch)` on refs. Shapes stand for new arrays."""
     outputs, result_structure = jax.tree.flatten(results)
@@ -129,13 +121,10 @@ def update_in_place(
             **scratch,
         )
 
-    scratch_bytes = _REDUCTION_BYTES if reduces_across_warps else 0
     run = plgpu.kernel(
         on_leaves,
         out_type=outputs if is_new else [],
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, reduction_scratch_bytes=scratch_bytes
-        ),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         **options,
     )

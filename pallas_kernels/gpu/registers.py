@@ -4,6 +4,7 @@ The interpreter cannot run those, so each has a stand-in there that gives the sa
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -95,6 +96,31 @@ class RowLayout:
 
     def full(self, shape: tuple[int, ...], value: float) -> jax.Array:
         return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), self._for(shape))
+
+    def any(self, rows: jax.Array) -> jax.Array:
+        """Whether any row is true, by a vote at the warpgroup's own barrier.
+
+        Mosaic's reductions go through one scratch buffer, on which two warpgroups would race.
+        """
+        if self.interpret:
+            return rows.any()
+        result = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), plgpu.Layout.WG_SPLAT)
+
+        @plgpu.inline_mgpu(arg_types=(self.per_row,), return_type=result)
+        def vote(_: Any, rows: Any) -> Any:
+            own = functools.reduce(
+                arith.ori, (vector.extract(x, [], [0]) for x in rows.registers.flat)
+            )
+            agreed = mgpu.utils.inline_ptx(
+                f"bar.red.or.pred $0, $1, {_WARPS * _LANES}, $2;",
+                mgpu.utils.warpgroup_barrier_idx(sync=False),
+                arith.cmpi(arith.CmpIPredicate.ne, own, mgpu.c(0, own.type)),
+                result_types=ir.IntegerType.get_signless(1),
+                **compat.BARRIER_PTX,
+            )
+            return mgpu.FragmentedArray.splat(arith.extui(own.type, agreed), (), is_signed=True)
+
+        return vote(rows.astype(jnp.int32)) != 0
 
     def gather(self, ref: Any, rows: jax.Array) -> jax.Array:
         """`ref[rows]`, of a vector or a matrix in global memory."""

@@ -13,7 +13,9 @@ from jax_paged_attn.backends.call import describe_call
 from jax_paged_attn.backends.target import Target
 from pallas_kernels import compat
 from tests.backends.test_conformance import LONG, attend
+from tests.pallas_kernels.test_gpu_resources import attention
 from tests.support import oracle
+from tests.support.gpu_compiler import compile_for_gpu
 from tests.support.scenario import Scenario
 
 pytestmark = pytest.mark.skipif(not compat.HAS_GPU_KERNELS, reason="the kernels need jax 0.11.2")
@@ -57,13 +59,26 @@ def test_what_it_lacks_takes_mma_unless_it_is_asked_for(capability, changes, rea
 @pytest.mark.cases(exhaustive="^30")
 def test_scores_that_rise_from_block_to_block(backend, rise):
     """By 3 a row's maximum is moved at every second block, and by 30 at each."""
-    scenario = Scenario.random(LONG, [(140, 480)])
+    scenario = Scenario.random(LONG, [(140, 240)])
     (q,), (k,) = scenario.q, scenario.k
     q, k = q.copy(), k.copy()
-    q[..., 0], k[:, 0, 0] = 8, np.arange(480) // 128 * rise
+    q[..., 0], k[:, 0, 0] = 8, np.arange(240) // 64 * rise
     q[::3, :, 0] = 0  # These rows' outputs must be left as they are.
     scenario = dataclasses.replace(scenario, q=[q], k=[k])
-    oracle.assert_matches(scenario, *attend(backend, scenario.paged()))
+    clean = attend(backend, scenario.paged())
+    oracle.assert_matches(scenario, *clean)
+    q[1, 0, 0] = np.inf  # One row's NaN must not keep the others from being rescaled.
+    dirty = attend(backend, scenario.paged())
+    assert dirty[0][2:].tobytes() == clean[0][2:].tobytes()
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_compiler
+def test_the_consumers_vote_on_a_rescale_with_no_shared_scratch():
+    """The interpreter has no such scratch, and so would not see them race on it."""
+    call = attention((32, 8, 128, 128, 64, "bfloat16"), mode="extend", context=256)
+    (ptx,) = compile_for_gpu("sm_100a", *call).ptx
+    assert "tcgen05.mma" in ptx and "bar.red.or" in ptx and "redux" not in ptx
 
 
 LOST = {

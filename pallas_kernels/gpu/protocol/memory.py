@@ -64,7 +64,7 @@ def scratch_types(config: GPUConfig, pool_dtype: Any) -> dict[str, Any]:
     def ring(stages: int, k_dtype: Any, v_dtype: Any, *, is_fetched: bool) -> list[Any]:
         even_tiles = is_fetched and _has_even_tiles(config)
         return [
-            swizzled((stages, config.block_kv, dim), dtype, even_tiles, _widest_swizzle(config))
+            swizzled((stages, config.block_kv, dim), dtype, even_tiles)
             for dim, dtype in ((form.head_dim, k_dtype), (form.v_head_dim, v_dtype))
         ]
 
@@ -106,7 +106,7 @@ def _for_each_consumer(config: GPUConfig) -> Any:
 def value_tile_columns(config: GPUConfig) -> int:
     """The width of a swizzled tile, in the buffer that V is multiplied from."""
     even_tiles = _has_even_tiles(config) and not config.wide_stages
-    return _swizzle(config.form.v_head_dim * 2, even_tiles, _widest_swizzle(config)) // 2
+    return _swizzle(config.form.v_head_dim * 2, even_tiles) // 2
 
 
 def _has_even_tiles(config: GPUConfig) -> bool:
@@ -114,20 +114,13 @@ def _has_even_tiles(config: GPUConfig) -> bool:
     return not config.arch.tma and config.form.chunk(config.block_kv) % 32 != 0
 
 
-def _widest_swizzle(config: GPUConfig) -> int:
-    """wgmma takes as many keys at once as V's swizzle is wide, in values."""
-    return min(2 * config.block_kv, 128) if config.async_matmuls else 128
+def _swizzle(row_bytes: int, even_tiles: bool) -> int:
+    return math.gcd(128, row_bytes // (2 if even_tiles else 1))
 
 
-def _swizzle(row_bytes: int, even_tiles: bool, widest: int) -> int:
-    return math.gcd(widest, row_bytes // (2 if even_tiles else 1))
-
-
-def swizzled(
-    shape: tuple[int, ...], dtype: Any, even_tiles: bool = False, widest: int = 128
-) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: Any, even_tiles: bool = False) -> Any:
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = _swizzle(shape[-1] * itemsize, even_tiles, widest)
+    swizzle = _swizzle(shape[-1] * itemsize, even_tiles)
     tiling = plgpu.TilingTransform((ROW_TILE, swizzle // itemsize))  # type: ignore[abstract]
     if swizzle == 16:  # Rows of 16 bytes already fall in different banks.
         return plgpu.SMEM(shape, dtype, transforms=(tiling,))
