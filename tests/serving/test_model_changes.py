@@ -1,5 +1,7 @@
 """A model or a state that its owner changes after handing it over."""
 
+import concurrent.futures
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +49,37 @@ def test_the_engine_serves_the_model_as_it_is_now():
         assert after.token_ids != before.token_ids
         assert_greedy(model, PROMPT, after)
         before = after
+
+
+class Signed(Counter):
+    """With a static attribute, which only a new trace follows."""
+
+    sign = 1.0
+
+    def logits(self, hidden):
+        return self.sign * super().logits(hidden)
+
+
+@pytest.mark.parametrize("first", ["generate", "warmup", "another change"])
+def test_a_change_is_followed_in_a_step_that_was_traced_but_not_compiled(first, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def logprobs(engine):
+        return engine.generate([[1]], greedy(1))[0].logprobs
+
+    model = Signed()
+    engine = small_engine(model)
+    if first == "another change":
+        logprobs(engine)
+        model.sign = 2.0
+        engine.step()  # It compares the traces, and has nothing to run.
+    else:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(concurrent.futures.Future, "result", interrupt)
+            engine.warmup() if first == "warmup" else logprobs(engine)
+    model.sign = 0.0
+    np.testing.assert_allclose(logprobs(engine), -np.log(50), rtol=1e-5)
 
 
 def test_weights_from_update_weights_outlast_a_new_module():

@@ -43,7 +43,7 @@ class EncoderRunner:
 
     def replace_weights(self, weights: Weights, pool: Pool) -> None:
         """As `ModelRunner.replace_weights`."""
-        changed, traced_with = self._jit(weights)
+        changed, _ = self._jit(weights)
 
         def is_same(length: int) -> bool:
             old = self._encode.lower(self._traced_with[0].arrays, pool, *self._padded(length))
@@ -51,7 +51,8 @@ class EncoderRunner:
             return old.as_text() == new.as_text()
 
         if not all(map(is_same, self._compiled)):
-            self._encode, self._traced_with, self._compiled = changed, traced_with, set()
+            self._encode, self._traced_with = self._jit(weights)  # `changed` has traces by now.
+            self._compiled = set()
         self._traced_with[0] = weights
 
     def _jit(self, weights: Weights) -> tuple[Any, list[Weights]]:

@@ -103,6 +103,8 @@ class ModelRunner:
         self._step, self._traced_with = self._jit_step(weights)
         self._compiler = StepCompiler(self._step, weights.replicated)
         self._compiled: dict[tuple[StepShape, int | None], Step] = {}  # With their `embed_dim`.
+        # `jit` keeps a shape's trace even if its compilation is then interrupted.
+        self._traced: set[tuple[StepShape, int | None]] = set()
         self._offloader = limits.host and Offloader(self._structure, shardings, limits)
         self._copy = jax.jit(
             functools.partial(_copy, self._structure, limits),
@@ -144,19 +146,23 @@ class ModelRunner:
     def replace_weights(self, weights: Weights) -> None:
         """For a changed model that `fits_pool`. Steps compile again only if they would differ."""
         self._pool = self._pool or self._new_pool(weights)[0]
-        step, traced_with = self._jit_step(weights)
+        trial, _ = self._jit_step(weights)
 
         def is_same(shape: StepShape, embed_dim: int | None) -> bool:
             _, arrays, *rest = self._arguments(SchedulerOutput(), shape, [], embed_dim)
             old, new = (
                 self._step.lower(shape, arrays, *rest),
-                step.lower(shape, weights.arrays, *rest),
+                trial.lower(shape, weights.arrays, *rest),
             )
             return old.as_text() == new.as_text()
 
-        if not all(itertools.starmap(is_same, self._compiled)):
-            self._step, self._traced_with, self._compiled = step, traced_with, {}
-            self._compiler = StepCompiler(step, weights.replicated)
+        # One that never compiled is not compared, since it may be its trace that failed.
+        is_complete = self._traced == self._compiled.keys()
+        if not (is_complete and all(itertools.starmap(is_same, self._traced))):
+            self._compiled = {}
+            self._step, self._traced_with = self._jit_step(weights)  # `trial` has traces by now.
+            self._compiler = StepCompiler(self._step, weights.replicated)
+            self._traced = set()  # Last, so that after an interrupt all this is done again.
         if self._encoder:
             self._encoder.replace_weights(weights, self._pool)
         self.weights = self._traced_with[0] = weights
@@ -235,6 +241,7 @@ class ModelRunner:
         draws = self._draws  # A step that is under way may have left some for the next.
         steps = self._all_steps(embed_dim)
         new = [key for key in steps if key not in self._compiled]
+        self._traced.update(new)
         compiled = self._compiler.compile(
             self._arguments(SchedulerOutput(), shape, [], dim) for shape, dim in new
         )
@@ -280,6 +287,7 @@ class ModelRunner:
     ) -> StepArrays:
         arguments = self._arguments(scheduled, shape, edits, embed_dim)
         if (step := self._compiled.get((shape, embed_dim))) is None:
+            self._traced.add((shape, embed_dim))
             kind = "decode" if shape.decode_only else "prefill"
             with notice(f"Compiling a {kind} step of size {shape.rows}"):
                 (step,) = self._compiler.compile([arguments])
