@@ -6,6 +6,9 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
+from jax_paged_attn.serving.config.limits import Limits, Pool
+from jax_paged_attn.serving.scheduling.continuation import Continuation
+from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 from tests.serving.hybrid import WINDOW, Hybrid, poison
 from tests.serving.toy import PROMPTS, VOCAB, assert_greedy, greedy, logprobs_after, make_engine
 
@@ -63,6 +66,28 @@ def test_a_reply_that_the_next_turn_leaves_out_costs_only_the_prompts_last_page(
 def test_a_system_prompt_is_a_hit_once_two_prompts_have_parted_there(engine):
     prompts = [LONG[:33] + [first] * 20 for first in range(3)]
     assert [generate(engine, [x], greedy(1))[1] for x in prompts] == [53, 53, 53 - 32]
+
+
+def test_prompts_that_come_together_wait_for_the_snapshot_where_they_part():
+    """The budget has room for all in one step, so only the wait keeps them from starting at 0."""
+    stats, pool = jpa.EngineStats(), Pool(window=None, span=None, num_pages=99, page_size=16)
+    sizes = {"page_size": 16, "max_seqs": 8, "max_tokens": 1024, "max_len": 128}
+    scheduler = Scheduler(Limits(pools=(pool,), num_states=32, **sizes), stats)
+    for i in range(8):
+        request = Continuation(i, [*range(100), *[100 + i] * 5], 105, 106, greedy())
+        request.siblings.append(request)
+        scheduler.add(request)
+    while scheduler.waiting or scheduler.running:
+        scheduler.commit(scheduler.schedule(), [0] * 8, [0.0] * 8, [0.0] * 8)
+    assert stats.computed_tokens == 96 + 8 * 9
+
+
+def test_scoring_runs_a_shared_context_once(engine):
+    context, choices, before = LONG[:30], [[i] * 7 for i in range(3)], engine.stats.computed_tokens
+    for choice, score in zip(choices, engine.score([context] * 3, choices), strict=True):
+        want = logprobs_after(MODEL, context + choice)[np.arange(29, 36), choice]
+        np.testing.assert_allclose(score.logprobs, want, atol=1e-4)
+    assert engine.stats.computed_tokens - before == 28 + 3 * 8
 
 
 @pytest.mark.slow

@@ -82,7 +82,8 @@ class KVCacheManager:
             is_cacheable=prefix.sibling.is_cacheable if prefix.sibling else self._prefix_caching,
         )
         if allocation.is_cacheable or (len(continuation.siblings) > 1 and not prefix.sibling):
-            ends = prefix.matched, continuation.prompt_len - 1, len(continuation.tokens) - 1
+            last_rows = continuation.prompt_len - 1, len(continuation.tokens) - 1
+            ends = prefix.matched, continuation.first_needed_row, *last_rows
             size = self.limits.page_size
             allocation.checkpoints = sorted({end - end % size for end in (prefix.length, *ends)})
         for kind in self.kinds:

@@ -212,9 +212,13 @@ class Scheduler:
         """The prefix to reuse, from the prefix cache or from another of the request's `n`.
 
         None means wait: this step is still prefilling such a sibling, whose pages can then be
-        shared.
+        shared, or it is making the snapshot that a longer prefix lacks.
         """
         cached = self.kv_manager.cached_prefix(continuation)
+        if cached.matched > cached.length and self._is_making_snapshot(
+            continuation, cached.matched
+        ):
+            return None
         length = continuation.prompt_len - 1
         if not self._shares_partial_pages:
             length -= length % self.limits.page_size
@@ -233,6 +237,18 @@ class Scheduler:
             ):
                 return prefix
         return None if any_running and not any_ready else cached
+
+    def _is_making_snapshot(self, continuation: Continuation, length: int) -> bool:
+        """Whether a chunk of this step ends with the state after its first `length` tokens."""
+        if not self.limits.num_states:
+            return False
+        page = slice(length // self.limits.page_size - 1, length // self.limits.page_size)
+        return any(
+            other in self.running
+            and self.running[other].num_computed == length
+            and other.page_keys[page] == continuation.page_keys[page]
+            for other in self._prefilled
+        )
 
     def commit(
         self,
