@@ -16,6 +16,7 @@ from flax import nnx
 
 import jax_paged_attn as jpa
 from benchmarks.cpu.host import VOCAB, Hollow, Load, in_turns
+from jax_paged_attn.common.windows import layer_windows
 from jax_paged_attn.serving.caches import Footprint
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import Limits
@@ -41,9 +42,10 @@ ONE_KIND, THREE_KINDS = (None, None, None), (None, 128, "state")
 
 def default_limits(model: Any, free: int, *, stacked: bool) -> Limits:
     """A stacked cache has one page table for all layers."""
-    caches = jax.eval_shape(
-        lambda: model.init_caches(num_pages=1, page_size=PAGE_SIZE, stacked=stacked)
-    )
+    with layer_windows(True):
+        caches = jax.eval_shape(
+            lambda: model.init_caches(num_pages=1, page_size=PAGE_SIZE, stacked=stacked)
+        )
     memory = {"bytes_limit": free, "bytes_in_use": 0}
     device = types.SimpleNamespace(platform="tpu", memory_stats=lambda: memory)
     defaults = inspect.signature(jpa.Engine).parameters

@@ -305,8 +305,11 @@ class Batch:
     def with_page_table(self, table: Table, page_size: int | None = None) -> "Batch":
         """The same step in other pages, for layers with a pool of their own.
 
-        It serves every cache. `table` is padded to this batch's sizes. Slots follow the new table,
-        even where `slots=` chose the old ones, but a row that was not written stays so.
+        `table` is padded to this batch's sizes. Slots follow the new table, even where `slots=`
+        chose the old ones, but a row that was not written stays so.
+
+        The result has a single table, so a cache refuses it if its window has a pool beside a wider
+        window's.
         """
         page_size = _page_size(self.page_size if page_size is None else page_size)
         width = (

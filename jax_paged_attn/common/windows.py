@@ -5,12 +5,18 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import jax
+
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_KV_LEN
 
 T = TypeVar("T")
 SlidingWindow = int | None  # How many keys a query sees, its own included. None is all.
 ByWindow = Mapping[SlidingWindow, T]
+
+# Within `layer_windows(True)`, a layer's cache takes the layer's window. The serving loops that
+# free pages behind windows set it. It is part of `jit`'s cache key, as a model may jit its caches.
+layer_windows = jax.make_user_context(False)
 
 
 def checked(name: str, window: Any) -> SlidingWindow:

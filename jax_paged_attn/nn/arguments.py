@@ -10,6 +10,7 @@ from flax import nnx
 
 from jax_paged_attn.backends.selection import Implementation
 from jax_paged_attn.common import checks, limits
+from jax_paged_attn.common.windows import layer_windows
 from jax_paged_attn.options import CacheOptions
 from jax_paged_attn.sharding.axis import Mesh
 
@@ -60,10 +61,12 @@ def check_matrices(**shapes: tuple[int, int]) -> None:
     limits.check_fits("the layer's weights", 4 * sum(map(math.prod, shapes.values())))
 
 
-def cache_window(layer: Any, asked: int | Literal["own"] | None) -> Any:
-    """The `sliding_window` of a layer's cache: by default, how far back the layer looks."""
+def cache_window(layer: Any, asked: int | Literal["own"] | None, num_pages: Any) -> Any:
+    """The `sliding_window` of a layer's cache: by default its own, if each window has a pool."""
     if not (isinstance(asked, str) and asked == "own"):
         return asked
+    if not (layer_windows.value or isinstance(num_pages, Mapping)):
+        return None
     back, _ = getattr(layer, "local_window_size", None) or (None, None)
     return None if back is None else back + 1
 

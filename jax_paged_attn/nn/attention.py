@@ -206,8 +206,9 @@ class PagedAttention(nnx.Module):
     ) -> KVCache:
         """An empty cache for this layer or, with `num_layers`, for a stack of layers like it.
 
-        It has the layer's own window. Give a wider `sliding_window`, or None, if a call or another
-        layer will look further back in it.
+        It has the layer's own window where pages are freed behind that: in `Engine` and `rollout`,
+        or if `num_pages` is a dict by window. Elsewhere it has none. A `sliding_window` that is
+        given holds everywhere: give a wider one, or None, if a call or another layer looks further.
 
         It is on the layer's mesh. A layer without one takes `mesh`, and then shards attention but
         not its weights.
@@ -222,7 +223,7 @@ class PagedAttention(nnx.Module):
             k_scale=k_scale,
             v_scale=v_scale,
             num_layers=num_layers,
-            sliding_window=cache_window(self, sliding_window),
+            sliding_window=cache_window(self, sliding_window, num_pages),
             **cache_mesh(self._mesh_axis, mesh, head_axis),
         )
 

@@ -100,12 +100,31 @@ def test_a_cache_never_takes_another_pools_table():
         poisoned(7)
 
 
-def test_a_layers_cache_has_the_layers_window():
+def test_a_layers_cache_has_the_layers_window_where_each_window_has_a_pool():
     def window(asked=None, **options):
         layer = nnx.eval_shape(
             lambda: jpa.nn.PagedAttention(8, num_heads=1, rngs=nnx.Rngs(0), **options)
         )
-        return layer.init_cache(num_pages=1, page_size=4, **asked or {}).sliding_window
+        sizes = {"num_pages": {None: 1, 3: 1, 4: 1}, "page_size": 4}
+        return layer.init_cache(**sizes | (asked or {})).sliding_window
 
     assert [window(), window(sliding_window=3), window(local_window_size=(3, 0))] == [None, 3, 4]
     assert window({"sliding_window": None}, sliding_window=3) is None
+    assert window({"num_pages": 1, "sliding_window": 5}, sliding_window=3) == 5
+
+
+def test_with_one_pool_a_layers_cache_serves_any_window():
+    local, full = (
+        jpa.nn.PagedAttention(8, num_heads=1, sliding_window=window, rngs=nnx.Rngs(0))
+        for window in (4, None)
+    )
+    batch, x = jpa.Batch.create([1], [1], [[0]], page_size=SIZE), np.ones((1, 8), np.float32)
+    sizes = {"num_pages": 1, "page_size": SIZE}
+
+    def calls():
+        local(x, local.init_cache(**sizes), batch, sliding_window=8)
+        full(x, local.init_cache(**sizes, num_layers=2), batch, layer=1)
+        both = local.init_cache(**sizes), full.init_cache(**sizes)
+        return jax.tree.map(lambda *pools: jnp.stack(pools), *both)
+
+    assert jax.eval_shape(calls).sliding_window is None

@@ -1,6 +1,7 @@
 """Serving a model with full attention, a sliding window and recurrent state."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -162,6 +163,11 @@ class Misusing(Hybrid):
         super().__init__()
         self.fault = fault
 
+    def init_caches(self, *, num_pages, page_size, num_states):
+        sizes = {"num_pages": num_pages, "page_size": page_size}
+        pages, state = super().init_caches(**sizes, num_states=num_states)
+        return [self.layers[0].init_cache(**sizes, sliding_window=WINDOW), pages[1]], state
+
     def __call__(self, token_ids, caches, batch):
         if self.fault == "own table":
             batch = batch.with_page_table(batch.page_table)
@@ -186,6 +192,54 @@ class Misusing(Hybrid):
 def test_a_model_that_would_get_another_requests_cache_is_refused(fault, message):
     with pytest.raises(ValueError, match=message):
         make_engine(Misusing(fault), num_pages=4).generate([[1]], greedy(1))
+
+
+class Unaware(Hybrid):
+    """Each habit is sound only while all caches share one pool, and keep all their pages."""
+
+    def __init__(self, habit):
+        super().__init__(recurrent=False)
+        self.habit = habit
+
+    def init_caches(self, *, num_pages, page_size):
+        sizes = {"num_pages": num_pages, "page_size": page_size}
+        local, full = (layer.init_cache(**sizes) for layer in self.layers)
+        if self.habit == "tree map":
+            whole = self.layers[0].init_cache(**sizes, sliding_window=None)
+            local = jax.tree.map(jnp.add, local, whole)
+        return local, full
+
+    def __call__(self, token_ids, caches, batch):
+        local, full = caches or (None, None)
+        if caches and batch.mode == "decode" and self.habit == "own table":
+            batch = batch.with_page_table(batch.page_table)
+        wider = {"sliding_window": 3 * WINDOW} if self.habit == "wider call" else {}
+        x, local = self.layers[0](self.embed(token_ids), local, batch, **wider)
+        y, full = self.layers[1](x, full, batch)
+        return x + y, (local, full)
+
+
+@pytest.mark.parametrize("habit", ["wider call", "own table", "tree map"])
+def test_a_model_that_needs_one_page_table_gets_it(habit):
+    with pytest.warns(UserWarning, match="keep the pages behind its layers' sliding windows"):
+        assert list(make_engine(Unaware(habit)).num_pages_by_window) == [None]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*keep the pages behind")
+def test_the_engine_serves_a_call_that_looks_past_its_layers_window():
+    model = Unaware("wider call")
+    (out,) = make_engine(model, max_num_seqs=1).generate([LONG[:30]], greedy())
+    assert_greedy(model, LONG[:30], out)
+
+
+@pytest.mark.slow
+def test_rollout_serves_a_call_that_looks_past_its_layers_window():
+    model, prompt, key = Unaware("wider call"), LONG[:30], jax.random.key(0)
+    with pytest.warns(UserWarning, match="the query sees 18 keys"):
+        result = jpa.rollout(model, np.array([prompt]), [30], key, greedy(), page_size=4)
+    want = logprobs_after(model, prompt + result.tokens[0].tolist())[29:-1]
+    np.testing.assert_allclose(result.logprobs[0], want.max(axis=1), atol=1e-4)
 
 
 def test_bad_options_are_named(model):

@@ -7,6 +7,7 @@ import jax
 import psutil
 import pytest
 
+from jax_paged_attn.common.windows import layer_windows
 from jax_paged_attn.serving.caches import Footprint, init_caches
 from jax_paged_attn.serving.config import memory, sizing
 from tests.serving.hybrid import Hybrid
@@ -19,7 +20,8 @@ def default_limits(model, devices, **options):
     sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 64}
     options = dict.fromkeys([*unset, "num_encoder_pages"]) | sizes | options
     options |= {"num_speculative_tokens": None, "enable_prefix_caching": True}
-    one_page = jax.eval_shape(lambda: init_caches(model, num_pages=1, page_size=16))
+    with layer_windows(True):
+        one_page = jax.eval_shape(lambda: init_caches(model, num_pages=1, page_size=16))
     return sizing.choose_limits(model, devices, Footprint.of(one_page), **options)
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from flax import nnx
 
 from jax_paged_attn.common import checks
-from jax_paged_attn.common.windows import ByWindow
+from jax_paged_attn.common.windows import ByWindow, layer_windows
 from jax_paged_attn.serving.caches import Footprint, can_copy, init_caches, kv_caches
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.encoder import encoder_spec, init_encoder_caches
+from jax_paged_attn.serving.layer_windows import why_no_layer_windows
 from jax_paged_attn.serving.model import check_model
 
 
@@ -60,6 +61,8 @@ class EngineOptions:
             raise TypeError(
                 f"compilation_cache_dir must be a path, got {self.compilation_cache_dir!r:.80}"
             )
+        page_size = sizing.page_size_of(self.page_size)
+        self._why_no_windows = why_no_layer_windows(model, page_size, **self.cache_options)
         caches, encoder_caches = self.one_page(model)
         sizing.requested_budget(model, Footprint.of(caches, encoder_caches), **self.sizes)
         if self.host_cache_bytes and not can_copy(caches):
@@ -75,7 +78,8 @@ class EngineOptions:
         return {name: getattr(self, name) for name in sizing.OPTIONS}
 
     def init_caches(self, model: Any, **sizes: int) -> Any:
-        return init_caches(model, **sizes, **self.cache_options)
+        with layer_windows(not self._why_no_windows):
+            return init_caches(model, **sizes, **self.cache_options)
 
     def init_encoder_caches(self, model: Any, **sizes: int) -> Any:
         return init_encoder_caches(model, **sizes, **self.encoder_cache_options)
@@ -93,6 +97,8 @@ class EngineOptions:
         return jax.eval_shape(lambda: both(model))
 
     def warn_of_unused(self) -> None:
+        if self._why_no_windows:
+            warnings.warn(self._why_no_windows, stacklevel=3)
         if self.num_pages is not None and self.memory_fraction is not None:
             warnings.warn("memory_fraction has no effect, since num_pages is given", stacklevel=3)
 

@@ -16,9 +16,11 @@ from jax_paged_attn.batch import Ints
 from jax_paged_attn.common import checks
 from jax_paged_attn.common.limits import MAX_SEQS, MAX_TOKENS
 from jax_paged_attn.common.modes import standard_modes
+from jax_paged_attn.common.windows import layer_windows
 from jax_paged_attn.serving.caches import Footprint, can_copy, init_caches, kv_caches
 from jax_paged_attn.serving.config import sizing
 from jax_paged_attn.serving.config.limits import MAX_ROLLOUT_TOKENS
+from jax_paged_attn.serving.layer_windows import why_no_layer_windows
 from jax_paged_attn.serving.model import EncoderDecoderModel, Model, abstract_forward, check_model
 from jax_paged_attn.serving.request import CONSTRAINTS, REPORTS, SamplingParams, fields_in_use
 from jax_paged_attn.serving.rollout.encoder import EncoderInputs, checked_inputs
@@ -263,7 +265,10 @@ def _on_one_replica(
     lengths = jnp.clip(lengths, 0, tokens.shape[1])
     room = jnp.minimum(params.max_tokens, _most_positions(model) - lengths)
     rows = Rows(indices, seeds, jnp.where(lengths > 0, room, 0).repeat(n))
-    one_page = _abstract_caches(model, options.page_size)
+    if why_no_windows := why_no_layer_windows(model, options.page_size):
+        warnings.warn(why_no_windows, stacklevel=1)
+    with layer_windows(not why_no_windows):
+        one_page = _abstract_caches(model, options.page_size)
     if not can_copy(one_page):  # So each row runs its prompt.
         prompts = tokens, lengths, encoder_inputs
         (tokens, lengths, encoder_inputs), n = jax.tree.map(lambda x: x.repeat(n, 0), prompts), 1
@@ -274,6 +279,7 @@ def _on_one_replica(
         max_new_tokens=params.max_tokens,
         page_size=options.page_size,
         windows=tuple(Footprint.of(one_page).page_bytes),
+        has_layer_windows=not why_no_windows,
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,
     )

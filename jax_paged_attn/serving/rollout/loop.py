@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jax_paged_attn.allocator import PageAllocator
 from jax_paged_attn.batch import Batch, Mode
+from jax_paged_attn.common.windows import layer_windows
 from jax_paged_attn.serving.caches import (
     copy_everywhere,
     init_caches,
@@ -227,6 +228,8 @@ class Loop:
         sizes = {"page_size": plan.page_size, "num_states": seqs}
         one, _ = abstract_forward(self.graph, self.state, plan.page_size)
         zeros = jnp.zeros((plan.rows, plan.max_new_tokens), jnp.float32)
+        with layer_windows(plan.has_layer_windows):
+            caches = init_pools(functools.partial(init_caches, self._model(), **sizes), pools)
         return _Carry(
             pages=PageAllocator.create(
                 num_pages=pools if plan.windows != (None,) else plan.num_pages,
@@ -234,7 +237,7 @@ class Loop:
                 max_seqs=seqs,
                 max_pages=plan.max_pages,
             ),
-            caches=init_pools(functools.partial(init_caches, self._model(), **sizes), pools),
+            caches=caches,
             started=jnp.int32(0),
             queue_hidden=jnp.zeros_like(one, shape=(plan.queue, *one.shape[1:])),
             hidden=jnp.zeros_like(one, shape=(plan.slots, *one.shape[1:])),

@@ -17,6 +17,7 @@ class Plan:
     max_new_tokens: int
     page_size: int
     windows: tuple[int | None, ...] = (None,)  # Of the caches, widest first. Each has a pool.
+    has_layer_windows: bool = True  # Whether a layer's cache takes the layer's window.
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
 
