@@ -143,7 +143,8 @@ class GPUConfig:
     def _block_sizes(self) -> list[int]:
         """Those whose scores fit in registers beside the output, from the largest."""
         if not self.async_matmuls:
-            return [64, 32] if self.consumer_rows * self.form.v_head_dim <= ROWS * 192 else [32]
+            widest = 192 if self.consumer_rows == ROWS else 64
+            return [64, 32] if self.form.v_head_dim <= widest else [32]
         if self.in_tmem:  # A thread has a whole row, and 128 scores would spill.
             return [64]
         if self.has_producer and max(self.form.q_dim, self.form.v_head_dim) <= 128:

@@ -34,6 +34,7 @@ OTHERS = [
     (71, 1, 192, 128, 256, "bfloat16"),
     (4, 2, 256, 256, 16, "bfloat16"),
     (4, 2, 256, 192, 64, "bfloat16"),
+    (32, 32, 96, 96, 16, "bfloat16"),
 ]
 # The same for latents, with None for the KV heads, and then rope_dim and latent_dim.
 LATENTS = [
