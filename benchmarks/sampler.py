@@ -89,7 +89,7 @@ def engine_step(mode: str) -> Launches:
         max_tokens=TOKENS[mode],
         max_len=PAGES * PAGE_SIZE,
     )
-    pool, structure = jax.tree.flatten((caches, np.zeros((SEQS, PAGES), np.int32)))
+    pool, structure = jax.tree.flatten((caches, None, np.zeros((SEQS, PAGES), np.int32)))
     draws = records.as_words(np.zeros(SEQS, inputs.DRAW))
     words = records.as_words(np.zeros((), inputs.inputs_dtype(shape)))
     step = functools.partial(runner._step, [weights], structure, limits, None, shape)
