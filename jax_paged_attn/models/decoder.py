@@ -206,7 +206,7 @@ class Decoder(nnx.Module):
         options |= {"mesh": mesh, "head_axis": head_axis}
         scales = {"k_scale": k_scale, "v_scale": v_scale}
         if num_states is not None:
-            checks.integer("num_states", num_states)
+            checks.integer("num_states", num_states, maximum=limits.MAX_STATES)
         if checks.flag("stacked", stacked):
             _check_stackable(self.layers)
             return self.layers[0].attention.init_cache(
@@ -325,5 +325,5 @@ class Decoder(nnx.Module):
             lambda rows: self.logits(rows) / temperature,
             hidden.reshape(ids.size, self.config.hidden_size),
             ids.reshape(ids.size),
-            checks.integer("chunk_size", chunk_size),
+            checks.integer("chunk_size", chunk_size, maximum=limits.MAX_TOKENS),
         ).reshape(ids.shape)

@@ -1,6 +1,7 @@
 """The kinds of layer that a `Decoder` is composed of."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,8 @@ class SharedKVLayer:
     intermediate_size: int | None = None
 
     def __post_init__(self) -> None:
-        check_fields(self, lambda name, i: checks.integer(name, i, minimum=0), "source")
+        index = functools.partial(checks.integer, minimum=0, maximum=checks.INT32_MAX)
+        check_fields(self, index, "source")
         check_fields(self, size, "intermediate_size", optional=True)
 
 

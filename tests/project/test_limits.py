@@ -68,7 +68,7 @@ def test_a_size_past_its_limit_is_refused_without_allocating(message):
 def test_every_integer_argument_has_a_limit(group):
     faults = []
     for row, call in group().items():
-        samples = row.startswith(("SamplingParams", "LLM."))
+        samples = row.startswith(("SamplingParams", "LLM.", "AsyncLLM."))
         free = UNBOUNDED | (UNBOUNDED_IN_SAMPLING if samples else set())
         for name, parameter in call.parameters.items():
             annotation = inspect.formatannotation(parameter.annotation).strip("'")

@@ -210,7 +210,7 @@ def test_no_matrix_is_read_whole_or_put_whole_on_a_device(tmp_path):
     folder = tiny.save(tmp_path, "qwen2", edit=tensors.update)
     files = {name: Watched(x, shares if x.ndim == 2 else []) for name, x in tensors.items()}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint, "_open_tensors", lambda _: files)
+        patch.setattr(checkpoint, "open_tensors", lambda _: files)
         model = jpa.models.from_pretrained(folder, "bfloat16", mesh=make_mesh(model=2))
     assert max(shares) == 0.5
     matrices = [x for x in jax.tree.leaves(nnx.state(model)) if x.size > 256]
