@@ -25,7 +25,7 @@ from benchmarks.sizes import MODELS
 from benchmarks.worker import Worker
 from jax_paged_attn.diagnostics import chips
 from jax_paged_attn.serving.config.limits import Limits, Pool
-from jax_paged_attn.serving.execution import inputs, records, runner
+from jax_paged_attn.serving.execution import inputs, records, traced
 from jax_paged_attn.serving.sampling import SamplingTensors, bisection, draw
 
 CHIP = "sm_90a"
@@ -92,7 +92,7 @@ def engine_step(mode: str) -> Launches:
     pool, structure = jax.tree.flatten((caches, None, np.zeros((SEQS, PAGES), np.int32)))
     draws = records.as_words(np.zeros(SEQS, inputs.DRAW))
     words = records.as_words(np.zeros((), inputs.inputs_dtype(shape)))
-    step = functools.partial(runner._step, [weights], structure, limits, None, shape)
+    step = functools.partial(traced.run_step, [weights], structure, limits, None, shape)
     return cuda_graphs(CHIP, jax.jit(step, donate_argnums=1), state, pool, draws, words, {})
 
 

@@ -1,4 +1,4 @@
-"""A deep decoder's step compiles each kind of layer once."""
+"""On a CPU, each kind of layer compiles once, and so does the sampler."""
 
 import io
 import logging
@@ -10,8 +10,9 @@ import pytest
 from flax import nnx
 
 import jax_paged_attn as jpa
+from jax_paged_attn.serving.execution import traced
 from jax_paged_attn.serving.execution.piecewise import Piecewise
-from tests.serving.toy import PROMPTS, VOCAB, assert_greedy, greedy, make_engine
+from tests.serving.toy import PROMPTS, VOCAB, Toy, assert_greedy, greedy, make_engine
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere a step is whole")
 
@@ -81,6 +82,41 @@ def test_a_layer_that_is_changed_gets_a_program_of_its_own():
     serve(engine, model)
     model.layers[4].down.kernel[...] *= np.float32(-3)
     serve(engine, model)
+
+
+@pytest.mark.slow
+def test_one_sampler_serves_every_shape_and_greedy_requests_need_none(compilations):
+    model = Toy(vocab=5003)
+    engine = make_engine(model, max_num_seqs=2)
+    (out,) = engine.generate([PROMPTS[2]], greedy())
+    assert_greedy(model, PROMPTS[2], out)
+    compilations.clear()
+    engine.generate([PROMPTS[2]], jpa.SamplingParams(top_p=0.5))
+    assert len(compilations) == 3  # The sampler, and for each of two shapes the taking of a row.
+
+
+@pytest.mark.slow
+@pytest.mark.every_jax
+@pytest.mark.cases(exhaustive="drafts|mesh")
+@pytest.mark.parametrize("case", ["plain", "drafts", "mesh"])
+def test_the_sampler_draws_apart_as_it_does_in_a_step(case, compilations, monkeypatch):
+    options = [{"top_k": 5}, {"temperature": 0}, {"top_p": 0.5, "n": 2}, {"min_p": 0.1}, {}, {}]
+    params = [jpa.SamplingParams(max_tokens=5, seed=i, **x) for i, x in enumerate(options)]
+    mesh = jax.make_mesh((1,), ("model",)) if case == "mesh" else None
+    model = Toy(vocab=5009, mesh=mesh)
+    sizes = {"max_num_seqs": 2, "num_speculative_tokens": 2 if case == "drafts" else None}
+    prompts = [prompt[:4] * 3 for prompt in PROMPTS]
+    engine = make_engine(model, **sizes)
+    engine.warmup(progress=False)
+    compilations.clear()
+    apart = engine.generate(prompts, params)
+    assert compilations == [] and (engine.stats.draft_tokens > 0) == (case == "drafts")
+
+    monkeypatch.setattr(traced, "draws_row_by_row", lambda _: False)
+    for got, want in zip(apart, make_engine(model, **sizes).generate(prompts, params), strict=True):
+        assert got.token_ids == want.token_ids
+        np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-5)
+        np.testing.assert_allclose(got.sampling_logprobs, want.sampling_logprobs, atol=1e-5)
 
 
 class Terminal(io.StringIO):

@@ -3,29 +3,20 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_paged_attn.backends.watch import Seen, watching_calls
-from jax_paged_attn.batch import Batch
 from jax_paged_attn.common.limits import check_fits
-from jax_paged_attn.common.modes import standard_modes
-from jax_paged_attn.nn.pieces import as_piece, marking_pieces
-from jax_paged_attn.ops.kv import watching_writes
+from jax_paged_attn.nn.pieces import marking_pieces
 from jax_paged_attn.serving.caches import (
     can_copy,
-    check_states_written,
-    copy_everywhere,
     init_pools,
-    whole_logits,
 )
 from jax_paged_attn.serving.config.limits import Limits
 from jax_paged_attn.serving.config.options import EngineOptions
-from jax_paged_attn.serving.encoder import encoder_keywords
 from jax_paged_attn.serving.execution import records
 from jax_paged_attn.serving.execution.compiler import Step, StepCompiler
 from jax_paged_attn.serving.execution.encoder_runner import EncoderRunner
@@ -43,9 +34,11 @@ from jax_paged_attn.serving.execution.inputs import (
     smallest_fit,
 )
 from jax_paged_attn.serving.execution.offload import Offloader
+from jax_paged_attn.serving.execution.row_sampler import RowSampler
+from jax_paged_attn.serving.execution.traced import StepArrays, copy_pages, edit_table, run_step
 from jax_paged_attn.serving.execution.weights import Weights
 from jax_paged_attn.serving.progress import bar, notice
-from jax_paged_attn.serving.sampling import Draws, SamplingTensors, sample
+from jax_paged_attn.serving.sampling import Draws, SamplingTensors
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 from jax_paged_attn.serving.scheduling.pages import TableEdit
 
@@ -65,11 +58,15 @@ class PendingStep(NamedTuple):
         return Draws(**{name: draws[name] for name in Draws._fields})  # type: ignore[arg-type]
 
 
-class StepArrays(NamedTuple):
-    """What else a step leaves on the device, for requests that want more than a draw."""
+class _Arguments(NamedTuple):
+    """Of the jitted step."""
 
-    hidden: jax.Array  # For each row of the batch.
-    logits: jax.Array  # For each draw.
+    shape: StepShape
+    weights: list[jax.Array]
+    pool: list[jax.Array]
+    previous_draws: jax.Array
+    inputs: np.ndarray
+    embeds: dict[str, np.ndarray]
 
 
 class ModelRunner:
@@ -107,11 +104,12 @@ class ModelRunner:
         self._traced: set[tuple[StepShape, int | None]] = set()
         self._offloader = limits.host and Offloader(self._structure, shardings, limits)
         self._copy = jax.jit(
-            functools.partial(_copy, self._structure, limits),
+            functools.partial(copy_pages, self._structure, limits),
             donate_argnums=0,
             out_shardings=shardings,
         )
-        self._edit = jax.jit(_edit, donate_argnums=0, out_shardings=shardings[-1])
+        self._edit = jax.jit(edit_table, donate_argnums=0, out_shardings=shardings[-1])
+        self._row_sampler = RowSampler(weights.replicated)
         self._encoder = None
         if limits.encoder:
             self._encoder = EncoderRunner(weights, self._structure, shardings, limits)
@@ -131,7 +129,9 @@ class ModelRunner:
         Replacing that item keeps the shapes that are already compiled.
         """
         traced_with = [weights]
-        step = functools.partial(_step, traced_with, self._structure, self._limits, self._on_write)
+        step = functools.partial(
+            run_step, traced_with, self._structure, self._limits, self._on_write
+        )
         return jax.jit(marking_pieces(step), **self._jit_options), traced_with
 
     def fits_pool(self, weights: Weights) -> bool:
@@ -233,10 +233,7 @@ class ModelRunner:
         return latest._replace(draws=draws)
 
     def warm_up(self, embed_dim: int | None, progress: bool) -> None:
-        """Compiles every shape, and runs each that is one program on nothing but padding.
-
-        That leaves the pool as it was, and shows whether the step's temporaries fit.
-        """
+        """Compiles every shape, and what may run between steps. The pool stays as it was."""
         self.ensure_pool()
         draws = self._draws  # A step that is under way may have left some for the next.
         steps = self._all_steps(embed_dim)
@@ -249,9 +246,7 @@ class ModelRunner:
             for shape, dim in bar("Warm-up", progress, iterable=steps, unit="shape"):
                 if (shape, dim) not in self._compiled:
                     self._compiled[shape, dim] = next(compiled)
-                if self._compiled[shape, dim] is self._step:
-                    self._run(SchedulerOutput(), shape, [], dim)
-                    self._draws.block_until_ready()
+                self._row_sampler.warm_up(self._no_draws, self._rehearse(shape, dim))
         self._draws = draws
         self._edit_table([])
         if self._encoder:
@@ -261,6 +256,18 @@ class ModelRunner:
             self._copy_pages({})
         if self._offloader:
             self._pool = self._offloader.warm_up(self._pool)
+
+    def _rehearse(self, shape: StepShape, embed_dim: int | None) -> StepArrays:
+        """Runs a step on nothing but padding, which shows whether its temporaries fit.
+
+        One in pieces holds only a layer's at a time, so zeros stand in for its results.
+        """
+        if self._compiled[shape, embed_dim] is self._step:
+            return jax.block_until_ready(self._run(SchedulerOutput(), shape, [], embed_dim))
+        *_, shapes = self._step.eval_shape(
+            *self._arguments(SchedulerOutput(), shape, [], embed_dim)
+        )
+        return jax.tree.map(lambda x: self.weights.on_devices(np.zeros(x.shape, x.dtype)), shapes)
 
     def trace_calls(self, embed_dim: int | None) -> Seen:
         """The writes and attention calls of every step that `warm_up` runs. Nothing compiles."""
@@ -293,6 +300,9 @@ class ModelRunner:
                 (step,) = self._compiler.compile([arguments])
             self._compiled[shape, embed_dim] = step
         self._draws, self._pool, arrays = step(*arguments)
+        if arrays.num_generated is not None:
+            requests = records.as_records(arguments.inputs, inputs_dtype(shape))["requests"]
+            self._draws = self._row_sampler.redrawn(self._draws, arrays, requests)
         return arrays
 
     def _arguments(
@@ -301,10 +311,10 @@ class ModelRunner:
         shape: StepShape,
         edits: list[TableEdit],
         embed_dim: int | None,
-    ) -> tuple[Any, ...]:
+    ) -> _Arguments:
         inputs = records.as_words(prepare_inputs(scheduled, shape, edits, self._requests))
         embeds = prepare_embeds(scheduled, shape, embed_dim, self._embed_dtype) if embed_dim else {}
-        return shape, self.weights.arrays, self._pool, self._draws, inputs, embeds
+        return _Arguments(shape, self.weights.arrays, self._pool, self._draws, inputs, embeds)
 
     def _edit_table(self, edits: list[TableEdit]) -> None:
         words = records.as_words(padded(edits, _BULK_EDITS, TABLE_EDIT))
@@ -324,80 +334,3 @@ def _new_caches(options: EngineOptions, limits: Limits, model: Any) -> tuple[Any
         init_pools(init, limits.pages_by_window),
         options.init_encoder_caches(model, num_pages=limits.num_encoder_pages, page_size=page_size),
     )
-
-
-@standard_modes()
-def _step(
-    traced_with: list[Weights],
-    structure: Any,
-    limits: Limits,
-    on_write: Callable[[Any], None] | None,
-    shape: StepShape,
-    arrays: list[jax.Array],
-    pool: list[jax.Array],
-    previous_draws: jax.Array,
-    input_words: jax.Array,
-    embeds: dict[str, jax.Array],
-) -> tuple[jax.Array, list[jax.Array], StepArrays]:
-    """Edits the page table, runs the model and samples. The draws and the new pool come first."""
-    inputs = records.unpack(input_words, inputs_dtype(shape))
-    caches, encoder_caches, table = structure.unflatten(pool)
-    table = _edited(table, **inputs["table_edits"])
-    batch = _batch(inputs, table, shape, limits)
-    tokens, just_drawn = inputs["tokens"], records.unpack(previous_draws, DRAW)["tokens"]
-    tokens = jnp.where(
-        tokens < 0, just_drawn[jnp.maximum(~tokens, 0)], tokens
-    )  # See `SchedulerOutput.tokens`.
-    rows, requests = inputs["logit_rows"], inputs["requests"]
-    model, keywords = traced_with[0].model(arrays), dict[str, Any](embeds)
-    if shape.encoder_pages:
-        each = inputs["encoder_rows"].reshape(shape.seqs, -1)
-        keywords |= encoder_keywords(encoder_caches, batch, each[:, 0], each[:, 1:])
-    with watching_writes(on_write):
-        hidden, written = model(tokens, caches, batch, **keywords)
-    logits = whole_logits(model.logits(hidden[rows]), caches)
-    check_states_written(caches, written)
-    num_generated = batch.positions[rows] + 1 - requests["prompt_len"]
-    drawn = as_piece(sample)(logits, SamplingTensors(**requests["sampling"]), num_generated)
-    # Every shape returns as many, so that any step can follow any other.
-    padding = (0, len(previous_draws) - shape.draws), (0, 0)
-    draws = jnp.pad(records.pack(drawn._asdict(), DRAW), padding)
-    return draws, jax.tree.leaves((written, encoder_caches, table)), StepArrays(hidden, logits)
-
-
-def _batch(inputs: Any, table: jax.Array, shape: StepShape, limits: Limits) -> Batch:
-    tables = {
-        pool.window: table[index * limits.max_seqs + inputs["request_slots"], : shape.pages]
-        for index, pool in enumerate(limits.pools)
-    }
-    batch = Batch.from_arrays(
-        jnp.pad(jnp.cumsum(inputs["q_lens"]), (1, 0)),
-        inputs["kv_lens"],
-        tables[None] if list(tables) == [None] else tables,
-        page_size=limits.page_size,
-        max_tokens=shape.rows,
-        mode="decode" if shape.decode_only else "mixed",
-    )
-    if shape.has_states:
-        return batch.with_state_rows(inputs["state_rows"], inputs["state_sources"])
-    return batch
-
-
-@standard_modes()
-def _copy(
-    structure: Any, limits: Limits, pool: list[jax.Array], copy_words: jax.Array
-) -> list[jax.Array]:
-    caches, *others = structure.unflatten(pool)
-    pairs = records.unpack(copy_words, PAGE_COPY)
-    src, dst = (dict(zip(limits.pages_by_window, pairs[x], strict=True)) for x in ("src", "dst"))
-    caches = copy_everywhere(caches, src, dst)
-    return jax.tree.leaves((caches, others))
-
-
-def _edit(table: jax.Array, edit_words: jax.Array) -> jax.Array:
-    return _edited(table, **records.unpack(edit_words, TABLE_EDIT))
-
-
-def _edited(table: jax.Array, *, row: jax.Array, column: jax.Array, page: jax.Array) -> jax.Array:
-    """An edit with a negative row is padding."""
-    return table.at[row, column].set(page, mode="drop", wrap_negative_indices=False)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jax_paged_attn.serving.execution.runner import ModelRunner, PendingStep, StepArrays
+from jax_paged_attn.serving.execution.runner import ModelRunner, PendingStep
+from jax_paged_attn.serving.execution.traced import StepArrays
 from jax_paged_attn.serving.logits.programs import Programs
 from jax_paged_attn.serving.logits.ranking import Ranking, top_dicts
 from jax_paged_attn.serving.logits.redraw import Redraw, redrawn

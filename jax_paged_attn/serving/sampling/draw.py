@@ -49,6 +49,16 @@ def route_for(target: Target, vocab: int) -> Route:
     return Route(bisection)
 
 
+def draws_row_by_row(logits: Float[Array, "rows vocab"]) -> bool:
+    return route_for(find_target(logits), logits.shape[1]).row_by_row
+
+
+def sample_greedily(logits: Float[Array, "rows vocab"]) -> Draws:
+    """What `sample` gives at temperature 0."""
+    shifted = _shifted(logits)
+    return _with_logprobs(shifted, *_greedy(shifted))
+
+
 def sample(
     logits: Float[Array, "rows vocab"],
     sampling: SamplingTensors,
@@ -61,13 +71,20 @@ def sample(
 
 
 def _sample(route: Route, logits: jax.Array, sampling: SamplingTensors, counts: jax.Array) -> Draws:
-    logits = logits.astype(jnp.float32)
-    # Tokens are chosen by these: adding the normalizer can round two close logits into a tie.
-    shifted = logits - logits.max(axis=-1, keepdims=True)
+    shifted = _shifted(logits)
     draw: Draw = functools.partial(_random, route.search)
     if route.row_by_row and len(logits) > 1:
         draw = functools.partial(_row_by_row, draw)
-    tokens, sampling_logprobs = _unless_greedy(draw, shifted, sampling, counts)
+    return _with_logprobs(shifted, *_unless_greedy(draw, shifted, sampling, counts))
+
+
+def _shifted(logits: jax.Array) -> jax.Array:
+    """Tokens are chosen by these: adding the normalizer can round two close logits into a tie."""
+    logits = logits.astype(jnp.float32)
+    return logits - logits.max(axis=-1, keepdims=True)
+
+
+def _with_logprobs(shifted: jax.Array, tokens: jax.Array, sampling_logprobs: jax.Array) -> Draws:
     logprobs = _at(shifted, tokens) - jnp.log(jnp.exp(shifted).sum(axis=-1))
     return Draws(tokens, logprobs, sampling_logprobs)
 
@@ -89,8 +106,12 @@ def _unless_greedy(
     return lax.cond(
         jnp.any(sampling.temperature > 0),
         lambda: draw(shifted, sampling, counts),
-        lambda: (_argmax(shifted), jnp.zeros(len(shifted), jnp.float32)),
+        lambda: _greedy(shifted),
     )
+
+
+def _greedy(shifted: jax.Array) -> Drawn:
+    return _argmax(shifted), jnp.zeros(len(shifted), jnp.float32)
 
 
 def _row_by_row(draw: Draw, *arguments: Any) -> Drawn:
