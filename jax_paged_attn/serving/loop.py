@@ -18,8 +18,8 @@ from jax_paged_attn.serving.scheduling.output import SchedulerOutput
 from jax_paged_attn.serving.scheduling.scheduler import Scheduler
 from jax_paged_attn.serving.stats import EngineStats
 
-# A continuation whose output is on its way, and its `num_reported_pieces` before that.
-Receipt = tuple[Continuation, int]
+# Continuations whose outputs are on their way, and the `num_reported_pieces` of each before that.
+Receipt = tuple[list[Continuation], list[int]]
 
 
 class EngineLoop:
@@ -119,17 +119,18 @@ class EngineLoop:
 
         It appends to `receipts` what `take_back` needs to undo that.
         """
-        receipts += [(continuation, continuation.num_reported_pieces) for continuation in updated]
+        receipts.append((updated, [continuation.num_reported_pieces for continuation in updated]))
         outputs = list(map(Continuation.output, updated))
         self._mark_reported(updated)
         return outputs
 
     def take_back(self, receipts: list[Receipt]) -> None:
         """For outputs that never reached the caller."""
-        for continuation, num_reported_pieces in receipts:
-            continuation.num_reported_pieces, continuation.end_reported = num_reported_pieces, False
-            self.requests[continuation.request_id] = continuation.siblings
-            self.inbox[continuation] = None
+        for continuations, counts in receipts:
+            for continuation, count in zip(continuations, counts, strict=True):
+                continuation.num_reported_pieces, continuation.end_reported = count, False
+                self.requests[continuation.request_id] = continuation.siblings
+                self.inbox[continuation] = None
 
     def _notify(self, updated: list[Continuation]) -> None:
         """Puts each continuation that has grown or ended in the inbox of whoever reads it."""
@@ -139,8 +140,11 @@ class EngineLoop:
         self._mark_reported([c for c in updated if c.finish_reason and c.inbox is not self.inbox])
 
     def _mark_reported(self, updated: list[Continuation]) -> None:
-        for continuation in updated:
-            self.inbox.pop(continuation, None)
+        if len(updated) == len(self.inbox) and updated == list(self.inbox):  # As after most steps.
+            self.inbox.clear()
+        else:
+            for continuation in updated:
+                self.inbox.pop(continuation, None)
         ended = [continuation for continuation in updated if continuation.finish_reason]
         for continuation in ended:
             continuation.end_reported = True

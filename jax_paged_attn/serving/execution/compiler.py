@@ -34,6 +34,8 @@ class StepCompiler:
         # Hosts autotune together, so all must compile the same program at the same time.
         is_alone = replicated.is_fully_addressable
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_alone else 1
+        # XLA would cut each piece's code into 32 modules, and each has a cost of its own.
+        self._piece_options = {"xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32)}
 
     def compile(self, calls: Iterable[tuple[Any, ...]]) -> Generator[Step, None, None]:
         """Yields, for each tuple of arguments, what to call in the step's place.
@@ -54,7 +56,8 @@ class StepCompiler:
             step = Piecewise(traced, self._programs)
             for part in step.parts:
                 if part.key not in self._programs and part.key not in started:
-                    started[part.key] = threads.submit(part.lower(self._sharding).compile)
+                    lowered = part.lower(self._sharding)
+                    started[part.key] = threads.submit(lowered.compile, self._piece_options)
             return step, [part.key for part in step.parts]
 
         try:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_paged_attn.serving.config.limits import Limits
+from jax_paged_attn.serving.execution.records import as_words
 from jax_paged_attn.serving.request import SamplingParams
 from jax_paged_attn.serving.sampling import SamplingTensors
 from jax_paged_attn.serving.scheduling.output import SchedulerOutput
@@ -125,7 +126,8 @@ def prepare_inputs(
         rows = (rows + 1 - each.cumsum()).repeat(each) + np.arange(each.sum())
         request_slots = request_slots.repeat(each)
     inputs["logit_rows"][: len(rows)] = rows
-    inputs["requests"][: len(rows)] = requests.take(request_slots)
+    # NumPy would copy records field by field.
+    as_words(inputs["requests"])[: len(rows)] = as_words(requests).take(request_slots, axis=0)
     return inputs
 
 

@@ -200,7 +200,7 @@ class Weights:
 
     def _model_values(self) -> list[Any]:
         # The state is last, so that an array outside any `Variable` counts too.
-        return [*(variable.get_raw_value() for variable in self._variables), self.model_state]
+        return [*map(operator.methodcaller("get_raw_value"), self._variables), self.model_state]
 
     def _unchanged(self, leaves: dict[_Identity, Any]) -> dict[_Identity, jax.Array]:
         """The engine's arrays for those of `leaves` that it has seen, in the model's layout."""

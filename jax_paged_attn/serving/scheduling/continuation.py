@@ -76,7 +76,6 @@ class Continuation:
             "prompt_index": self.prompt_index,
             "finish_reason": None,
             "_count": 0,
-            "_pieces": None,
             "_lists": {
                 "token_ids": (self.tokens, self.prompt_len),
                 "logprobs": (self.logprobs, 0),
