@@ -30,7 +30,6 @@ class PageTable(CacheKind):
     ) -> None:
         """For `limits.pools[index]`. It puts its changes in `edits`, by row and column."""
         self.sizes, self._page_size = limits.pools[index], limits.page_size
-        self._first_visible = self.sizes.first_visible_page
         self.pool = PagePool(self.sizes.num_pages, host, index)
         self._first_row, self._edits = index * limits.max_seqs, edits
         self.pages: dict[int, list[int]] = {}  # By request slot. Those behind the window are -1.
@@ -115,6 +114,9 @@ class PageTable(CacheKind):
         page = self.pool.restore(key)
         self.pool.cache_page(page, key)
         return page
+
+    def _first_visible(self, position: int) -> int:
+        return self.sizes.first_visible_page(position)
 
     def _is_wanted(self, allocation: Allocation, column: int) -> bool:
         """Whether a request that starts at one of its checkpoints would read the page."""

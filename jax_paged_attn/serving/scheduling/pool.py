@@ -70,19 +70,6 @@ class PagePool:
         if key not in self._by_key:
             self._by_key[key], self._key_of[page] = page, key
 
-    def exchange(self, page: int, key: bytes, old_key: bytes) -> int | None:
-        """Frees `page` under a new key, and in its place takes the free one listed under `old_key`.
-
-        Returns that one, or None if there is none. `page` must have one holder, and no key yet.
-        """
-        old = self._by_key.get(old_key)
-        if old is None or self.ref_counts[old]:
-            return None
-        del self._by_key[old_key], self._key_of[old], self._evictable[old]
-        self._by_key[key], self._key_of[page], self._evictable[page] = page, key, True
-        self.ref_counts[old], self.ref_counts[page] = 1, 0
-        return old
-
     def withdraw(self, key: bytes) -> None:
         """Forgets what is listed under a key, unless it is in use."""
         page = self._by_key.get(key)

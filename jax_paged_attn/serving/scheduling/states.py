@@ -68,17 +68,14 @@ class StateRows(CacheKind):
         if (key := self._new_snapshot(continuation, allocation)) is None:
             return
         slot = allocation.request_slot
-        row, new = self._rows.item(0, slot), None
         if (replaced := self._latest.pop(slot, None)) in self._replaceable:
             self._replaceable.remove(replaced)
-            new = self.pool.exchange(row, key, replaced)
-        if new is None:
-            if not self.pool.num_free:
-                return
-            new = self.pool.allocate()
-            self.pool.cache_page(row, key)
-            self.pool.release(row)
-        self._rows[0, slot] = new
+            self.pool.withdraw(replaced)
+        if not self.pool.num_free:
+            return
+        row, self._rows[0, slot] = self._rows.item(0, slot), self.pool.allocate()
+        self.pool.cache_page(row, key)
+        self.pool.release(row)
         if allocation.num_computed not in allocation.checkpoints:
             self._latest[slot] = key
             self._replaceable.add(key)
