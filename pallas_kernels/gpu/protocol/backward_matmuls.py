@@ -20,7 +20,7 @@ from pallas_kernels.gpu.backward.plan import Block, HeldTile
 from pallas_kernels.gpu.config import ROWS
 from pallas_kernels.gpu.protocol.backward_rings import BackwardMemory
 from pallas_kernels.gpu.protocol.blocks import zero_outside
-from pallas_kernels.gpu.protocol.matmuls import plain_matmul
+from pallas_kernels.gpu.protocol.matmuls import add_in_slices, left_operand, mma, plain_matmul
 from pallas_kernels.gpu.protocol.memory import unhoisted
 from pallas_kernels.gpu.registers import RowLayout, as_mma_operand
 
@@ -136,11 +136,11 @@ class BackwardMma(BackwardMatmuls):
     def hold(self, *, has_room: bool) -> Held:
         if not has_room:
             return super().hold(has_room=False)
-        operands = [_left_operand(x.at[self.consumer]) for x in self.memory.held]
+        operands = [left_operand(x.at[self.consumer]) for x in self.memory.held]
         return lambda *_: operands
 
     def product(self, held: Any, streamed: Any) -> jax.Array:
-        left = held if isinstance(held, jax.Array) else _left_operand(held)
+        left = held if isinstance(held, jax.Array) else left_operand(held)
         parts = (streamed.at[pl.ds(row, _SLICE)] for row in range(0, streamed.shape[0], _SLICE))
         zeros = RowLayout.of_matmuls(self.config.interpret).full((ROWS, _SLICE), 0)
         products = [self._mma(zeros, left, x.T) for x in parts]
@@ -152,20 +152,13 @@ class BackwardMma(BackwardMatmuls):
         return [self._accumulate(*x) for x in zip(sums, lefts, streamed, strict=True)]
 
     def _accumulate(self, total: jax.Array, left: jax.Array, streamed: Any) -> jax.Array:
-        left = self._as_operand(left)
-        for row in range(0, streamed.shape[0], _SLICE):
-            total = self._mma(total, left[:, row : row + _SLICE], streamed.at[pl.ds(row, _SLICE)])
-        return total
+        return add_in_slices(self._mma, total, self._as_operand(left), streamed, _SLICE)
 
     def _as_operand(self, x: jax.Array) -> jax.Array:
         return as_mma_operand(x, self.config.dtype)
 
     def _mma(self, acc: jax.Array, left: jax.Array, right: Any) -> jax.Array:
-        return plgpu.mma(acc, left, plgpu.load(right, layout=plgpu.Layout.MMA_RHS(right.dtype)))
-
-
-def _left_operand(ref: Any) -> jax.Array:
-    return plgpu.load(ref, layout=plgpu.Layout.MMA_LHS(ref.dtype))
+        return mma(acc, left, right)
 
 
 # Stand-ins for what the interpreter lacks. They check values, not waits.

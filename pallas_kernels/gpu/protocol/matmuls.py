@@ -142,19 +142,35 @@ class Mma(MatmulOps):
     def qk(self, block: jax.Array, keys: list[Any], issued: Hook) -> jax.Array:
         (k,), q = keys, self._own_q(block)
         dots = jnp.zeros((q.shape[0], k.shape[0]), jnp.float32)
-        lhs = plgpu.load(q, layout=plgpu.Layout.MMA_LHS(q.dtype))
+        lhs = left_operand(q)
         return self._mma(plgpu.layout_cast(dots, plgpu.Layout.WGMMA), lhs, k.T)
 
     def add_pv(self, acc: jax.Array, p: jax.Array, v: Any, issued: Hook = _nothing) -> jax.Array:
-        for key in range(0, v.shape[0], _MMA_KEYS):
-            acc = self._mma(acc, p[:, key : key + _MMA_KEYS], v.at[pl.ds(key, _MMA_KEYS)])
-        return acc
+        return add_in_slices(self._mma, acc, p, v, _MMA_KEYS)
 
     def as_operand(self, p: jax.Array) -> jax.Array:
         return as_mma_operand(p, self.config.value_dtype)
 
     def _mma(self, acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
-        return plgpu.mma(acc, a, plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype)))
+        return mma(acc, a, b)
+
+
+def left_operand(ref: Any) -> jax.Array:
+    return plgpu.load(ref, layout=plgpu.Layout.MMA_LHS(ref.dtype))
+
+
+def mma(acc: jax.Array, a: jax.Array, b: Any) -> jax.Array:
+    """`acc + a @ b`, with `b` in shared memory."""
+    return plgpu.mma(acc, a, plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype)))
+
+
+def add_in_slices(
+    matmul: Callable[..., jax.Array], acc: jax.Array, a: jax.Array, b: Any, rows: int
+) -> jax.Array:
+    """`matmul(acc, a, b)`, with only `rows` of `b` in registers at once."""
+    for row in range(0, b.shape[0], rows):
+        acc = matmul(acc, a[:, row : row + rows], b.at[pl.ds(row, rows)])
+    return acc
 
 
 # Stand-ins for what the interpreter lacks. They check values, not waits.
